@@ -1,0 +1,33 @@
+"""Stacked multi-agent tensors for TorchRL, from Unity ML-Agents or any per-agent env."""
+
+from typing import TYPE_CHECKING
+
+from torchrl_groupstack._imports import lazy_names
+from torchrl_groupstack.errors import GroupStackError
+
+if TYPE_CHECKING:
+    from torchrl_groupstack.grouping import resolve_group_map
+    from torchrl_groupstack.stacking.stack import StackAgents
+    from torchrl_groupstack.stacking.unstack import UnstackAgents
+    from torchrl_groupstack.unity.env import UnityGroupEnv
+    from torchrl_groupstack.vmas.env import as_vmas
+
+__all__ = [
+    "GroupStackError",
+    "StackAgents",
+    "UnityGroupEnv",
+    "UnstackAgents",
+    "as_vmas",
+    "resolve_group_map",
+]
+
+__getattr__ = lazy_names(
+    __name__,
+    {
+        "StackAgents": ".stacking.stack",
+        "UnityGroupEnv": ".unity.env",
+        "UnstackAgents": ".stacking.unstack",
+        "as_vmas": ".vmas.env",
+        "resolve_group_map": ".grouping",
+    },
+)

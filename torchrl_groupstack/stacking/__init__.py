@@ -1,0 +1,1 @@
+"""The transforms between per-agent keys and stacked groups."""

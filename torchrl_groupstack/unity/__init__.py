@@ -1,0 +1,15 @@
+"""Unity ML-Agents, read straight into stacked tensors."""
+
+from typing import TYPE_CHECKING
+
+from torchrl_groupstack._imports import lazy_names
+
+if TYPE_CHECKING:
+    from torchrl_groupstack.unity.link.environment import FastUnityEnvironment
+    from torchrl_groupstack.unity.names import parse_name
+
+__all__ = ["FastUnityEnvironment", "parse_name"]
+
+__getattr__ = lazy_names(
+    __name__, {"FastUnityEnvironment": ".link.environment", "parse_name": ".names"}
+)

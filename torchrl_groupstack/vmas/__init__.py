@@ -1,0 +1,1 @@
+"""The VMAS key convention, and the wrapper that gives it to any env."""

@@ -1,0 +1,97 @@
+"""The VMAS key convention: what a group's entries are called, and their specs.
+
+Wherever a function takes `rows`, that is the group's batch size, `[*batch, n_agents]`.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+import torch
+from torchrl.data import Bounded, Categorical, Composite, MultiCategorical, TensorSpec, Unbounded
+
+from torchrl_groupstack.errors import LayoutError
+
+Shape = tuple[int, ...]
+Device = torch.device | None
+
+FLAGS = ("done", "terminated", "truncated")
+REWARD_PARTS = ("individual_reward", "group_reward")
+_SENSOR_KEYS = {1: "observation", 2: "entities", 3: "pixels"}
+
+
+def in_reward_order(groups: Iterable[str]) -> list[str]:
+    """Order groups as TorchRL orders `env.reward_keys`, since scripts zip the two."""
+    return sorted(groups, key=lambda group: f"{group}.reward")
+
+
+def sensor_keys(sensors: Sequence[Shape]) -> list[str]:
+    """Give each sensor's key. The rank-1 sensors share one, and are concatenated in order."""
+    seen: Counter[int] = Counter()
+    keys = []
+    for position, shape in enumerate(sensors):
+        rank = len(shape)
+        if rank not in _SENSOR_KEYS:
+            raise LayoutError(
+                f"Sensor {position} has shape {list(shape)}, but the VMAS keys hold only ranks "
+                "1 to 3. Flatten or reshape that sensor."
+            )
+        keys.append(_SENSOR_KEYS[rank] + (f"_{seen[rank]}" if rank > 1 and seen[rank] else ""))
+        seen[rank] += 1
+    return keys
+
+
+def is_channels_last(shape: Shape, dimension_properties: Sequence[int] = ()) -> bool:
+    """Tell an HWC image from a CHW one, by Unity's dimension properties or else by its shape."""
+    known = {(2, 2, 1): True, (1, 2, 2): False}
+    return known.get(tuple(dimension_properties), shape[-1] < shape[0])  # type: ignore[arg-type]
+
+
+def flag_spec(shape: Shape, device: Device) -> TensorSpec:
+    return Categorical(2, shape, dtype=torch.bool, device=device)
+
+
+def done_spec(rows: Shape, device: Device) -> Composite:
+    """The three flags: the root's done spec, and part of each group's observation spec."""
+    flags = {flag: flag_spec((*rows, 1), device) for flag in FLAGS}
+    return Composite(flags, shape=rows, device=device)
+
+
+def reward_spec(rows: Shape, device: Device, names: Sequence[str] = ("reward",)) -> Composite:
+    rewards = {name: Unbounded((*rows, 1), dtype=torch.float32, device=device) for name in names}
+    return Composite(rewards, shape=rows, device=device)
+
+
+def observation_spec(
+    rows: Shape, sensors: Sequence[Shape], branches: Shape, info: Sequence[str], device: Device
+) -> Composite:
+    """A group's sensors (images as CHW), masks, flags, and the rewards named in `info`."""
+    shapes: dict[str, Shape] = {}
+    for key, shape in zip(sensor_keys(sensors), sensors, strict=True):
+        shapes[key] = (shapes[key][0] + shape[0],) if key in shapes else shape
+    spec = Composite(shape=rows, device=device)
+    for key, shape in shapes.items():
+        spec[key] = Unbounded((*rows, *shape), dtype=torch.float32, device=device)
+    if branches:
+        spec["action_mask"] = flag_spec((*rows, sum(branches)), device)
+    spec["mask"] = flag_spec(rows, device)
+    spec["info"] = reward_spec(rows, device, info)
+    return spec.update(done_spec(rows, device))
+
+
+def continuous_spec(rows: Shape, size: int, device: Device) -> TensorSpec:
+    """Unity's continuous actions, which lie in [-1, 1] by convention."""
+    return Bounded(-1.0, 1.0, (*rows, size), dtype=torch.float32, device=device)
+
+
+def action_spec(
+    rows: Shape, continuous: TensorSpec | None, branches: Shape, device: Device
+) -> Composite:
+    """A group's one `action`: continuous, discrete, or a `Composite` of both."""
+    parts = {} if continuous is None else {"continuous": continuous}
+    if len(branches) == 1:
+        parts["discrete"] = Categorical(branches[0], rows, device=device)
+    elif branches:
+        parts["discrete"] = MultiCategorical(list(branches), (*rows, len(branches)), device=device)
+    hybrid = len(parts) != 1
+    action = Composite(parts, shape=rows, device=device) if hybrid else parts.popitem()[1]
+    return Composite(action=action, shape=rows, device=device)
