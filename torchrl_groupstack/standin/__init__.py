@@ -1,0 +1,47 @@
+"""A stand-in for a Unity player, for demos and tests where there is no Unity."""
+
+from typing import TYPE_CHECKING
+
+from torchrl_groupstack._imports import lazy_names
+
+if TYPE_CHECKING:
+    from torchrl_groupstack.standin.launching import launch, write_build
+    from torchrl_groupstack.standin.ledger import Ledger
+    from torchrl_groupstack.standin.local import LocalEnvironment
+    from torchrl_groupstack.standin.messages import Sensor
+    from torchrl_groupstack.standin.returns import mean_returns
+    from torchrl_groupstack.standin.scenes import LEARNABLE, PROBES, make_scene
+    from torchrl_groupstack.standin.scenes.probe import VERBS, Probe, Team
+
+__all__ = [
+    "LEARNABLE",
+    "PROBES",
+    "VERBS",
+    "Ledger",
+    "LocalEnvironment",
+    "Probe",
+    "Sensor",
+    "Team",
+    "launch",
+    "make_scene",
+    "mean_returns",
+    "write_build",
+]
+
+__getattr__ = lazy_names(
+    __name__,
+    {
+        "LEARNABLE": ".scenes",
+        "PROBES": ".scenes",
+        "VERBS": ".scenes.probe",
+        "Ledger": ".ledger",
+        "LocalEnvironment": ".local",
+        "Probe": ".scenes.probe",
+        "Sensor": ".messages",
+        "Team": ".scenes.probe",
+        "launch": ".launching",
+        "make_scene": ".scenes",
+        "mean_returns": ".returns",
+        "write_build": ".launching",
+    },
+)

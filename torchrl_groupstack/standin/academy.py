@@ -1,0 +1,251 @@
+"""Unity's rules for ticks, rows, ids and groups, over arrays with one entry for each body."""
+
+import numpy as np
+
+from torchrl_groupstack.errors import DataError
+from torchrl_groupstack.standin.channels import Channels
+from torchrl_groupstack.standin.ledger import Bookkeeper, Decision, Ledger, Payment
+from torchrl_groupstack.standin.messages import Behavior, Command, Message, Rows, Silence
+from torchrl_groupstack.standin.scene import Scene
+
+# A game that writes no row for this many ticks has fallen silent.
+PATIENCE = 10_000
+
+
+class Academy:
+    """Runs a scene from one exchange to the next. Scenes read its arrays and call its verbs."""
+
+    def __init__(
+        self, scene: Scene, seed: int, channels: Channels, ledger: Ledger | None, shuffle: bool
+    ) -> None:
+        self.scene, self.channels = scene, channels
+        self.rng, order = (np.random.default_rng([seed % 2**32, stream]) for stream in (0, 1))
+        self._shuffler = order if shuffle else None
+        self._books = None if ledger is None else Bookkeeper(ledger)
+        self.tick = 0
+        self.step = 0  # like tick, but a reset rewinds it
+        self.messages = 0
+        self._ids = self._serials = 0
+        self._rows: dict[Behavior, list[Rows]] = {}
+        self._asked: list[tuple[Behavior, np.ndarray, np.ndarray | None]] = []
+        self._announced: set[Behavior] = set()
+        self._populate()
+        scene.academy = self
+        scene.awake()
+
+    def _populate(self) -> None:
+        cast, areas = self.scene.bodies(), self.scene.areas
+        bodies = cast * areas
+        n = len(bodies)
+        self.everyone = np.arange(n)
+        self.area = self.everyone // len(cast)
+        self.behaviors = list(dict.fromkeys(body.behavior for body in cast))
+        self.behavior = np.array([self.behaviors.index(body.behavior) for body in cast] * areas)
+        self.period, self._offset, self._max_step = np.array(
+            [(body.period, body.offset, body.max_step) for body in bodies]
+        ).T
+        groups = list(dict.fromkeys(body.group for body in cast if body.group is not None))
+        rank = np.array([0 if b.group is None else groups.index(b.group) + 1 for b in bodies])
+        self.home_group = np.where(rank > 0, rank + self.area * len(groups), 0)
+        self.continuous = np.zeros((n, max(b.continuous for b in self.behaviors)), np.float32)
+        self.discrete = np.zeros((n, max(len(b.branches) for b in self.behaviors)), np.int32)
+        self.agent_id = np.full(n, -1, np.int32)
+        self.group_id = np.zeros(n, np.int32)
+        self.steps, self.episode, self.serial = np.zeros((3, n), np.int64)
+        self.enabled, self._flagged, self._ended, self._borrowing = np.zeros((4, n), bool)
+        self._reward, self._group_reward = np.zeros((2, n))
+        present = np.flatnonzero([body.enabled for body in bodies])
+        self.enable(present)
+        self.register(present)
+
+    def exchange(self, command: Command) -> Message:
+        """Take Python's answer to the last message, and run ticks until there is another."""
+        if command.reset:
+            self._reset()
+        else:
+            self._receive(command)
+        self._asked = []
+        for _ in range(PATIENCE):
+            if self.tick:
+                self._act()
+            self._collect()
+            if self._rows:
+                return self._send()
+        raise Silence(f"No agent wrote a row in {PATIENCE} ticks.")
+
+    def add_reward(self, bodies: np.ndarray, amounts: np.ndarray | float) -> None:
+        """Pay agents, each named at most once."""
+        self._reward[bodies] += amounts
+        if self._books:
+            each = np.broadcast_to(amounts, len(bodies)).tolist()
+            self._books.earn(bodies.tolist(), each, shared=False)
+
+    def add_group_reward(self, group_id: int, amount: float) -> None:
+        """Pay every registered member of a group. The dead get nothing."""
+        members = np.flatnonzero(self.group_id == group_id)
+        self._group_reward[members] += amount
+        if self._books:
+            self._books.earn(members.tolist(), [float(amount)] * len(members), shared=True)
+            dead = (self.home_group == group_id) & ~self.enabled & (self.agent_id >= 0)
+            absent = tuple(self.agent_id[dead].tolist())
+            payment = Payment(self.messages, self.tick, int(group_id), float(amount), absent)
+            self._books.ledger.payments.append(payment)
+
+    def request(self, bodies: np.ndarray) -> None:
+        """Ask for a decision on the next tick."""
+        self._flagged[bodies] = True
+
+    def end(self, bodies: np.ndarray, interrupted: bool = False) -> None:
+        """End the episodes of those who are alive, and begin their next."""
+        bodies = bodies[self.enabled[bodies]]
+        self._finish(bodies, interrupted)
+        self._begin(bodies)
+
+    def disable(self, bodies: np.ndarray) -> None:
+        """Kill agents. The last row of each still holds its group id."""
+        bodies = bodies[self.enabled[bodies]]
+        self._finish(bodies, False)
+        self.enabled[bodies] = False
+        self.group_id[bodies] = 0
+
+    def enable(self, bodies: np.ndarray) -> None:
+        """Revive the dead among these, with new ids and no group."""
+        bodies = bodies[~self.enabled[bodies]]
+        self.agent_id[bodies] = self._ids + np.arange(len(bodies))
+        self._ids += len(bodies)
+        self.enabled[bodies], self._ended[bodies] = True, False
+        if self.tick:
+            self._begin(bodies)
+            self._borrowing[bodies] = True
+
+    def register(self, bodies: np.ndarray) -> None:
+        """Put living agents into their groups."""
+        self.group_id[bodies] = self.home_group[bodies] * self.enabled[bodies]
+
+    def switch(self, bodies: np.ndarray, behavior: Behavior) -> None:
+        """Move agents to a behaviour with the same actions. They keep their ids."""
+        bodies = bodies[self.enabled[bodies]]
+        self._finish(bodies, False)
+        if behavior not in self.behaviors:
+            self.behaviors.append(behavior)
+        self.behavior[bodies] = self.behaviors.index(behavior)
+        self.episode[bodies] += 1
+        self._borrowing[bodies] = True
+
+    def _reset(self) -> None:
+        if self._books:
+            self._books.forget()
+        self.step = 0
+        self.scene.reset()
+        self._begin(np.flatnonzero(self.enabled))
+
+    def _begin(self, bodies: np.ndarray) -> None:
+        self.continuous[bodies] = self.discrete[bodies] = self.steps[bodies] = 0
+        self.episode[bodies] += 1
+        if len(bodies):
+            self.scene.begin(bodies)
+
+    def _finish(self, bodies: np.ndarray, interrupted: bool) -> None:
+        # A second ending before a decision is silent, and leaves rewards and requests pending.
+        self._write(bodies[~self._ended[bodies]], True, interrupted)
+
+    def _receive(self, command: Command) -> None:
+        for behavior, bodies, forbidden in self._asked:
+            continuous, discrete = _actions_for(behavior, len(bodies), command)
+            self.continuous[bodies, : behavior.continuous] = continuous
+            self.discrete[bodies, : len(behavior.branches)] = discrete
+            self._borrowing[bodies] = False
+            if self._books is None:
+                continue
+            who = (self.agent_id, self.group_id, self.everyone, self.area, self.episode)
+            columns = [column[bodies].tolist() for column in (*who, self.serial)]
+            columns += [map(tuple, continuous.tolist()), map(tuple, discrete.tolist())]
+            columns.append(_illegal(behavior, discrete, forbidden).tolist())
+            for values in zip(*columns, strict=True):
+                self._books.decide(Decision(self.messages - 1, self.tick, behavior.name, *values))
+
+    def _act(self) -> None:
+        if self._borrowing.any():
+            # Unity looks up the action of an agent that has sent no row yet under id 0.
+            for lender in np.flatnonzero(self.agent_id == 0):
+                same = self._borrowing & (self.behavior == self.behavior[lender])
+                self.continuous[same] = self.continuous[lender]
+                self.discrete[same] = self.discrete[lender]
+        tired = (self._max_step > 0) & (self.steps >= self._max_step)
+        if tired.any():
+            self.end(np.flatnonzero(tired), interrupted=True)
+        self.scene.update()
+
+    def _collect(self) -> None:
+        # The dead are flagged too, which is why they can decide out of phase once revived.
+        phase = (self.step - self._offset) % np.maximum(self.period, 1)
+        self._flagged |= (phase == 0) & (self.period > 0)
+        self.tick += 1
+        self.step += 1
+        self.steps += self.enabled
+        bodies = np.flatnonzero(self._flagged & self.enabled)
+        if self._shuffler:
+            self._shuffler.shuffle(bodies)
+        elif len(bodies):
+            # Unity calls agents in the order in which they were last enabled.
+            bodies = bodies[np.argsort(self.agent_id[bodies])]
+        self._write(bodies, False, False)
+
+    def _write(self, bodies: np.ndarray, done: bool, interrupted: bool) -> None:
+        if not len(bodies):
+            return
+        self.serial[bodies] = self._serials + 1 + np.arange(len(bodies))
+        self._serials += len(bodies)
+        for index, behavior in enumerate(self.behaviors):
+            if len(some := bodies[self.behavior[bodies] == index]):
+                rows = self._read(behavior, some, done, interrupted)
+                self._rows.setdefault(behavior, []).append(rows)
+                if not done:
+                    self._asked.append((behavior, some, rows.forbidden))
+        self._reward[bodies] = self._group_reward[bodies] = 0
+        self._flagged[bodies], self._ended[bodies] = False, done
+        if done:
+            self._borrowing[bodies] = False
+        if self._books:
+            for body, serial in zip(bodies.tolist(), self.serial[bodies].tolist(), strict=True):
+                self._books.settle(body, serial, self.messages, done, interrupted)
+
+    def _read(self, behavior: Behavior, bodies: np.ndarray, done: bool, interrupted: bool) -> Rows:
+        return Rows(
+            self.agent_id[bodies],
+            self.group_id[bodies],
+            self._reward[bodies].astype(np.float32),
+            self._group_reward[bodies].astype(np.float32),
+            [np.array(values, np.float32) for values in self.scene.observe(behavior, bodies)],
+            None if done else self.scene.forbidden(behavior, bodies),
+            done,
+            interrupted,
+        )
+
+    def _send(self) -> Message:
+        rows, self._rows = self._rows, {}
+        new = [behavior for behavior in rows if behavior not in self._announced]
+        self._announced.update(new)
+        self.messages += 1
+        return Message(rows, new, self.channels.drain())
+
+
+def _actions_for(behavior: Behavior, count: int, command: Command) -> tuple[np.ndarray, ...]:
+    actions = command.actions.get(behavior.name, ())
+    shapes = [part.shape for part in actions]
+    expected = [(count, behavior.continuous), (count, len(behavior.branches))]
+    if shapes != expected:
+        raise DataError(
+            f"{behavior.name!r} asked for continuous and discrete actions of shapes {expected}, "
+            f"but got {shapes or 'none'}. Send one action for each decision row."
+        )
+    return actions
+
+
+def _illegal(behavior: Behavior, discrete: np.ndarray, forbidden: np.ndarray | None) -> np.ndarray:
+    sizes = np.array(behavior.branches, np.int64)
+    illegal = (discrete < 0) | (discrete >= sizes)
+    if forbidden is not None:
+        columns = np.cumsum(sizes) - sizes + np.clip(discrete, 0, sizes - 1)
+        illegal |= np.take_along_axis(forbidden, columns, 1)
+    return illegal.any(1)

@@ -1,0 +1,121 @@
+"""A scene or a recording with its side channels, ledger and faults: a player but for the link."""
+
+import time
+from copy import deepcopy
+from dataclasses import dataclass, fields
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from torchrl_groupstack.errors import LayoutError
+from torchrl_groupstack.standin.academy import Academy
+from torchrl_groupstack.standin.channels import Channels
+from torchrl_groupstack.standin.ledger import Ledger, Setting
+from torchrl_groupstack.standin.messages import Command, Crash, Freeze, Message, Silence
+from torchrl_groupstack.standin.replay import READERS, Replay
+from torchrl_groupstack.standin.scene import Scene
+from torchrl_groupstack.standin.scenes import make_scene
+
+Source = str | PathLike | Scene
+
+
+@dataclass(frozen=True)
+class Faults:
+    """What goes wrong, after how many good messages, and how long each message takes."""
+
+    nan_after: int | None = None
+    crash_after: int | None = None
+    silent_after: int | None = None
+    freeze_after: int | None = None
+    step_seconds: float | tuple[float, float] = 0.0
+
+    def strike(self, sent: int, rng: np.random.Generator) -> None:
+        if self.step_seconds:
+            time.sleep(rng.uniform(*np.broadcast_to(self.step_seconds, 2)))
+        stops = {Crash: self.crash_after, Silence: self.silent_after, Freeze: self.freeze_after}
+        for stop, after in stops.items():
+            if after is not None and sent >= after:
+                raise stop(f"{stop.__name__} after {sent} messages, as the options ask.")
+
+
+class Game:
+    """Turns commands into messages, once `start` has been given the handshake's values."""
+
+    def __init__(
+        self,
+        source: Source,
+        *,
+        ledger: bool | str | PathLike = False,
+        shuffle: bool = False,
+        statistics: bool = False,
+        **options: Any,
+    ) -> None:
+        names = [fault.name for fault in fields(Faults) if fault.name in options]
+        self._faults = Faults(**{name: options.pop(name) for name in names})
+        self.source = _open(source, options)
+        if isinstance(self.source, Replay) and (shuffle or self._faults.nan_after is not None):
+            raise LayoutError("A recording is sent unchanged. Use shuffle or nan_after on a scene.")
+        self.ledger = Ledger()
+        self._keeps_books, self._shuffle = bool(ledger), shuffle
+        self._ledger_path = None if isinstance(ledger, bool) else ledger
+        self._channels = Channels(statistics)
+        self.engine, self.parameters = self._channels.engine, self._channels.parameters
+        self.sent = 0
+
+    @property
+    def position(self) -> int:
+        """The index of the last message sent; for a replay, its index in the recording."""
+        return self.source.position if isinstance(self.source, Replay) else self.sent - 1
+
+    @property
+    def reset_due(self) -> bool:
+        """Whether Python answered the last message with a reset when it was recorded."""
+        return isinstance(self.source, Replay) and self.source.reset_due
+
+    def start(self, seed: int, num_areas: int) -> None:
+        self._rng = np.random.default_rng([seed % 2**32, 2])
+        self.ledger.settings.append(Setting(0, "seed", seed))
+        self._engine: Academy | Replay
+        if isinstance(self.source, Replay):
+            self._engine = self.source
+            return
+        # Python sends 1 when the user asked for nothing.
+        if num_areas > 1:
+            self.source.areas = num_areas
+        books = self.ledger if self._keeps_books else None
+        self._engine = Academy(self.source, seed, self._channels, books, self._shuffle)
+
+    def exchange(self, command: Command) -> Message | bytes:
+        self._faults.strike(self.sent, self._rng)
+        for name, value in self._channels.receive(command.side_channel):
+            self.ledger.settings.append(Setting(self.sent, name, value))
+        message = self._engine.exchange(command)
+        after = self._faults.nan_after
+        if isinstance(message, Message) and after is not None and self.sent >= after:
+            _spoil(message)
+        self.sent += 1
+        if self._ledger_path:
+            self.ledger.append_to(self._ledger_path)
+        return message
+
+
+def _open(source: Source, options: dict[str, Any]) -> Scene | Replay:
+    if isinstance(source, Scene):
+        if options:
+            raise LayoutError(f"Pass {sorted(options)} to the scene itself, or name the scene.")
+        return deepcopy(source)
+    if (path := Path(source)).suffix not in READERS:
+        return make_scene(str(source), **options)
+    if unknown := sorted(options.keys() - {"loop"}):
+        raise LayoutError(f"A recording has no option {unknown[0]!r}. It takes loop=True.")
+    return Replay(path, **options)
+
+
+def _spoil(message: Message) -> None:
+    """Put a NaN into the first vector sensor of the first behaviour's last row."""
+    rows = next(iter(message.rows.values()))[-1]
+    next(values for values in rows.observations if values.ndim == 2 and values.size)[-1, -1] = (
+        np.nan
+    )

@@ -1,0 +1,103 @@
+"""Two ways to start a player process: as the editor, or as a build."""
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+from dataclasses import asdict, is_dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from torchrl_groupstack.errors import LayoutError, PlayerError
+from torchrl_groupstack.standin.game import Game
+from torchrl_groupstack.standin.replay import Replay
+from torchrl_groupstack.standin.scene import Scene
+
+
+def launch(scene: str | os.PathLike, port: int, **options: Any) -> subprocess.Popen:
+    """Start a player that dials a loopback port, as the editor does when Play is pressed.
+
+    Call it before making the env, whose constructor waits for the player. The player dials
+    for up to a minute, and exits when the env closes or its process goes away.
+
+    Args:
+        scene: A scene's name, or the path of a `.demo` or `.trace` file.
+        port: The env's `base_port`.
+        **options: The scene's own options, and those of the player.
+
+    Returns:
+        The process. Call its `wait()` after closing the env.
+
+    Examples:
+        >>> import socket
+        >>> from mlagents_envs.environment import UnityEnvironment
+        >>> with socket.create_server(("127.0.0.1", 0)) as probe:
+        ...     port = probe.getsockname()[1]
+        >>> player = launch("ball", port)
+        >>> env = UnityEnvironment(base_port=port)
+        >>> env.reset()
+        >>> list(env.behavior_specs)
+        ['3DBall?team=0']
+        >>> env.close()
+        >>> player.wait()
+        0
+    """
+    command = [*_command(scene, options), "--mlagents-port", str(port)]
+    # In a group of its own, like a build, so that Ctrl-C reaches Python alone.
+    apart = getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0)
+    return subprocess.Popen(
+        command, stdin=subprocess.DEVNULL, start_new_session=True, creationflags=apart
+    )
+
+
+def write_build(
+    scene: str | os.PathLike, folder: str | os.PathLike, *, name: str = "player", **options: Any
+) -> str:
+    """Write a script that mlagents-envs launches as it would a Unity build, on Linux or macOS.
+
+    Args:
+        scene: A scene's name, or the path of a `.demo` or `.trace` file.
+        folder: Where to write it.
+        name: The build's name.
+        **options: The scene's own options, and those of the player.
+
+    Returns:
+        The path to pass as `file_name`.
+
+    Examples:
+        >>> import os, tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     os.path.basename(write_build("ball", folder, name="3DBall", areas=4))
+        '3DBall'
+    """
+    if os.name == "nt":
+        raise PlayerError("On Windows mlagents-envs launches only .exe files. Use launch().")
+    command = shlex.join(_command(scene, options))
+    script = build = Path(folder).absolute() / name
+    if sys.platform == "darwin":
+        script = Path(f"{build}.app") / "Contents" / "MacOS" / name
+    script.parent.mkdir(parents=True, exist_ok=True)
+    script.write_text(f'#!/bin/sh\nexec {command} "$@"\n', encoding="utf-8")
+    script.chmod(0o755)
+    return str(build)
+
+
+def _command(scene: str | os.PathLike, options: dict[str, Any]) -> list[str]:
+    if isinstance(scene, Scene):
+        raise LayoutError("A scene object cannot leave this process. Pass a name and options.")
+    # A bad name or option raises here, not in a process that nobody is watching.
+    if isinstance(Game(scene, **options).source, Replay):
+        scene = os.path.abspath(scene)
+    text = json.dumps(options, default=_plain)
+    return [sys.executable, "-m", "torchrl_groupstack.standin", str(scene), "--options", text]
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.generic):
+        return value.item()
+    if is_dataclass(value) and not isinstance(value, type):
+        return asdict(value)
+    return os.path.abspath(value)

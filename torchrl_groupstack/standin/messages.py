@@ -1,0 +1,115 @@
+"""What the player and Python say to each other, as arrays."""
+
+from dataclasses import dataclass, field
+from math import prod
+
+import numpy as np
+
+from torchrl_groupstack.errors import LayoutError
+
+
+@dataclass(frozen=True)
+class Sensor:
+    """One sensor of a behaviour.
+
+    Args:
+        shape: The shape that the sensor declares, of rank 1 to 3.
+        name: Its name, which Unity allows to be empty or repeated.
+        png: Send an image as PNGs, not as floats.
+        channels_first: Whether an image's shape is CHW (Unity's package 3.0 on) or HWC.
+
+    Examples:
+        >>> Sensor((8, 6, 3), "Camera", png=True, channels_first=False).pattern([1, 2], 0).shape
+        (2, 8, 6, 3)
+    """
+
+    shape: tuple[int, ...]
+    name: str = ""
+    png: bool = False
+    channels_first: bool = True
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "shape", tuple(self.shape))
+        if len(self.shape) not in ((3,) if self.png else (1, 2, 3)):
+            raise LayoutError(
+                f"Sensor {self.name!r} has shape {self.shape}. Give it rank 1 to 3, or 3 for a PNG."
+            )
+
+    @property
+    def dimension_properties(self) -> tuple[int, ...]:
+        """Unity's mark for each dimension: 1 is plain, 2 spatial and 4 of variable size."""
+        image = (1, 2, 2) if self.channels_first else (2, 2, 1)
+        return {1: (1,), 2: (4, 1), 3: image}[len(self.shape)]
+
+    def pattern(
+        self, serials: np.ndarray, position: int, *, channels_first: bool = False
+    ) -> np.ndarray:
+        """Give what this sensor of a `Probe` shows in the rows with these serial numbers.
+
+        The values are multiples of 1/255, so that a PNG holds them exactly. An image comes
+        in its declared layout, or as CHW if `channels_first` is set.
+        """
+        starts = 7 * np.asarray(serials, np.int64)[:, None] + 31 * position
+        levels = ((starts + 3 * np.arange(prod(self.shape))) % 251).astype(np.float32)
+        values = (levels / np.float32(255)).reshape(len(starts), *self.shape)
+        if channels_first and len(self.shape) == 3 and not self.channels_first:
+            return values.transpose(0, 3, 1, 2)
+        return values
+
+
+@dataclass(frozen=True)
+class Behavior:
+    """A behaviour's name, sensors and actions."""
+
+    name: str
+    sensors: tuple[Sensor, ...]
+    continuous: int = 0
+    branches: tuple[int, ...] = ()
+
+
+@dataclass
+class Rows:
+    """Rows of one behaviour that were written together: all decisions, or all endings."""
+
+    agent_id: np.ndarray
+    group_id: np.ndarray
+    reward: np.ndarray
+    group_reward: np.ndarray
+    observations: list[np.ndarray]
+    forbidden: np.ndarray | None = None
+    done: bool = False
+    interrupted: bool = False
+
+
+@dataclass
+class Message:
+    """The player's half of one exchange. A behaviour is `new` in the message of its first row."""
+
+    rows: dict[Behavior, list[Rows]]
+    new: list[Behavior]
+    side_channel: bytes = b""
+
+
+@dataclass
+class Command:
+    """Python's half of one exchange: continuous and discrete actions by behaviour, or a reset."""
+
+    reset: bool = False
+    actions: dict[str, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)
+    side_channel: bytes = b""
+
+
+class Quit(Exception):
+    """The player has nothing more to send, and says so."""
+
+
+class Crash(Exception):
+    """The player dies without a word."""
+
+
+class Silence(Exception):
+    """The player stays alive and sends nothing more."""
+
+
+class Freeze(Silence):
+    """The player is silent, and does not even notice that the connection has closed."""

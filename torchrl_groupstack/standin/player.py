@@ -1,0 +1,92 @@
+"""The player's end of Unity's gRPC link."""
+
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable
+
+from torchrl_groupstack._imports import needs_extra
+from torchrl_groupstack.errors import PlayerError
+from torchrl_groupstack.standin import wire
+from torchrl_groupstack.standin.game import Game
+from torchrl_groupstack.standin.messages import Freeze, Quit, Silence
+
+with needs_extra("unity"):
+    import grpc
+    from mlagents_envs.communicator_objects.unity_message_pb2 import UnityMessageProto
+
+log = logging.getLogger(__name__)
+
+EXCHANGE = "/communicator_objects.UnityToExternalProto/Exchange"
+CHANNEL_OPTIONS = (
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 100),
+)
+# Bounds a frozen player where an orphan keeps its parent's id, as on Windows.
+LONGEST_FREEZE = 600.0
+
+
+def play(game: Game, port: int, wait: float, parent: int) -> None:
+    """Dial a loopback port for up to `wait` seconds, and play until Python closes or goes."""
+    with grpc.insecure_channel(f"127.0.0.1:{port}", CHANNEL_OPTIONS) as channel:
+        ready = grpc.channel_ready_future(channel)
+        if not _wait_for(ready.done, wait, parent):
+            ready.cancel()
+            raise PlayerError(
+                f"Nothing listened on port {port}. Start Python's side with base_port={port}."
+            )
+        log.info("Connected to port %d.", port)
+        try:
+            _converse(game, channel.unary_unary(EXCHANGE))
+        except grpc.RpcError as error:
+            if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
+                raise PlayerError(f"Python refused a message: {error.details()}") from None
+            log.info("Python has gone: %s", error.details())
+        except Freeze as stop:
+            log.error("%s", stop)
+            _wait_for(lambda: False, LONGEST_FREEZE, parent)
+        except Silence as stop:
+            log.error("%s", stop)
+            _wait_for_hang_up(channel)
+
+
+def _converse(game: Game, exchange: Callable[[bytes], bytes]) -> None:
+    reply = UnityMessageProto.FromString(exchange(wire.hello()))
+    if reply.header.status != 200:
+        return
+    handshake = reply.unity_input.rl_initialization_input
+    log.info("Seed %d, num_areas %d.", handshake.seed, handshake.num_areas)
+    game.start(handshake.seed, handshake.num_areas)
+    command = wire.decode(exchange(wire.OK))
+    try:
+        while command is not None:
+            message = game.exchange(command)
+            data = message if isinstance(message, bytes) else wire.encode(message)
+            command = wire.decode(exchange(data))
+        log.info("Python closed the connection after %d messages.", game.sent)
+    except Quit as stop:
+        log.info("%s", stop)
+        exchange(wire.GOODBYE)
+
+
+def _wait_for(condition: Callable[[], bool], seconds: float, parent: int) -> bool:
+    """Wait until the condition holds, the time is up or the parent process has gone."""
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline and os.getppid() == parent:
+        time.sleep(0.01)
+    return condition()
+
+
+def _wait_for_hang_up(channel: grpc.Channel) -> None:
+    gone = threading.Event()
+
+    def watch(state: grpc.ChannelConnectivity) -> None:
+        if state is not grpc.ChannelConnectivity.READY:
+            gone.set()
+
+    channel.subscribe(watch)
+    gone.wait()
+    channel.unsubscribe(watch)

@@ -1,0 +1,70 @@
+"""Plays back bytes that real Unity wrote."""
+
+from pathlib import Path
+
+from torchrl_groupstack.errors import DataError
+from torchrl_groupstack.standin import wire
+from torchrl_groupstack.standin.messages import Command, Quit
+
+HANDSHAKE = 4
+# Unity keeps this much room for a demonstration's header, which it rewrites on closing.
+DEMO_HEADER = 33
+
+
+class Replay:
+    """Answers each command with the next recorded message, whatever the actions are.
+
+    A reset straight after a reset repeats the message, since TorchRL's wrapper spends one
+    reset on its specs.
+    """
+
+    def __init__(self, path: Path, loop: bool = False) -> None:
+        try:
+            self._messages, self._resets = READERS[path.suffix](path.read_bytes())
+            if not self._messages:
+                raise DataError("It holds no rows.")
+        except (OSError, DataError, LookupError, TypeError, UnicodeError) as error:
+            raise DataError(
+                f"Cannot replay {path}: {error} Pass a whole {path.suffix} file."
+            ) from error
+        self._loop, self._just_reset = loop, False
+        self.position = -1
+
+    @property
+    def reset_due(self) -> bool:
+        return self.position in self._resets
+
+    def exchange(self, command: Command) -> bytes:
+        if not (command.reset and self._just_reset):
+            if self.position + 1 == len(self._messages) and not self._loop:
+                raise Quit("The recording has ended.")
+            self.position = (self.position + 1) % len(self._messages)
+        self._just_reset = command.reset
+        return self._messages[self.position]
+
+
+def _read_trace(data: bytes) -> tuple[list[bytes], set[int]]:
+    turns, at = [], 0
+    while at < len(data):
+        turn, at = wire.read_delimited(data, at)
+        turns.append(turn)
+    # The player's last word may be a bare goodbye.
+    messages = [turn for turn in turns[HANDSHAKE::2] if 2 in dict(wire.fields(turn))]
+    replies = map(wire.decode, turns[HANDSHAKE + 1 :: 2])
+    return messages, {index for index, reply in enumerate(replies) if reply and reply.reset}
+
+
+def _read_demo(data: bytes) -> tuple[list[bytes], set[int]]:
+    """Make one message of each row, since a demonstration keeps no message boundaries."""
+    header, _ = wire.read_delimited(data, 0)
+    brain, at = wire.read_delimited(data, DEMO_HEADER)
+    name = dict(wire.fields(brain)).get(7, b"").decode()
+    messages: list[bytes] = []
+    for _ in range(dict(wire.fields(header)).get(3, 0)):
+        pair, at = wire.read_delimited(data, at)
+        row = dict(wire.fields(pair))[1]
+        messages.append(wire.envelope({name: [row]}, [] if messages else [brain]))
+    return messages, set()
+
+
+READERS = {".trace": _read_trace, ".demo": _read_demo}

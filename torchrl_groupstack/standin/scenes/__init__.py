@@ -1,0 +1,49 @@
+"""The scenes, by name."""
+
+from collections.abc import Callable
+from functools import partial
+from inspect import signature
+from typing import Any
+
+from torchrl_groupstack.errors import LayoutError
+from torchrl_groupstack.standin.scene import Scene
+from torchrl_groupstack.standin.scenes import presets
+from torchrl_groupstack.standin.scenes.ball import Ball
+from torchrl_groupstack.standin.scenes.drills import Duel, Hybrid, Masked, Tracking
+from torchrl_groupstack.standin.scenes.probe import Probe
+from torchrl_groupstack.standin.scenes.sacrifice import Sacrifice
+
+_MAKERS: dict[str, Callable[..., Scene]] = {
+    "ball": Ball,
+    "sacrifice": Sacrifice,
+    "tracking": Tracking,
+    "masked": Masked,
+    "hybrid": Hybrid,
+    "duel": Duel,
+}
+LEARNABLE = tuple(_MAKERS)
+PROBES = tuple(presets.PROBES)
+_MAKERS["probe"] = Probe
+_MAKERS.update((name, partial(Probe, **preset)) for name, preset in presets.PROBES.items())
+
+
+def make_scene(name: str, **options: Any) -> Scene:
+    """Make one of the scenes in `LEARNABLE` or `PROBES`, or the bare `"probe"`.
+
+    Args:
+        name: The scene's name.
+        **options: The scene's own options, which replace those of a preset.
+
+    Examples:
+        >>> make_scene("dungeon", areas=2).areas
+        2
+    """
+    if name not in _MAKERS:
+        raise LayoutError(
+            f"There is no scene {name!r}. Choose from {', '.join(_MAKERS)}, "
+            "or pass a .demo or .trace file."
+        )
+    known = signature(_MAKERS[name]).parameters
+    if unknown := sorted(options.keys() - known.keys()):
+        raise LayoutError(f"Scene {name!r} has no option {unknown[0]!r}. It takes {list(known)}.")
+    return _MAKERS[name](**options)

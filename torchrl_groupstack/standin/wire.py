@@ -1,0 +1,209 @@
+"""Unity's protobuf messages as bytes.
+
+The per-step ones are written and read by hand, since the protobuf that installs beside
+mlagents-envs is pure Python and would make the player the slowest part of a step.
+"""
+
+import io
+import struct
+from collections.abc import Iterable, Iterator
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from torchrl_groupstack._imports import needs_extra
+from torchrl_groupstack.errors import DataError
+from torchrl_groupstack.standin.messages import Behavior, Command, Message, Rows, Sensor
+
+with needs_extra("unity"):
+    from mlagents_envs.communicator_objects.brain_parameters_pb2 import BrainParametersProto
+    from mlagents_envs.communicator_objects.observation_pb2 import ObservationProto
+    from mlagents_envs.communicator_objects.unity_message_pb2 import UnityMessageProto
+    from PIL import Image
+
+OK = UnityMessageProto(header={"status": 200}).SerializeToString()
+GOODBYE = UnityMessageProto(header={"status": 400}).SerializeToString()
+RESET, QUIT = 1, 2
+FLOAT = struct.Struct("<Bf")
+
+
+def varint(value: int) -> bytes:
+    value &= 2**64 - 1
+    digits = bytearray()
+    while value > 127:
+        digits.append(value & 127 | 128)
+        value >>= 7
+    digits.append(value)
+    return bytes(digits)
+
+
+def nested(number: int, payload: bytes) -> bytes:
+    return varint(number << 3 | 2) + varint(len(payload)) + payload
+
+
+def read_varint(data: bytes, at: int) -> tuple[int, int]:
+    value = 0
+    for count, byte in enumerate(data[at : at + 10]):
+        value |= (byte & 127) << 7 * count
+        if byte < 128:
+            return value, at + count + 1
+    raise DataError("The data ends inside a number, or is not protobuf.")
+
+
+def read_delimited(data: bytes, at: int) -> tuple[bytes, int]:
+    size, at = read_varint(data, at)
+    if at + size > len(data):
+        raise DataError("The data ends inside a message.")
+    return data[at : at + size], at + size
+
+
+def fields(data: bytes) -> Iterator[tuple[int, Any]]:
+    """Give each field's number, and its value as an integer or as bytes."""
+    at = 0
+    while at < len(data):
+        tag, at = read_varint(data, at)
+        value: int | bytes
+        if tag & 7 == 0:
+            value, at = read_varint(data, at)
+        elif tag & 7 == 2:
+            value, at = read_delimited(data, at)
+        else:
+            size = 4 if tag & 7 == 5 else 8
+            value, at = data[at : at + size], at + size
+        yield tag >> 3, value
+
+
+def hello() -> bytes:
+    """Write the player's first message, which claims every capability."""
+    message = UnityMessageProto(header={"status": 200})
+    output = message.unity_output.rl_initialization_output
+    output.name, output.communication_version, output.package_version = "Stand-in", "1.5.0", "3.0.0"
+    for capability in output.capabilities.DESCRIPTOR.fields:
+        setattr(output.capabilities, capability.name, True)
+    return message.SerializeToString()
+
+
+def envelope(rows: dict[str, list[bytes]], brains: list[bytes], side_channel: bytes = b"") -> bytes:
+    """Wrap `AgentInfoProto`s by behaviour, and the `BrainParametersProto`s of new behaviours."""
+    entries = [
+        nested(2, nested(1, name.encode()) + nested(2, b"".join(nested(1, row) for row in infos)))
+        for name, infos in rows.items()
+    ]
+    output = nested(1, b"".join(entries) + (nested(3, side_channel) if side_channel else b""))
+    if brains:
+        output += nested(2, b"".join(nested(5, brain) for brain in brains))
+    return OK + nested(2, output)
+
+
+def encode(message: Message) -> bytes:
+    rows = {
+        behavior.name: [info for batch in batches for info in _agent_infos(behavior, batch)]
+        for behavior, batches in message.rows.items()
+    }
+    return envelope(rows, [_brain(behavior) for behavior in message.new], message.side_channel)
+
+
+def decode(data: bytes) -> Command | None:
+    """Read Python's answer to a message. None means that Python is closing."""
+    message = dict(fields(data))
+    if dict(fields(message.get(1, b""))).get(1) != 200:
+        return None
+    command = Command()
+    for number, value in fields(dict(fields(message.get(3, b""))).get(1, b"")):
+        if number == 1:
+            entry = dict(fields(value))
+            command.actions[entry[1].decode()] = _actions(entry.get(2, b""))
+        elif number == 4 and value == QUIT:
+            return None
+        elif number == 4:
+            command.reset = value == RESET
+        elif number == 5:
+            command.side_channel = value
+    return command
+
+
+def _actions(data: bytes) -> tuple[np.ndarray, np.ndarray]:
+    actions = [dict(fields(action)) for _, action in fields(data)]
+    continuous = np.array([np.frombuffer(action.get(6, b""), "<f4") for action in actions])
+    discrete = np.array([_integers(action.get(7, b"")) for action in actions], np.uint64)
+    return continuous, discrete.astype(np.int32)
+
+
+def _integers(packed: bytes) -> list[int]:
+    values, at = [], 0
+    while at < len(packed):
+        value, at = read_varint(packed, at)
+        values.append(value)
+    return values
+
+
+def _brain(behavior: Behavior) -> bytes:
+    actions = {
+        "num_continuous_actions": behavior.continuous,
+        "num_discrete_actions": len(behavior.branches),
+        "discrete_branch_sizes": behavior.branches,
+    }
+    brain = BrainParametersProto(brain_name=behavior.name, is_training=True, action_spec=actions)
+    return brain.SerializeToString()
+
+
+def _agent_infos(behavior: Behavior, rows: Rows) -> Iterable[bytes]:
+    """Write rows as Unity does: fields in the order of their numbers, and defaults left out."""
+    flags = b"\x40\x01" * rows.done + b"\x48\x01" * rows.interrupted
+    columns = [[_float(7, reward) + flags for reward in rows.reward.tolist()]]
+    columns.append([_integer(10, agent_id) for agent_id in rows.agent_id.tolist()])
+    if rows.forbidden is not None:
+        columns.append([nested(11, row.tobytes()) if row.any() else b"" for row in rows.forbidden])
+    for sensor, values in zip(behavior.sensors, rows.observations, strict=True):
+        columns.append(_observations(sensor, values))
+    columns.append([_integer(14, group_id) for group_id in rows.group_id.tolist()])
+    columns.append([_float(15, reward) for reward in rows.group_reward.tolist()])
+    return map(b"".join, zip(*columns, strict=True))
+
+
+def _float(number: int, value: float) -> bytes:
+    return FLOAT.pack(number << 3 | 5, value) if value else b""
+
+
+def _integer(number: int, value: int) -> bytes:
+    return bytes([number << 3]) + varint(value) if value else b""
+
+
+def _observations(sensor: Sensor, values: np.ndarray) -> list[bytes]:
+    head, tail = _description(sensor)
+    if sensor.png:
+        return [nested(13, head + nested(3, _pngs(sensor, image)) + tail) for image in values]
+    # Every row has the same length, so the bytes around the floats are worked out once.
+    size = values[0].nbytes
+    sample = nested(13, head + nested(4, nested(1, bytes(size)) if size else b"") + tail)
+    start = sample[: len(sample) - size - len(tail)]
+    return [start + row.tobytes() + tail for row in values.astype("<f4", copy=False)]
+
+
+@cache
+def _description(sensor: Sensor) -> tuple[bytes, bytes]:
+    channels = sensor.shape[0 if sensor.channels_first else -1]
+    # One channel is sent as a grey RGB image, and the mapping says to average the three.
+    mapping = [0, 0, 0] if channels == 1 else [*range(channels), *[-1] * (-channels % 3)]
+    head = ObservationProto(shape=sensor.shape, compression_type=int(sensor.png))
+    tail = ObservationProto(
+        compressed_channel_mapping=mapping if sensor.png and channels != 3 else [],
+        dimension_properties=sensor.dimension_properties,
+        name=sensor.name,
+    )
+    return head.SerializeToString(), tail.SerializeToString()
+
+
+def _pngs(sensor: Sensor, image: np.ndarray) -> bytes:
+    """Lay PNGs of three channels each end to end."""
+    pixels = np.rint(255 * image).astype(np.uint8)
+    if sensor.channels_first:
+        pixels = pixels.transpose(1, 2, 0)
+    channels = pixels.shape[2]
+    pixels = np.pad(pixels, [(0, 0), (0, 0), (0, -channels % 3)], "edge")
+    files = []
+    for first in range(0, channels, 3):
+        files.append(file := io.BytesIO())
+        Image.fromarray(pixels[..., first : first + 3]).save(file, "PNG", compress_level=1)
+    return b"".join(file.getvalue() for file in files)
