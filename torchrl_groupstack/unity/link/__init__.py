@@ -1,0 +1,1 @@
+"""The connection to a Unity player, and the codec of its messages."""

@@ -1,0 +1,197 @@
+"""One behaviour's rows, checked against its spec and gathered into arrays."""
+
+import math
+from collections.abc import Sequence
+from itertools import accumulate, filterfalse, pairwise
+from operator import itemgetter
+
+import numpy as np
+
+from torchrl_groupstack._imports import needs_extra
+from torchrl_groupstack.errors import DataError
+from torchrl_groupstack.unity.link import rows, template, wire
+from torchrl_groupstack.unity.link.images import decode_pngs
+
+with needs_extra("unity"):
+    from mlagents_envs.base_env import BehaviorSpec, DecisionSteps, ObservationSpec, TerminalSteps
+
+Steps = tuple[DecisionSteps, TerminalSteps]
+
+_FLOAT = np.dtype("<f4")
+_ROW_OVERHEAD = 64  # In values of four bytes: about what a row's Python objects take.
+_is_done = itemgetter(template.DONE)
+
+
+class Allowance:
+    """How many values one message may decode to: a few bytes can declare a great many."""
+
+    def __init__(self, values: int) -> None:
+        self.total = self.left = values
+
+    def spend(self, values: int) -> None:
+        self.left -= values
+        if self.left < 0:
+            raise DataError(
+                f"One message of the player would decode to more than {self.total:,} values. "
+                "If the scene is really that large, raise max_message_bytes."
+            )
+
+
+class Behavior:
+    """Decodes the rows of one behaviour. `first` is the row that its spec was made from."""
+
+    def __init__(self, name: str, spec: BehaviorSpec, first: rows.Row, most_values: int) -> None:
+        self.name, self.spec = name, spec
+        shapes = [sensor.shape for sensor in spec.observation_specs]
+        actions = (spec.action_spec.continuous_size, *spec.action_spec.discrete_branches)
+        if any(size < 0 for sizes in (*shapes, actions) for size in sizes):
+            raise DataError(
+                f"Behaviour {name!r} declares a negative size: sensors {shapes}, "
+                f"actions {actions}. Check its sensors and its Behavior Parameters."
+            )
+        edges = list(accumulate(actions[1:], initial=0))
+        self._branches, self._choices = list(pairwise(edges)), edges[-1]
+        values = sum(math.prod(max(size, 1) for size in shape) for shape in shapes)
+        self._row_cost = _ROW_OVERHEAD + values + sum(actions) + len(actions)
+        Allowance(most_values).spend(self._row_cost)
+        self._template = None
+        if all(map(_holds_its_floats, first.sensors)):
+            self._template = template.Template(first.sensors, self._choices)
+
+    def steps(self, data: memoryview, allowance: Allowance) -> Steps:
+        records = self._match(data, allowance) or self._read(data, allowance)
+        ended = list(filter(_is_done, records))
+        asked = list(filterfalse(_is_done, records)) if ended else records
+        return self._decisions(asked), self._terminals(ended)
+
+    def _match(self, data: memoryview, allowance: Allowance) -> list[tuple] | None:
+        if not self._template:
+            return None
+        if len(data) // self._template.shortest_row * self._row_cost > allowance.left:
+            return None  # It may hold too many rows, so they must be counted as they are read.
+        records = self._template.records(data)
+        allowance.spend(len(records or ()) * self._row_cost)
+        return records
+
+    def _read(self, data: memoryview, allowance: Allowance) -> list[tuple]:
+        records = []
+        for key, payload in wire.fields(data):
+            if key == rows.ROW:
+                allowance.spend(self._row_cost)
+                records.append(self._record(payload, allowance))
+        return records
+
+    def _record(self, data: memoryview, allowance: Allowance) -> tuple:
+        try:
+            row = rows.read_row(data)
+        except DataError as error:
+            raise DataError(f"In a row of behaviour {self.name!r}: {error}") from None
+        specs = self.spec.observation_specs
+        if len(row.sensors) != len(specs):
+            problem = f"it has {len(row.sensors)} sensors, but the behaviour has {len(specs)}"
+            raise self._misfit(row, problem)
+        if row.mask and self._choices and not row.done and len(row.mask) != self._choices:
+            problem = f"its action mask has {len(row.mask)} entries for {self._choices} choices"
+            raise self._misfit(row, problem)
+        observations = []
+        for index, (sensor, spec) in enumerate(zip(row.sensors, specs, strict=True)):
+            allowance.spend(_spare_pixels(sensor))
+            try:
+                observations.append(_observation(sensor, spec))
+            except DataError as error:
+                raise self._misfit(row, f"in sensor {index} ({spec.name!r}), {error}") from None
+        return template.record_of(row, observations)
+
+    def _misfit(self, row: rows.Row, problem: str) -> DataError:
+        return DataError(
+            f"Cannot read agent {wire.int32(row.agent_id)} of behaviour {self.name!r}: {problem}. "
+            "Give all of a behaviour's agents the same sensors and actions, and check that each "
+            "custom sensor writes what its spec declares."
+        )
+
+    def _decisions(self, records: list[tuple]) -> DecisionSteps:
+        if not records:
+            return DecisionSteps.empty(self.spec)
+        columns = list(zip(*records, strict=True))
+        masks = self._masks(columns[template.MASK]) if self._branches else None
+        return DecisionSteps(action_mask=masks, **self._arrays(columns))
+
+    def _terminals(self, records: list[tuple]) -> TerminalSteps:
+        if not records:
+            return TerminalSteps.empty(self.spec)
+        columns = list(zip(*records, strict=True))
+        interrupted = _padded(columns[template.INTERRUPTED], 1).view(bool)
+        return TerminalSteps(interrupted=interrupted, **self._arrays(columns))
+
+    def _masks(self, column: Sequence[bytes]) -> list[np.ndarray]:
+        flat = _padded(column, max(self._choices, 1)).view(bool).reshape(len(column), -1)
+        return [flat[:, start:end] for start, end in self._branches]
+
+    def _arrays(self, columns: list[tuple]) -> dict:
+        """What decisions and terminals have in common."""
+        ids = _numbers(columns[template.AGENT_ID])
+        rewards = _padded(columns[template.REWARD] + columns[template.GROUP_REWARD], 4).view(_FLOAT)
+        reward, group_reward = rewards[: len(ids)], rewards[len(ids) :]
+        if not _finite(rewards):
+            self._refuse_nan(reward, ids, "its reward")
+            self._refuse_nan(group_reward, ids, "its group reward")
+        obs = []
+        for index, spec in enumerate(self.spec.observation_specs):
+            floats = bytearray().join(columns[template.FIRST_SENSOR + index])
+            obs.append(np.frombuffer(floats, _FLOAT).reshape(len(ids), *spec.shape))
+            if not _finite(obs[-1]):
+                self._refuse_nan(obs[-1], ids, f"sensor {index} ({spec.name!r})")
+        return {
+            "obs": obs,
+            "reward": reward,
+            "agent_id": ids,
+            "group_id": _numbers(columns[template.GROUP_ID]),
+            "group_reward": group_reward,
+        }
+
+    def _refuse_nan(self, values: np.ndarray, ids: np.ndarray, source: str) -> None:
+        bad = ~np.isfinite(values).reshape(len(ids), -1).all(1)
+        if bad.any():
+            raise DataError(
+                f"Agent {ids[bad][0]} of behaviour {self.name!r} sent NaN or infinity in {source}. "
+                "Look in the game for a division by zero, or for physics that blew up."
+            )
+
+
+def _holds_its_floats(sensor: rows.Sensor) -> bool:
+    return not sensor.compressed and len(sensor.floats) == 4 * math.prod(sensor.shape)
+
+
+def _spare_pixels(sensor: rows.Sensor) -> int:
+    """A mapping can have far more channels inflated than the shape keeps. Each takes a byte."""
+    if not (sensor.compressed and sensor.mapping and len(sensor.shape) == 3):
+        return 0
+    kept = len({channel for channel in sensor.mapping if channel >= 0})
+    plane = abs(sensor.shape[1] * sensor.shape[2 if sensor.shape[0] == kept else 0])
+    return (len(sensor.mapping) - kept) * plane // 4
+
+
+def _observation(sensor: rows.Sensor, spec: ObservationSpec) -> object:
+    """Give a buffer of exactly the spec's floats."""
+    if tuple(sensor.shape) != spec.shape:
+        raise DataError(f"the shape is {tuple(sensor.shape)}, but the behaviour's is {spec.shape}")
+    if sensor.compressed and len(spec.shape) == 3:
+        return decode_pngs(sensor.pngs, sensor.mapping, spec)
+    if len(sensor.floats) != 4 * math.prod(spec.shape):
+        raise DataError(f"{len(sensor.floats) // 4} floats came for the shape {spec.shape}")
+    return sensor.floats
+
+
+def _padded(column: Sequence[bytes], size: int) -> np.ndarray:
+    """NumPy fills short strings with zeros, which is what an omitted field means."""
+    return np.array(column, f"S{size}")
+
+
+def _numbers(column: Sequence[bytes]) -> np.ndarray:
+    if not any(column):
+        return np.zeros(len(column), np.int32)
+    return np.fromiter(map(wire.int32, column), np.int32, len(column))
+
+
+def _finite(values: np.ndarray) -> bool:
+    return np.count_nonzero(np.isfinite(values)) == values.size

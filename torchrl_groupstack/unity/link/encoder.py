@@ -1,0 +1,80 @@
+"""Python's replies to the player, byte for byte as mlagents-envs writes them."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from torchrl_groupstack._imports import needs_extra
+from torchrl_groupstack.unity.link.wire import SIZED, header, sized, tag, varint
+
+with needs_extra("unity"):
+    from mlagents_envs.base_env import ActionTuple
+    from mlagents_envs.communicator_objects.unity_message_pb2 import UnityMessageProto
+
+_INPUT = tag(3, SIZED)
+_STEP = tag(1, SIZED)
+_BEHAVIOR, _SIDE_CHANNEL = tag(1, SIZED), tag(5, SIZED)
+_KEY, _VALUE = tag(1, SIZED), tag(2, SIZED)
+_ACTION = tag(1, SIZED)
+# Builds older than hybrid actions read only the first, which holds both kinds as floats.
+_ALL_AS_FLOATS, _CONTINUOUS, _DISCRETE = tag(1, SIZED), tag(6, SIZED), tag(7, SIZED)
+
+_OK = UnityMessageProto(header={"status": 200}).SerializeToString()
+GOODBYE = UnityMessageProto(header={"status": 400}).SerializeToString()
+
+
+def reply(unity_input: bytes) -> bytes:
+    """Wrap a serialised `UnityInputProto`."""
+    return _OK + sized(_INPUT, unity_input)
+
+
+def step_input(actions: Mapping[str, ActionTuple], side_channel: bytes) -> bytes:
+    """Serialise the `UnityInputProto` of a step. Its command is the default, so is omitted."""
+    pieces = [
+        sized(_BEHAVIOR, sized(_KEY, name.encode()) + sized(_VALUE, _rows(action)))
+        for name, action in actions.items()
+        if len(action.continuous)
+    ]
+    if side_channel:
+        pieces.append(sized(_SIDE_CHANNEL, side_channel))
+    return sized(_STEP, b"".join(pieces))
+
+
+def _rows(action: ActionTuple) -> bytes:
+    continuous, discrete = action.continuous, action.discrete
+    if not discrete.size:
+        cells = _bytes_of(continuous, "<f4")
+        return _table({_ALL_AS_FLOATS: cells, _CONTINUOUS: cells})
+    both = np.concatenate((continuous, discrete), axis=1, dtype="<f4", casting="unsafe")
+    floats = {_ALL_AS_FLOATS: _bytes_of(both, "<f4"), _CONTINUOUS: _bytes_of(continuous, "<f4")}
+    if not np.count_nonzero(discrete >> 7):  # Each choice is a varint of one byte.
+        return _table({**floats, _DISCRETE: _bytes_of(discrete, "u1")})
+    return b"".join(
+        _uneven_row({field: cells[index] for field, cells in floats.items()}, choices)
+        for index, choices in enumerate(discrete.tolist())
+    )
+
+
+def _bytes_of(values: np.ndarray, dtype: str) -> np.ndarray:
+    return np.ascontiguousarray(values, dtype).view(np.uint8)
+
+
+def _table(columns: dict[int, np.ndarray]) -> bytes:
+    """Write rows of one length, by filling the blanks in copies of an empty one."""
+    blank, ends = b"", {}
+    for field, cells in columns.items():
+        if cells.size:
+            blank += sized(field, bytes(cells.shape[1]))
+            ends[field] = len(blank)
+    start = header(_ACTION, len(blank))
+    count = len(columns[_ALL_AS_FLOATS])
+    rows = bytearray(start + blank) * count
+    table = np.frombuffer(rows, np.uint8).reshape(count, -1)[:, len(start) :]
+    for field, end in ends.items():
+        table[:, end - columns[field].shape[1] : end] = columns[field]
+    return bytes(rows)
+
+
+def _uneven_row(floats: dict[int, np.ndarray], choices: list[int]) -> bytes:
+    body = b"".join(sized(field, cells.tobytes()) for field, cells in floats.items() if cells.size)
+    return sized(_ACTION, body + sized(_DISCRETE, b"".join(map(varint, choices))))

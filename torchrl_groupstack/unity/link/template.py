@@ -1,0 +1,80 @@
+"""The quick way to read rows: one regular expression for all that Unity writes for a behaviour.
+
+Unity writes fields in order and packs its numbers, and a behaviour's sensors repeat the same
+description in every row. So `findall` can cut a whole list of rows into their values without
+running any Python for each. Bytes that differ in any way are left to `rows.read_row`.
+"""
+
+import re
+from collections.abc import Sequence
+from operator import itemgetter
+
+from torchrl_groupstack.unity.link import rows, wire
+
+# A record is a tuple that starts with these, then holds each sensor's floats, and ends with the
+# group's two fields. Each is the bytes of the value, and is empty where Unity omitted it.
+LENGTH, BODY, REWARD, DONE, INTERRUPTED, AGENT_ID, MASK, FIRST_SENSOR = range(8)
+GROUP_ID, GROUP_REWARD = -2, -1
+
+_LENGTH = rb"[\x80-\xff]{0,3}[\x00-\x7f]"
+_VARINT = rb"[\x80-\xff]{0,9}[\x00-\x7f]"
+_FLOAT = rb"...."
+_TRUE = rb"\x01"
+
+
+class Template:
+    """Matches rows whose uncompressed sensors are described exactly as `sensors` are."""
+
+    def __init__(self, sensors: Sequence[rows.Sensor], choices: int) -> None:
+        body = [
+            _optional(bytes([rows.REWARD]), _FLOAT),
+            _optional(bytes([rows.DONE]), _TRUE),
+            _optional(bytes([rows.INTERRUPTED]), _TRUE),
+            _optional(bytes([rows.AGENT_ID]), _VARINT),
+            _optional(wire.header(rows.MASK, choices), rb"[\x00\x01]{%d}" % choices),
+            *map(_sensor, sensors),
+            _optional(bytes([rows.GROUP_ID]), _VARINT),
+            _optional(bytes([rows.GROUP_REWARD]), _FLOAT),
+        ]
+        row = re.escape(bytes([rows.ROW])) + b"(%b)(%b)" % (_LENGTH, b"".join(body))
+        # Whatever is not a row swallows the rest, as a record with no length. Nothing is skipped.
+        self._pattern = re.compile(row + b"|.+", re.DOTALL)
+        self.shortest_row = 2 + sum(len(sensor.floats) + 4 for sensor in sensors)
+
+    def records(self, data: memoryview) -> list[tuple] | None:
+        """Give a record for each row, or None unless every byte fits."""
+        records = self._pattern.findall(data)
+        if records and not records[-1][LENGTH]:
+            return None
+        declared = map(wire.int32, map(itemgetter(LENGTH), records))
+        matched = map(len, map(itemgetter(BODY), records))
+        return records if list(declared) == list(matched) else None
+
+
+def record_of(row: rows.Row, observations: Sequence[object]) -> tuple:
+    """Give the record of a row that was read the long way."""
+    flags = (b"\x01" * row.done, b"\x01" * row.interrupted)
+    start = (b"", b"", row.reward, *flags, row.agent_id, bytes(row.mask))
+    return (*start, *observations, row.group_id, row.group_reward)
+
+
+def _optional(start: bytes, value: bytes) -> bytes:
+    # An empty alternative is much quicker than `?` on a group.
+    return b"(?:%b(%b)|)" % (re.escape(start), value)
+
+
+def _sensor(sensor: rows.Sensor) -> bytes:
+    size = len(sensor.floats)
+    run = wire.header(rows.FLOATS, size) if size else b""
+    before = _packed(rows.SHAPE, sensor.shape) + wire.header(rows.FLOAT_DATA, len(run) + size) + run
+    after = _packed(rows.DIMENSIONS, sensor.dimensions)
+    if sensor.kind:
+        after += bytes([rows.KIND]) + wire.varint(sensor.kind)
+    if sensor.name:
+        after += wire.sized(rows.NAME, sensor.name.encode())
+    before = wire.header(rows.SENSOR, len(before) + size + len(after)) + before
+    return b"%b(.{%d})%b" % (re.escape(before), size, re.escape(after))
+
+
+def _packed(field: int, numbers: Sequence[int]) -> bytes:
+    return wire.sized(field, b"".join(map(wire.varint, numbers))) if numbers else b""
