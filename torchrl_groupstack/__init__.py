@@ -6,7 +6,7 @@ from torchrl_groupstack._imports import lazy_names
 from torchrl_groupstack.errors import GroupStackError
 
 if TYPE_CHECKING:
-    from torchrl_groupstack.grouping import resolve_group_map
+    from torchrl_groupstack.grouping.resolve import resolve_group_map
     from torchrl_groupstack.stacking.stack import StackAgents
     from torchrl_groupstack.stacking.unstack import UnstackAgents
     from torchrl_groupstack.unity.env import UnityGroupEnv
@@ -28,6 +28,6 @@ __getattr__ = lazy_names(
         "UnityGroupEnv": ".unity.env",
         "UnstackAgents": ".stacking.unstack",
         "as_vmas": ".vmas.env",
-        "resolve_group_map": ".grouping",
+        "resolve_group_map": ".grouping.resolve",
     },
 )

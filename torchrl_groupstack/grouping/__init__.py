@@ -1,0 +1,1 @@
+"""Who goes in which group and row, worked out from specs alone."""

@@ -1,0 +1,197 @@
+"""Turn a request for groups into lists of agents that can stack."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import count
+
+from torchrl.data import Composite
+from torchrl.envs import EnvBase, MarlGroupMapType
+
+from torchrl_groupstack.errors import LayoutError
+from torchrl_groupstack.grouping.agents import (
+    DEFAULT_GROUP,
+    Agent,
+    agents_from,
+    find_agents,
+    listing,
+    show_key,
+)
+from torchrl_groupstack.grouping.kinds import Kind, Path, widen
+
+GroupMap = MarlGroupMapType | Mapping[str, Iterable[str]] | Callable[[str], str] | None
+Groups = dict[str, list[Agent]]
+Kinds = dict[Path, Kind]
+
+logger = logging.getLogger("torchrl_groupstack")
+
+
+def resolve_group_map(
+    source: EnvBase | Mapping[str, Composite], group_map: GroupMap = None, *, pad: bool = False
+) -> dict[str, list[str]]:
+    """Say which agent takes which row of which group.
+
+    Args:
+        source: An env, or a mapping from each agent's name to its `Composite` spec.
+        group_map: `None` for the env's own groups, a `MarlGroupMapType`, a dict from group to
+            agents, or a function from an agent's name to its group. `None` and
+            `ALL_IN_ONE_GROUP` split a group whose agents cannot stack; the last two raise.
+        pad: Whether agents may share a group if zero-padding makes them equal.
+
+    Returns:
+        Each group's agents, in row order.
+
+    Example:
+        >>> from torchrl.data import Composite, Unbounded
+        >>> sizes = {"scout_10": 8, "scout_2": 8, "goalie": 6}
+        >>> specs = {name: Composite(rays=Unbounded(size)) for name, size in sizes.items()}
+        >>> resolve_group_map(specs, MarlGroupMapType.ALL_IN_ONE_GROUP)
+        {'agents_0': ['scout_2', 'scout_10'], 'agents_1': ['goalie']}
+        >>> resolve_group_map(specs, MarlGroupMapType.ALL_IN_ONE_GROUP, pad=True)
+        {'agents': ['scout_2', 'scout_10', 'goalie']}
+    """
+    group_map = checked(group_map)
+    if isinstance(source, Mapping | Composite):
+        agents = agents_from(dict(source.items()))
+    else:
+        agents = find_agents(source, named_in(group_map))
+    groups = resolve(agents, group_map, pad)
+    return {group: [agent.name for agent in members] for group, members in groups.items()}
+
+
+def checked(group_map: GroupMap) -> GroupMap:
+    """Refuse a `group_map` of the wrong form, and copy a dict to plain lists."""
+    if isinstance(group_map, Mapping):
+        for group, names in group_map.items():
+            if isinstance(names, str | set | frozenset) or not isinstance(names, Iterable):
+                raise LayoutError(
+                    f"Group {group!r} is given as {names!r}. Give a list of its agents' names, "
+                    "in row order."
+                )
+        return {group: list(names) for group, names in group_map.items()}
+    is_function = callable(group_map) and not isinstance(group_map, type)
+    if group_map is None or isinstance(group_map, MarlGroupMapType) or is_function:
+        return group_map
+    raise LayoutError(
+        f"group_map cannot be {group_map!r}. Pass None, a member of MarlGroupMapType, a dict "
+        "from group to agents, or a function from an agent's name to its group."
+    )
+
+
+def named_in(group_map: GroupMap) -> set[str]:
+    lists = group_map.values() if isinstance(group_map, Mapping) else ()
+    return {name for names in lists for name in names}
+
+
+def assign(agents: Sequence[Agent], group_map: GroupMap) -> Groups:
+    """Group the agents as asked, whether or not they can stack."""
+    groups: Groups = {}
+    if isinstance(group_map, Mapping):
+        groups = _as_given(agents, group_map)
+    else:
+        for agent in agents:
+            groups.setdefault(_group_of(agent, group_map), []).append(agent)
+    for group, members in groups.items():
+        if not (isinstance(group, str) and group):
+            raise LayoutError(
+                f"group_map puts {members[0].name} in group {group!r}. A group's name must be a "
+                "string that is not empty."
+            )
+    return groups
+
+
+def resolve(agents: Sequence[Agent], group_map: GroupMap, pad: bool, log: bool = True) -> Groups:
+    asked = assign(agents, group_map)
+    groups: Groups = {}
+    for group, members in asked.items():
+        parts = _partition(members, pad)
+        if len(parts) == 1:
+            groups[group] = members
+            continue
+        reason, paddable = _difference(parts[0], parts[1][0], pad)
+        if not (group_map is None or isinstance(group_map, MarlGroupMapType)):
+            remedy = "Pass pad=True, or leave" if paddable else "Padding cannot mend that. Leave"
+            raise LayoutError(
+                f"Cannot stack group {group!r}: {reason}.\n"
+                f"{remedy} group_map unset to split the group by spec."
+            )
+        free = (name for i in count() if (name := f"{group}_{i}") not in asked)
+        split = dict(zip(free, parts, strict=False))
+        groups.update(split)
+        if log:
+            hint = " pad=True would keep these two together." if paddable else ""
+            logger.warning("Split group %r into %s: %s.%s", group, listing(split), reason, hint)
+    return groups
+
+
+def _group_of(agent: Agent, group_map: MarlGroupMapType | Callable[[str], str] | None) -> str:
+    if group_map is None:
+        return agent.group
+    if isinstance(group_map, MarlGroupMapType):
+        return DEFAULT_GROUP if group_map is MarlGroupMapType.ALL_IN_ONE_GROUP else agent.name
+    return group_map(agent.name)
+
+
+def _as_given(agents: Sequence[Agent], group_map: Mapping[str, Iterable[str]]) -> Groups:
+    known = {agent.name: agent for agent in agents}
+    for group, names in group_map.items():
+        if unknown := [name for name in names if name not in known]:
+            raise LayoutError(
+                f"Group {group!r} names {listing(map(repr, unknown))}, which the env does not "
+                f"have. Choose from its agents: {listing(known)}."
+            )
+        if not names:
+            raise LayoutError(f"Group {group!r} is empty. Remove it from group_map.")
+    uses = Counter(name for names in group_map.values() for name in names)
+    if repeated := [name for name, n in uses.items() if n > 1]:
+        raise LayoutError(f"group_map repeats {listing(repeated)}. List each agent once.")
+    if absent := [name for name in known if name not in uses]:
+        raise LayoutError(f"group_map leaves out {listing(absent)}. Put each agent in a group.")
+    return {group: [known[name] for name in names] for group, names in group_map.items()}
+
+
+def _partition(members: Sequence[Agent], pad: bool) -> list[list[Agent]]:
+    """Put each agent in the first part that it fits. Parts only widen, so no two could merge."""
+    parts: list[list[Agent]] = []
+    widest: list[Kinds] = []
+    part_of: dict[frozenset[tuple[Path, Kind]], int] = {}
+    for agent in members:
+        kinds = agent.stacked_kinds()
+        signature = frozenset(kinds.items())
+        if signature not in part_of:
+            part_of[signature] = _fit(kinds, widest) if pad else len(parts)
+        if part_of[signature] == len(parts):
+            parts.append([])
+        parts[part_of[signature]].append(agent)
+    return parts
+
+
+def _fit(kinds: Kinds, widest: list[Kinds]) -> int:
+    for index, others in enumerate(widest):
+        if (merged := _merge(others, kinds)) is not None:
+            widest[index] = merged
+            return index
+    widest.append(kinds)
+    return len(widest) - 1
+
+
+def _merge(a: Kinds, b: Kinds) -> Kinds | None:
+    merged = {key: kind for key in a | b if (kind := widen(a.get(key), b.get(key)))}
+    # A key cannot be a tensor for one agent and a nested tensordict for another.
+    nodes = {key[:end] for key in merged for end in range(1, len(key))}
+    return merged if len(merged) == len(a | b) and nodes.isdisjoint(merged) else None
+
+
+def _difference(members: Sequence[Agent], misfit: Agent, pad: bool) -> tuple[str, bool]:
+    """Say why `misfit` does not stack with `members`, and whether padding would mend it."""
+    theirs = misfit.stacked_kinds()
+    unpaddable = (agent for agent in members if _merge(agent.stacked_kinds(), theirs) is None)
+    rival = next(unpaddable, None)
+    member = rival or members[0]
+    ours = member.stacked_kinds()
+    differing = [key for key in ours | theirs if ours.get(key) != theirs.get(key)]
+    key = min(differing, key=lambda key: widen(ours.get(key), theirs.get(key)) is not None)
+    return (
+        f"{show_key(key[1:])} is {ours.get(key, 'absent')} for {member.name} but "
+        f"{theirs.get(key, 'absent')} for {misfit.name}"
+    ), rival is None and not pad
