@@ -1,0 +1,203 @@
+import math
+import pickle
+
+import pytest
+import torch
+from tensordict.nn import TensorDictModule
+from torch import nn
+from torchrl.collectors import Collector
+from torchrl.data import Bounded, Categorical, OneHot, Unbounded
+from torchrl.envs import ExplorationType, set_exploration_type
+from torchrl.objectives import A2CLoss, ClipPPOLoss
+
+from tests.training.mocks import ACTIONS, ALL_SENSORS, NoiseEnv, allowed, choices, shake
+from torchrl_groupstack.errors import LayoutError
+from torchrl_groupstack.training import DecisionGAE, make_actor, make_critic, update_normalization
+
+MASKED = [name for name, (_, branches) in ACTIONS.items() if branches]
+
+
+@pytest.mark.parametrize("actions", ACTIONS)
+@pytest.mark.parametrize(("batch", "n"), [((), 3), ((2,), 1), ((3, 2), 3)])
+def test_a_collector_gets_actions_that_lie_in_the_spec(actions, batch, n):
+    env = NoiseEnv(actions, batch=batch, n=n)
+    actor = shake(make_actor(env, "team"))
+    frames = 4 * math.prod(batch)
+    collector = Collector(env, actor, frames_per_batch=frames, total_frames=frames)
+    (steps,) = collector
+    collector.shutdown()
+    for step in steps.unbind(-1):
+        assert env.full_action_spec.is_in(step.select(*env.action_keys))
+    again = actor.get_dist(steps.clone()).log_prob(steps["team", "action"])
+    assert again.shape == (*batch, 4, n)
+    torch.testing.assert_close(again, steps["team", "action_log_prob"], atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("actions", MASKED)
+@pytest.mark.parametrize("mode", list(ExplorationType))
+def test_no_forbidden_choice_is_made(actions, mode):
+    env = NoiseEnv(actions, batch=(500,))
+    with set_exploration_type(mode):
+        seats = shake(make_actor(env, "team"), by=3)(env.reset())["team"]
+    assert allowed(choices(seats), seats["action_mask"], env.branches).all()
+
+
+@pytest.mark.parametrize("actions", ACTIONS)
+def test_it_samples_unless_told_not_to(actions):
+    env = NoiseEnv(actions, batch=(50,))
+    actor, step = make_actor(env, "team"), env.reset()
+
+    def repeats():
+        return (
+            actor(step.clone())["team", "action"] == actor(step.clone())["team", "action"]
+        ).all()
+
+    assert not repeats()
+    with set_exploration_type(ExplorationType.DETERMINISTIC):
+        assert repeats()
+
+
+def test_probabilities_and_entropy_are_those_of_torchs_own_distributions():
+    env = NoiseEnv("hybrid branches", continuous=Unbounded((2, 3, 3)))
+    actor = shake(make_actor(env, "team"))
+    seats = actor(step := env.reset())["team"]
+    normal = torch.distributions.Normal(seats["loc"], seats["scale"])
+    log_prob = normal.log_prob(seats["action", "continuous"]).sum(-1)
+    entropy = normal.entropy().sum(-1)
+    logits = seats["logits"].masked_fill(~seats["action_mask"], -torch.inf)
+    for part, choice in zip(logits.split([2, 3], -1), choices(seats).unbind(-1), strict=True):
+        branch = torch.distributions.Categorical(logits=part)
+        log_prob, entropy = log_prob + branch.log_prob(choice), entropy + branch.entropy()
+    torch.testing.assert_close(seats["action_log_prob"], log_prob)
+    torch.testing.assert_close(actor.get_dist(step).entropy(), entropy)
+
+
+def test_choices_are_drawn_as_often_as_their_probability_says():
+    env = NoiseEnv("branches", batch=(), n=1)
+    step = env.reset()
+    step["team", "action_mask"][:] = True
+    dist = shake(make_actor(env, "team")).get_dist(step)
+    drawn, counts = dist.sample((20_000,)).unique(dim=0, return_counts=True)
+    torch.testing.assert_close(counts / 20_000, dist.log_prob(drawn).exp()[:, 0], atol=0.01, rtol=0)
+
+
+def test_each_seat_keeps_to_its_own_bounds():
+    low = torch.tensor([[0.0], [10.0], [20.0]]).expand(200, 3, 2)
+    env = NoiseEnv(batch=(200,), continuous=Bounded(low, low + 1, low.shape))
+    offset = make_actor(env, "team")(env.reset())["team", "action"] - low
+    assert 0 <= offset.min() < 0.1
+    assert 0.9 < offset.max() <= 1
+
+
+@pytest.mark.parametrize(
+    ("actions", "loss_class"),
+    [*[(name, ClipPPOLoss) for name in ACTIONS], ("continuous", A2CLoss), ("branches", A2CLoss)],
+)
+def test_stock_losses_reach_every_parameter(actions, loss_class):
+    env = NoiseEnv(actions, ALL_SENSORS)
+    actor, critic = make_actor(env, "team"), make_critic(env, "team")
+    with torch.no_grad():
+        steps = DecisionGAE("team", critic)(env.rollout(4, actor))
+    loss = loss_class(actor, critic)
+    names = {"value": "state_value", "sample_log_prob": "action_log_prob"}
+    names |= {name: name for name in ("action", "advantage", "value_target")}
+    loss.set_keys(**{role: ("team", name) for role, name in names.items()})
+    out = loss(steps.flatten())
+    if loss_class is ClipPPOLoss:
+        torch.testing.assert_close(out["loss_objective"], -steps["team", "advantage"].mean())
+    (out["loss_objective"] + out["loss_critic"] + out["loss_entropy"]).backward()
+    for name, weight in loss.named_parameters():
+        assert weight.grad.isfinite().all(), name
+        assert weight.grad.any(), name
+
+
+@pytest.mark.parametrize("sensor", ["observation", "entities", "pixels", "pixels_1"])
+def test_a_sensor_moves_its_own_seat_and_no_other(sensor):
+    env = NoiseEnv(sensors=ALL_SENSORS)
+    actor, step = shake(make_actor(env, "team")), env.reset()
+    before = actor(step.clone())["team", "loc"]
+    step["team", sensor][1, 2] += 1
+    moved = (actor(step)["team", "loc"] - before).abs().amax(-1) > 1e-6
+    assert moved.nonzero().tolist() == [[1, 2]]
+
+
+def test_entities_count_in_any_order():
+    env = NoiseEnv(sensors=[(6, 3)])
+    actor, step = shake(make_actor(env, "team")), env.reset()
+    step["team", "entities"][..., 4:, :] = 0
+    before = actor(step.clone())["team", "loc"]
+    step["team", "entities"] = step["team", "entities"].flip(-2)
+    torch.testing.assert_close(actor(step)["team", "loc"], before)
+
+
+class Recorder(nn.Module):
+    def forward(self, *sensors):
+        self.sensors = sensors
+        return sensors[0]
+
+
+def test_a_users_network_gets_the_sensors_in_the_documented_order():
+    env, network = NoiseEnv(sensors=ALL_SENSORS), Recorder()
+    seats = make_actor(env, "team", network)(env.reset())["team"]
+    wanted = [seats[name] for name in ("observation", "entities", "pixels", "pixels_1")]
+    torch.testing.assert_close(list(network.sensors), wanted)
+
+
+def test_normalisation_pools_batches_and_skips_seats_that_were_not_asked():
+    env, network = NoiseEnv(), Recorder()
+    actor, steps = make_actor(env, "team", network), env.rollout(40)
+    steps["team", "mask"] = torch.rand(2, 40, 3) < 0.6
+    steps["team", "mask"][:, :2] = False
+    steps["team", "observation"] += torch.linspace(100, 130, 40).view(40, 1, 1)
+    steps["team", "observation"][~steps["team", "mask"]] = torch.nan
+    for part in steps.split([2, 8, 30], 1):
+        update_normalization(actor, part)
+    restored = make_actor(env, "team", network)
+    restored.load_state_dict(actor.state_dict())
+    restored.get_dist_params(steps)
+    deviation, mean = torch.std_mean(network.sensors[0][steps["team", "mask"]], 0, correction=0)
+    torch.testing.assert_close(mean, torch.zeros(5), atol=1e-4, rtol=0)
+    torch.testing.assert_close(deviation, torch.ones(5), atol=1e-4, rtol=0)
+
+
+def test_it_survives_a_pickle_as_multiprocess_collectors_need():
+    env = NoiseEnv("hybrid", ALL_SENSORS)
+    actor, step = shake(make_actor(env, "team")), env.reset()
+    with set_exploration_type(ExplorationType.DETERMINISTIC):
+        assert (pickle.loads(pickle.dumps(actor))(step.clone()) == actor(step.clone())).all()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["teem"], r"no group 'teem'. Its groups are \['team'\]"),
+        (["team", nn.Linear(4, 8)], r"takes the tensors {'observation': \(5,\)}.*it raised"),
+        (["team", nn.Flatten()], r"returned \[2, 15\]"),
+        (["team", TensorDictModule(nn.Identity(), ["a"], ["b"])], "it is a TensorDictModule"),
+    ],
+)
+def test_bad_arguments_are_explained(arguments, message):
+    with pytest.raises(LayoutError, match=message):
+        make_actor(NoiseEnv(), *arguments)
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [
+        (OneHot(4, (2, 3, 4)), "is a OneHot"),
+        (Unbounded((2, 3, 2, 2)), "must be a vector"),
+        (
+            Bounded(0, torch.tensor([1, torch.inf]), (2,)).expand(2, 3, 2),
+            "all finite or all infinite",
+        ),
+        (Categorical(2, (2, 3), mask=torch.tensor([True, False])), "masks its choices in its spec"),
+    ],
+)
+def test_actions_that_it_cannot_produce_are_explained(spec, message):
+    with pytest.raises(LayoutError, match=message):
+        make_actor(NoiseEnv(continuous=spec), "team")
+
+
+def test_a_group_without_sensors_is_explained():
+    with pytest.raises(LayoutError, match="nothing in 'observation'"):
+        make_actor(NoiseEnv(sensors=[(0,)]), "team")

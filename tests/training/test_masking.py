@@ -1,0 +1,143 @@
+"""Seats that did not decide teach nothing, and the critic sees only those present."""
+
+import pytest
+import torch
+from torchrl.objectives import ClipPPOLoss
+
+from tests.training.mocks import ACTIONS, NoiseEnv, shake
+from torchrl_groupstack.errors import DataError
+from torchrl_groupstack.training import DecisionGAE, MaskedPPOLoss, make_actor, make_critic
+
+SENSORS = [(5,), (3, 2), (1, 4, 4)]
+LOSSES = ("loss_objective", "loss_critic", "loss_entropy")
+OURS = ("action", "action_log_prob", "action_mask", "advantage", "value_target", "state_value")
+SEEN = ("observation", "entities", "pixels")
+
+
+def setup(actions="hybrid", *, dead, centralized=True):
+    """A batch in which half of the seats were not asked, from an actor that has since moved."""
+    env = NoiseEnv(actions, SENSORS)
+    actor, critic = make_actor(env, "team"), make_critic(env, "team", centralized=centralized)
+    with torch.no_grad():
+        steps = env.rollout(8, actor)
+    mask = torch.rand(2, 9, 3) < 0.5
+    for seats, asked in ((steps["team"], mask[:, :-1]), (steps["next", "team"], mask[:, 1:])):
+        seats["mask"] = asked
+        seats["terminated"] = seats["done"] = ~asked.unsqueeze(-1) & dead
+    return shake(actor, 0.05), critic, steps
+
+
+def spoil(steps, names, garbage):
+    steps = steps.clone()
+    idle = ~steps["team", "mask"]
+    for values in steps["team"].select(*names, strict=False).values(True, True):
+        values[idle] = {torch.bool: False, torch.int64: 99}.get(values.dtype, garbage)
+    return steps
+
+
+def gradients(loss, steps):
+    torch.manual_seed(1)  # the entropy of a squashed normal is sampled
+    out = loss(steps.flatten())
+    return torch.autograd.grad(sum(out[name] for name in LOSSES), list(loss.parameters()))
+
+
+@pytest.mark.parametrize("actions", ACTIONS)
+@pytest.mark.parametrize("garbage", [1e30, torch.nan])
+def test_garbage_in_the_rows_of_the_dead_leaves_the_gradients_unchanged(actions, garbage):
+    actor, critic, steps = setup(actions, dead=True)
+    gae, loss = DecisionGAE("team", critic), MaskedPPOLoss("team", actor, critic)
+    clean = gradients(loss, gae(steps.clone()))
+    spoiled = spoil(gae(spoil(steps, OURS + SEEN, garbage)), OURS, garbage)
+    assert all(gradient.any() for gradient in clean)
+    torch.testing.assert_close(gradients(loss, spoiled), clean, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("centralized", [True, False])
+def test_a_living_seat_that_was_not_asked_matters_only_as_a_team_mate(centralized):
+    actor, critic, steps = setup(dead=False, centralized=centralized)
+    loss, steps = MaskedPPOLoss("team", actor, critic), DecisionGAE("team", critic)(steps)
+    clean = gradients(loss, steps)
+    torch.testing.assert_close(gradients(loss, spoil(steps, OURS, torch.nan)), clean)
+    spoiled, split = gradients(loss, spoil(steps, SEEN, 50.0)), len(list(actor.parameters()))
+    torch.testing.assert_close(spoiled[:split], clean[:split])
+    assert all(map(torch.allclose, spoiled[split:], clean[split:])) != centralized
+
+
+def stock_loss(actor, critic, **options):
+    loss = ClipPPOLoss(actor, critic, functional=False, **options)
+    same = {name: ("team", name) for name in ("action", "advantage", "value_target")}
+    loss.set_keys(**same, value=("team", "state_value"))
+    return loss
+
+
+def test_it_equals_the_stock_loss_on_the_decisions_alone():
+    actor, critic, steps = setup("branches", dead=False, centralized=False)
+    shake(actor)
+    steps = DecisionGAE("team", critic)(steps)
+    ours = MaskedPPOLoss("team", actor, critic)(steps.flatten())
+    decisions = steps["team"][steps["team", "loss_mask"]].unsqueeze(-1)
+    only = steps.empty()[0, 0].expand(len(decisions)).set("team", decisions)
+    theirs = stock_loss(actor, critic, normalize_advantage=True)(only)
+    assert theirs["clip_fraction"] > 0
+    for name in (*LOSSES, "kl_approx", "clip_fraction"):
+        torch.testing.assert_close(ours[name], theirs[name])
+
+
+@pytest.mark.skipif(
+    not hasattr(ClipPPOLoss, "loss_mask_key"), reason="this TorchRL has no such key"
+)
+def test_a_stock_loss_can_use_the_loss_mask():
+    actor, critic, steps = setup(dead=True)
+    stock = stock_loss(actor, critic)
+    stock.loss_mask_key = ("team", "loss_mask")
+    ours = gradients(MaskedPPOLoss("team", actor, critic), DecisionGAE("team", critic)(steps))
+    DecisionGAE("team", critic, average_gae=True)(steps)
+    torch.testing.assert_close(gradients(stock, steps), ours)
+
+
+def test_a_batch_without_decisions_teaches_nothing():
+    actor, critic, steps = setup(dead=True)
+    steps["team", "mask"][:] = False
+    found = gradients(MaskedPPOLoss("team", actor, critic), DecisionGAE("team", critic)(steps))
+    assert not any(gradient.any() for gradient in found)
+
+
+def test_the_loss_leaves_its_input_alone_and_asks_for_advantages():
+    actor, critic, steps = setup(dead=True)
+    loss = MaskedPPOLoss("team", actor, critic)
+    with pytest.raises(DataError, match="Run DecisionGAE"):
+        loss(steps)
+    before = DecisionGAE("team", critic)(steps).clone()
+    loss(steps)
+    assert (steps == before).all()
+
+
+@pytest.mark.parametrize(
+    ("state", "seen"),
+    [
+        ({"mask": True}, True),
+        ({"mask": True, "observation": 0.0}, True),
+        ({"mask": False}, True),  # holds its last observation
+        ({"mask": False, "done": True, "truncated": True}, True),  # cut short in this step
+        ({"mask": False, "done": True, "terminated": True}, False),
+        ({"mask": False, "observation": 0.0}, False),  # empty, or yet to decide
+    ],
+)
+def test_who_the_critic_sees(state, seen):
+    env = NoiseEnv(batch=())
+    critic, step = make_critic(env, "team"), env.reset()
+    gone = step.clone()
+    gone["team"][2] = gone["team"][2].apply(torch.zeros_like)
+    for name, value in state.items():
+        step["team", name][2] = value
+    values = [critic(x)["team", "state_value"][:2] for x in (step, gone)]
+    assert torch.allclose(*values) != seen
+
+
+def test_the_critic_ignores_the_order_of_the_seats():
+    env = NoiseEnv(sensors=SENSORS, batch=())
+    critic, step, order = make_critic(env, "team"), env.reset(), torch.tensor([2, 0, 1])
+    shuffled = step.clone().set("team", step["team"][order])
+    values = critic(step)["team", "state_value"]
+    torch.testing.assert_close(critic(shuffled)["team", "state_value"], values[order])
+    assert len(values.unique()) == 3

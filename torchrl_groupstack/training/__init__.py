@@ -1,0 +1,17 @@
+"""TorchRL modules for groups whose agents skip decisions, die, or have masked or hybrid actions."""
+
+from torchrl_groupstack.training.actor import make_actor
+from torchrl_groupstack.training.advantage import DecisionGAE
+from torchrl_groupstack.training.critic import make_critic
+from torchrl_groupstack.training.export.model import export_onnx
+from torchrl_groupstack.training.loss import MaskedPPOLoss
+from torchrl_groupstack.training.normalizer import update_normalization
+
+__all__ = [
+    "DecisionGAE",
+    "MaskedPPOLoss",
+    "export_onnx",
+    "make_actor",
+    "make_critic",
+    "update_normalization",
+]

@@ -1,0 +1,1 @@
+"""From a TorchRL actor to the ONNX model that Unity runs."""

@@ -1,0 +1,100 @@
+"""PPO over the seats that decided, and no others."""
+
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.nn import ProbabilisticTensorDictSequential, TensorDictModuleBase
+from torch import Tensor
+from torchrl.envs import ExplorationType, set_exploration_type
+from torchrl.objectives import ClipPPOLoss
+
+from torchrl_groupstack.errors import DataError
+from torchrl_groupstack.training.advantage import standardize
+from torchrl_groupstack.training.critic import keep_rows, present
+from torchrl_groupstack.training.specs import is_sensor
+
+
+class MaskedPPOLoss(ClipPPOLoss):
+    """`ClipPPOLoss` for one group, in which seats that did not decide count for nothing.
+
+    Those seats are left out of the three losses, the advantage normalisation, `kl_approx` and
+    `clip_fraction`. They are found by `(group, "loss_mask")`, which `DecisionGAE` writes, or else
+    by `(group, "mask")`.
+
+    Args:
+        group: the group to train. The loss's keys are set to its entries.
+        actor_network: writes `(group, "action")` and `(group, "action_log_prob")`.
+        critic_network: writes `(group, "state_value")`.
+        normalize_advantage: whether to standardise each minibatch's advantages.
+        **options: those of `ClipPPOLoss`, except `reduction`.
+
+    Examples:
+        >>> from torchrl.envs import VmasEnv
+        >>> from torchrl_groupstack.training import DecisionGAE, make_actor, make_critic
+        >>> env = VmasEnv("balance", num_envs=2)
+        >>> actor, critic = make_actor(env, "agents"), make_critic(env, "agents")
+        >>> with torch.no_grad():
+        ...     steps = DecisionGAE("agents", critic)(env.rollout(5, actor))
+        >>> losses = MaskedPPOLoss("agents", actor, critic)(steps.flatten())
+        >>> (losses["loss_objective"] + losses["loss_critic"] + losses["loss_entropy"]).backward()
+    """
+
+    def __init__(
+        self,
+        group: str,
+        actor_network: ProbabilisticTensorDictSequential,
+        critic_network: TensorDictModuleBase,
+        *,
+        normalize_advantage: bool = True,
+        **options: Any,
+    ) -> None:
+        options.setdefault("functional", False)
+        super().__init__(actor_network, critic_network, reduction="none", **options)
+        self.group, self.standardizes = group, normalize_advantage
+        same = ("action", "advantage", "value_target", "reward", "done", "terminated")
+        self.set_keys(
+            **{name: (group, name) for name in same},
+            value=(group, "state_value"),
+            sample_log_prob=(group, "action_log_prob"),
+        )
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        tensordict = tensordict.copy()
+        seats = tensordict.get(self.group, None)
+        if seats is None or "advantage" not in seats:
+            raise DataError(
+                f"The steps have no {(self.group, 'advantage')}. Run DecisionGAE on them first."
+            )
+        advantage = seats.get("advantage")
+        counted = seats.get("loss_mask", seats.get("mask", None))
+        if counted is None:
+            counted = advantage.new_ones(seats.shape, dtype=torch.bool)
+        if self.standardizes:
+            seats.set("advantage", standardize(advantage, counted))
+        if not counted.all():
+            self._make_harmless(tensordict, counted)
+
+        out = super().forward(tensordict)
+        count = counted.sum().clamp_min(1)
+        for name in [name for name in out.keys() if name.startswith("loss_")]:  # noqa: SIM118
+            out.set(name, out.get(name).reshape(counted.shape)[counted].sum() / count)
+        for name in ("kl_approx", "clip_fraction"):
+            out.set(name, out.get(name) * counted.numel() / count)
+        return out
+
+    @torch.no_grad()
+    def _make_harmless(self, tensordict: TensorDictBase, counted: Tensor) -> None:
+        """Refill the other rows: a weight of zero would still let NaN or overflow through."""
+        seats = tensordict.get(self.group)
+        here = present(seats)
+        for name in list(filter(is_sensor, seats.keys())):
+            seats.set(name, keep_rows(seats.get(name), here))
+        for name in ("advantage", "value_target", "state_value"):
+            if name in seats:
+                seats.set(name, keep_rows(seats.get(name), counted))
+        # The actor's own choice has a probability ratio of exactly 1.
+        with set_exploration_type(ExplorationType.DETERMINISTIC):
+            own = self.actor_network(tensordict.copy()).get(self.group)
+        for key, taken in seats.select("action", "action_log_prob").items(True, True):
+            seats.set(key, keep_rows(taken, counted, own.get(key)))

@@ -1,0 +1,119 @@
+"""From a group's sensors to one vector of features for each seat."""
+
+from collections.abc import Sequence
+
+import torch
+from tensordict.nn import TensorDictModuleBase
+from torch import Tensor, nn
+from torchrl.modules import MLP
+
+from torchrl_groupstack.errors import LayoutError
+from torchrl_groupstack.training.normalizer import Normalizer
+from torchrl_groupstack.training.specs import GroupSpecs
+from torchrl_groupstack.vmas.keys import Shape
+
+
+class PixelEncoder(nn.Module):
+    """Strided convolutions, as many as bring the image down to 8 x 8 or less."""
+
+    def __init__(self, shape: Shape, size: int) -> None:
+        super().__init__()
+        self.shape = shape
+        channels, height, width = shape
+        layers: list[nn.Module] = []
+        while not layers or max(height, width) > 8:
+            stride, wider = (2 if max(height, width) > 8 else 1), (32 if layers else 16)
+            layers += [nn.Conv2d(channels, wider, 3, stride, padding=1), nn.ReLU()]
+            channels, height, width = wider, -(-height // stride), -(-width // stride)
+        flat = channels * height * width
+        self.layers = nn.Sequential(*layers, nn.Flatten(), nn.Linear(flat, size), nn.ReLU())
+        self.size = size
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        features = self.layers(pixels.reshape(-1, *self.shape))
+        return features.reshape(*pixels.shape[:-3], self.size)
+
+
+class EntityEncoder(nn.Module):
+    """Pools a set in any order. Rows of zeros are padding, as in Unity's buffer sensor."""
+
+    def __init__(self, shape: Shape, size: int) -> None:
+        super().__init__()
+        self.embed = MLP(
+            shape[-1], size, num_cells=[size], activation_class=nn.ReLU, activate_last_layer=True
+        )
+        self.size = 2 * size
+
+    def forward(self, entities: Tensor) -> Tensor:
+        real = entities.abs().sum(-1, keepdim=True).sign()
+        embedded = self.embed(entities) * real
+        return torch.cat([embedded.amax(-2), embedded.mean(-2)], -1)
+
+
+class DefaultNetwork(nn.Module):
+    """An encoder for each sensor, then one MLP. All seats share it, and each sees only itself."""
+
+    def __init__(self, shapes: Sequence[Shape], hidden: Sequence[int]) -> None:
+        super().__init__()
+        if not hidden or min(hidden) < 1:
+            raise LayoutError(f"hidden must hold at least one positive width, not {hidden!r}.")
+        self.encoders = nn.ModuleDict()
+        width = 0
+        for position, shape in enumerate(shapes):
+            if not all(shape):
+                continue
+            if len(shape) == 1:
+                self.encoders[str(position)] = nn.Identity()
+                width += shape[0]
+            else:
+                encoder = (EntityEncoder if len(shape) == 2 else PixelEncoder)(shape, hidden[0])
+                self.encoders[str(position)] = encoder
+                width += encoder.size
+        self.mlp = MLP(width, hidden[-1], num_cells=list(hidden[:-1]), activate_last_layer=True)
+
+    def forward(self, *sensors: Tensor) -> Tensor:
+        parts = [encode(sensors[int(position)]) for position, encode in self.encoders.items()]
+        return self.mlp(parts[0] if len(parts) == 1 else torch.cat(parts, -1))
+
+
+class Features(nn.Module):
+    """Normalises `observation`, then runs the user's network or the default one."""
+
+    def __init__(
+        self, specs: GroupSpecs, group: str, network: nn.Module | None, hidden: Sequence[int]
+    ) -> None:
+        super().__init__()
+        vector = specs.sensors.get("observation")
+        self.normalizer = nn.Identity() if vector is None else Normalizer(group, vector[0])
+        if network is None:
+            network = DefaultNetwork(list(specs.sensors.values()), hidden)
+        self.network = network
+        self.size = _output_size(network, specs, group)
+
+    def forward(self, first: Tensor, *others: Tensor) -> Tensor:
+        return self.network(self.normalizer(first), *others)
+
+
+def _output_size(network: nn.Module, specs: GroupSpecs, group: str) -> int:
+    rows = (2, specs.n_agents)
+    wanted = (
+        f"The network of group {group!r} must be a torch.nn.Module that takes the tensors "
+        f"{specs.sensors}, each after [*batch, {specs.n_agents}], and returns "
+        f"[*batch, {specs.n_agents}, features]"
+    )
+    if not isinstance(network, nn.Module) or isinstance(network, TensorDictModuleBase):
+        raise LayoutError(f"{wanted}, but it is a {type(network).__name__}.")
+    device = next((weight.device for weight in network.parameters()), None)
+    sensors = [torch.zeros(*rows, *shape, device=device) for shape in specs.sensors.values()]
+    was_training = network.training
+    try:
+        with torch.no_grad():
+            features = network.eval()(*sensors)
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise LayoutError(f"{wanted}, but it raised: {error}") from error
+    finally:
+        network.train(was_training)
+    if not isinstance(features, Tensor) or features.shape[:-1] != rows:
+        found = list(features.shape) if isinstance(features, Tensor) else type(features).__name__
+        raise LayoutError(f"{wanted}, but for a batch of 2 it returned {found}.")
+    return features.shape[-1]
