@@ -1,0 +1,140 @@
+"""The episodes of seats and of areas, and the rewards of one step."""
+
+import numpy as np
+
+from torchrl_groupstack.unity.posthumous import Posthumous
+from torchrl_groupstack.unity.seats import Flags, Floats, Ints, Seats
+
+INDIVIDUAL, GROUP, POSTHUMOUS = range(3)
+
+
+class Episodes:
+    """Turns Unity's rows, once they have seats, into rewards and endings.
+
+    Unity never waits for a reset, so two accounts are kept. `playing` and `asked` follow Unity.
+    The flags follow each area's episode, and stand still from its end until its reset.
+    """
+
+    def __init__(self, seats: Seats) -> None:
+        self.seats = seats
+        count = seats.area.size
+        self.playing = np.zeros(count, bool)  # It has an open decision.
+        self.asked = np.zeros(count, bool)  # Unity waits for its action now.
+        self.terminated = np.zeros(count, bool)
+        self.truncated = np.zeros(count, bool)
+        self.over = np.zeros(seats.shape[0], bool)
+        self.rewards = np.zeros((3, count), np.float32)
+        self.ended = np.zeros(count, bool)
+        self._cut = np.zeros(count, bool)  # It was cut short in this step.
+        self._acted = np.zeros(count, bool)  # Its open decision got the policy's action.
+        self._last_ids = np.zeros((2, count), np.int64)
+        self._posthumous = Posthumous(count)
+
+    def reset(self, areas: Flags) -> None:
+        """Begin new episodes in these areas, with whoever is playing there."""
+        self.over[areas] = False
+        for flags in (self.terminated, self.truncated, self.ended):
+            flags.reshape(self.seats.shape)[areas] = False
+        self._begin()
+
+    def forget(self) -> None:
+        """Drop every open decision, as a reset of Unity does."""
+        self.seats.leave(self.playing.nonzero()[0])
+        self.playing.fill(False)
+        self._acted.fill(False)
+        self._posthumous.forget()
+        self.reset(np.ones_like(self.over))
+
+    def act(self, idle: Flags | None) -> None:
+        """Begin a step, in which the `idle` seats do not get the policy's actions."""
+        self._begin()
+        self._acted |= self.asked
+        if idle is not None:
+            self._acted &= ~(self.asked & idle)
+
+    def next_message(self) -> None:
+        self._posthumous.next_message()
+
+    def enrol(self, seats: Ints, groups: Ints) -> None:
+        if self.seats.enrol(seats, groups):
+            self._posthumous.regroup(self.seats.group_id)
+
+    def replace(self, seats: Ints) -> None:
+        self._posthumous.replace(seats)
+
+    def end(self, seats: Ints, reward: Floats, group_reward: Floats, interrupted: Flags) -> None:
+        """Take a message's terminal rows, each of a seat that is playing."""
+        self._pay(seats, reward, group_reward)
+        self.playing[seats] = self._acted[seats] = False
+        self.seats.leave(seats)
+        if self._posthumous.has_groups:
+            self._pay_the_dead(*self._posthumous.end(seats, group_reward, self.playing))
+        counts = ~self.over[self.seats.area[seats]]
+        self._finish(seats[counts], interrupted[counts])
+        self.over |= self._any_by_area(self.ended) & ~self._any_by_area(self.playing)
+
+    def decide(self, seats: Ints, reward: Floats, group_reward: Floats) -> None:
+        """Take a message's decision rows."""
+        self._pay(seats, reward, group_reward)
+        if self._posthumous.has_groups:
+            self._pay_the_dead(*self._posthumous.decide(seats, group_reward))
+        again = seats[self.ended[seats]]
+        if again.size:
+            self._cut_short(self.seats.area[again])
+        self.asked.fill(False)
+        self.asked[seats] = self.playing[seats] = True
+
+    def showing(self) -> tuple[Flags, Flags]:
+        """Give the seats that show their last decision's observation, and those that may act."""
+        if not np.count_nonzero(self.over):
+            return self.playing, self.asked
+        running = ~self.over[self.seats.area]
+        return self.playing & running | self._cut, self.asked & running
+
+    def ids(self) -> tuple[Ints, Ints]:
+        """Give each seat's agent and group. One that ended keeps those that it ended with."""
+        now = self.seats.agent_id, self.seats.group_id
+        if not np.count_nonzero(self.ended):
+            return now
+        agent_id, group_id = np.where(self.ended, self._last_ids, now)
+        return agent_id, group_id
+
+    def interrupted(self) -> Flags:
+        """Give the areas that are over, and in which some seat did not terminate."""
+        if not np.count_nonzero(self.over):
+            return self.over
+        return self.over & self._any_by_area(self.truncated)
+
+    def _begin(self) -> None:
+        self.rewards.fill(0)
+        self._cut.fill(False)
+
+    def _pay(self, seats: Ints, reward: Floats, group_reward: Floats) -> None:
+        acted = self._acted[seats]
+        self.rewards[INDIVIDUAL][seats] += reward * acted
+        self.rewards[GROUP][seats] += group_reward * acted
+
+    def _pay_the_dead(self, seats: Ints, owed: Floats) -> None:
+        if seats.size:
+            due = self.terminated[seats] & ~self.over[self.seats.area[seats]]
+            self.rewards[POSTHUMOUS][seats] += owed * due
+
+    def _finish(self, seats: Ints, truncated: Flags | bool) -> None:
+        self.ended[seats] = True
+        self.truncated[seats], self.terminated[seats] = truncated, np.logical_not(truncated)
+        self._last_ids[0][seats] = self.seats.agent_id[seats]
+        self._last_ids[1][seats] = self.seats.group_id[seats]
+
+    def _cut_short(self, areas: Ints) -> None:
+        ending = np.zeros_like(self.over)
+        ending[areas] = True
+        ending &= ~self.over
+        if np.count_nonzero(ending):
+            self._cut = self.playing & ending[self.seats.area]
+            self._finish(self._cut.nonzero()[0], True)
+            self.over |= ending
+
+    def _any_by_area(self, flags: Flags) -> Flags:
+        found = np.zeros_like(self.over)
+        found[self.seats.area[flags]] = True
+        return found
