@@ -7,6 +7,7 @@ import os
 import sys
 
 from torchrl_groupstack.errors import GroupStackError
+from torchrl_groupstack.standin.messages import Crash
 
 EDITOR_PORT = 5004
 
@@ -24,17 +25,18 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     add("--mlagents-port", type=int, default=EDITOR_PORT, help="the loopback port to dial")
     add("--options", type=json.loads, default={}, help="""as JSON: '{"areas": 4}'""")
     add("--wait", type=float, default=60.0, help="seconds to keep dialling")
+    add("--parent", type=int, default=os.getppid(), help="stop dialling once this process has gone")
     add("-logfile", help="the file to log to, or - for the terminal")
     # Like Unity, take -logFile in any case and let unknown arguments pass.
     arguments = [word.lower() if word.lower() == "-logfile" else word for word in arguments]
-    known, _ = parser.parse_known_args(arguments)
+    known, others = parser.parse_known_args(arguments)
+    known.others = others
     if not isinstance(known.options, dict):
         parser.error("--options must be a JSON object")
     return known
 
 
 def main(arguments: list[str]) -> int:
-    parent = os.getppid()
     given = parse(arguments)
     log_file = None if given.logfile == "-" else given.logfile
     if log_file:
@@ -42,16 +44,20 @@ def main(arguments: list[str]) -> int:
     level = logging.INFO if given.logfile else logging.WARNING
     logging.basicConfig(filename=log_file, filemode="w", level=level, format="%(message)s")
     logging.info("Stand-in player, started with: %s", " ".join(arguments))
+    if given.others:
+        logging.warning("Ignoring: %s", " ".join(given.others))
+    # gRPC would otherwise print a line when Python closes the connection.
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     try:
         # Imported here, so that a missing extra is reported like any other error.
         from torchrl_groupstack.standin.game import Game
         from torchrl_groupstack.standin.player import play
 
-        play(Game(given.scene, **given.options), given.mlagents_port, given.wait, parent)
+        play(Game(given.scene, **given.options), given.mlagents_port, given.wait, given.parent)
     except KeyboardInterrupt:
         return 130
     except Exception as error:
-        logging.error("%s", error, exc_info=not isinstance(error, GroupStackError))
+        logging.error("%s", error, exc_info=not isinstance(error, GroupStackError | Crash))
         return 1
     return 0
 

@@ -248,4 +248,4 @@ def _illegal(behavior: Behavior, discrete: np.ndarray, forbidden: np.ndarray | N
     if forbidden is not None:
         columns = np.cumsum(sizes) - sizes + np.clip(discrete, 0, sizes - 1)
         illegal |= np.take_along_axis(forbidden, columns, 1)
-    return illegal.any(1)
+    return np.any(illegal, axis=1)

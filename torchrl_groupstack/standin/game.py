@@ -1,9 +1,9 @@
 """A scene or a recording with its side channels, ledger and faults: a player but for the link."""
 
+import os
 import time
 from copy import deepcopy
 from dataclasses import dataclass, fields
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from torchrl_groupstack.standin.replay import READERS, Replay
 from torchrl_groupstack.standin.scene import Scene
 from torchrl_groupstack.standin.scenes import make_scene
 
-Source = str | PathLike | Scene
+Source = str | os.PathLike | Scene
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,13 @@ class Faults:
     silent_after: int | None = None
     freeze_after: int | None = None
     step_seconds: float | tuple[float, float] = 0.0
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            shapes = [(), (2,)] if name == "step_seconds" else [()]
+            given = np.asarray(0 if value is None else value)
+            if given.dtype.kind not in "iuf" or given.shape not in shapes or (given < 0).any():
+                raise LayoutError(f"Cannot use {name}={value!r}. Pass a number of 0 or more.")
 
     def strike(self, sent: int, rng: np.random.Generator) -> None:
         if self.step_seconds:
@@ -47,7 +54,7 @@ class Game:
         self,
         source: Source,
         *,
-        ledger: bool | str | PathLike = False,
+        ledger: bool | str | os.PathLike = False,
         shuffle: bool = False,
         statistics: bool = False,
         **options: Any,
@@ -59,7 +66,8 @@ class Game:
             raise LayoutError("A recording is sent unchanged. Use shuffle or nan_after on a scene.")
         self.ledger = Ledger()
         self._keeps_books, self._shuffle = bool(ledger), shuffle
-        self._ledger_path = None if isinstance(ledger, bool) else ledger
+        path = "" if isinstance(ledger, bool) or not ledger else os.fspath(ledger)
+        self._ledger_path = path.replace("{pid}", str(os.getpid()))
         self._channels = Channels(statistics)
         self.engine, self.parameters = self._channels.engine, self._channels.parameters
         self.sent = 0
@@ -68,11 +76,6 @@ class Game:
     def position(self) -> int:
         """The index of the last message sent; for a replay, its index in the recording."""
         return self.source.position if isinstance(self.source, Replay) else self.sent - 1
-
-    @property
-    def reset_due(self) -> bool:
-        """Whether Python answered the last message with a reset when it was recorded."""
-        return isinstance(self.source, Replay) and self.source.reset_due
 
     def start(self, seed: int, num_areas: int) -> None:
         self._rng = np.random.default_rng([seed % 2**32, 2])

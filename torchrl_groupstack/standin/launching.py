@@ -46,6 +46,8 @@ def launch(scene: str | os.PathLike, port: int, **options: Any) -> subprocess.Po
         0
     """
     command = [*_command(scene, options), "--mlagents-port", str(port)]
+    if os.name != "nt":  # where a venv's python.exe starts the real one as its own child
+        command += ["--parent", str(os.getpid())]
     # In a group of its own, like a build, so that Ctrl-C reaches Python alone.
     apart = getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0)
     return subprocess.Popen(

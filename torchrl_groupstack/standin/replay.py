@@ -20,7 +20,7 @@ class Replay:
 
     def __init__(self, path: Path, loop: bool = False) -> None:
         try:
-            self._messages, self._resets = READERS[path.suffix](path.read_bytes())
+            self._messages = READERS[path.suffix](path.read_bytes())
             if not self._messages:
                 raise DataError("It holds no rows.")
         except (OSError, DataError, LookupError, TypeError, UnicodeError) as error:
@@ -29,10 +29,6 @@ class Replay:
             ) from error
         self._loop, self._just_reset = loop, False
         self.position = -1
-
-    @property
-    def reset_due(self) -> bool:
-        return self.position in self._resets
 
     def exchange(self, command: Command) -> bytes:
         if not (command.reset and self._just_reset):
@@ -43,18 +39,16 @@ class Replay:
         return self._messages[self.position]
 
 
-def _read_trace(data: bytes) -> tuple[list[bytes], set[int]]:
+def _read_trace(data: bytes) -> list[bytes]:
     turns, at = [], 0
     while at < len(data):
         turn, at = wire.read_delimited(data, at)
         turns.append(turn)
     # The player's last word may be a bare goodbye.
-    messages = [turn for turn in turns[HANDSHAKE::2] if 2 in dict(wire.fields(turn))]
-    replies = map(wire.decode, turns[HANDSHAKE + 1 :: 2])
-    return messages, {index for index, reply in enumerate(replies) if reply and reply.reset}
+    return [turn for turn in turns[HANDSHAKE::2] if 2 in dict(wire.fields(turn))]
 
 
-def _read_demo(data: bytes) -> tuple[list[bytes], set[int]]:
+def _read_demo(data: bytes) -> list[bytes]:
     """Make one message of each row, since a demonstration keeps no message boundaries."""
     header, _ = wire.read_delimited(data, 0)
     brain, at = wire.read_delimited(data, DEMO_HEADER)
@@ -64,7 +58,7 @@ def _read_demo(data: bytes) -> tuple[list[bytes], set[int]]:
         pair, at = wire.read_delimited(data, at)
         row = dict(wire.fields(pair))[1]
         messages.append(wire.envelope({name: [row]}, [] if messages else [brain]))
-    return messages, set()
+    return messages
 
 
 READERS = {".trace": _read_trace, ".demo": _read_demo}

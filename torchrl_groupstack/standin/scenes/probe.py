@@ -99,6 +99,7 @@ class Probe(Scene):
         areas: The number of areas.
         max_step: Ticks after which an agent is interrupted, or 0 for never.
         ignores_reset: Leave the dead where they are when Python resets.
+        register_delay: Ticks for which a revived agent has no group.
         rates: For each verb, its chance for each body on each tick.
         events: `(tick, verb, body)` triples. Tick 0 comes before the first message, the body is
             taken modulo their number, and an event that makes no sense does nothing.
@@ -118,12 +119,14 @@ class Probe(Scene):
         areas: int = 4,
         max_step: int = 0,
         ignores_reset: bool = False,
+        register_delay: int = 0,
         rates: Mapping[str, float] | None = None,
         events: Iterable[tuple[int, str, int]] = (),
     ) -> None:
         super().__init__(areas)
         self.teams: tuple[Team, ...] = _instances(Team, teams)
         self.max_step, self.ignores_reset = max_step, ignores_reset
+        self.register_delay = register_delay
         self.rates = {"request": REQUEST_RATE, **(rates or {})}
         self.events = list(events)
         if unknown := {*self.rates, *(verb for _, verb, _ in self.events)} - {*VERBS}:
@@ -155,7 +158,7 @@ class Probe(Scene):
         self._starts_at = np.array([team.starts_at for team in self._team])
         self._masked = np.array([team.masked for team in self._team])
         self._schedule: dict[int, list[tuple[str, int]]] = defaultdict(list)
-        for body in np.flatnonzero(self._starts_at > 0):
+        for body in np.flatnonzero(self._starts_at > 0).tolist():
             self._schedule[self._starts_at[body]].append(("revive", body))
         for tick, verb, body in self.events:
             self._schedule[tick].append((verb, body % len(self._team)))
@@ -175,7 +178,7 @@ class Probe(Scene):
             if verb == "request":
                 academy.request(np.flatnonzero(lucky & (academy.period == 0)))
             else:
-                events += [(verb, body) for body in np.flatnonzero(lucky)]
+                events += [(verb, body) for body in np.flatnonzero(lucky).tolist()]
         self._run(events)
         for name, value in academy.channels.parameters.items() - self._echoed.items():
             academy.channels.record(f"Parameter/{name}", value, "MOST_RECENT")
@@ -206,6 +209,8 @@ class Probe(Scene):
                 self._revive(one)
             elif not academy.enabled[body]:
                 continue
+            elif verb == "register":
+                academy.register(one)
             elif verb == "pay":
                 academy.add_reward(one, self._amount())
             elif verb == "pay_group":
@@ -242,9 +247,14 @@ class Probe(Scene):
             academy.switch(one, self._other[team.name] if at_home else team.behavior)
 
     def _revive(self, bodies: np.ndarray) -> None:
-        bodies = bodies[self._starts_at[bodies] <= self.academy.tick]
-        self.academy.enable(bodies)
-        self.academy.register(bodies)
+        academy = self.academy
+        bodies = bodies[~academy.enabled[bodies] & (self._starts_at[bodies] <= academy.tick)]
+        academy.enable(bodies)
+        if self.register_delay > 0:
+            later = self._schedule[academy.tick + self.register_delay]
+            later.extend(("register", body) for body in bodies.tolist())
+        else:
+            academy.register(bodies)
 
     def _amount(self) -> float:
         return self.academy.rng.integers(1, 9) / 8

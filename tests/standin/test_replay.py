@@ -1,0 +1,124 @@
+"""Real Unity's numbers reach mlagents-envs unchanged, by way of a player process."""
+
+import numpy as np
+import pytest
+from google.protobuf.internal.decoder import _DecodeVarint32
+from mlagents_envs.communicator_objects.agent_info_action_pair_pb2 import AgentInfoActionPairProto
+from mlagents_envs.communicator_objects.unity_message_pb2 import UnityMessageProto
+from mlagents_envs.environment import UnityEnvironment
+from mlagents_envs.exception import UnityCommunicatorStoppedException
+
+from tests.standin.rows import play, read
+from torchrl_groupstack.errors import DataError, LayoutError
+from torchrl_groupstack.standin import LocalEnvironment, write_build
+from torchrl_groupstack.standin.messages import Command, Quit
+from torchrl_groupstack.standin.replay import Replay
+
+DEMOS = {
+    "Expert3DBall": 549,
+    "test": 2144,
+    "ExpertBasic": 73,
+    "ExpertGridWorld": 53,
+    "ExpertFood": 4000,
+    "testdcvis": 38,
+    "testhybridvis": 25,
+}
+
+
+def split(data, count, at=0):
+    """Cut a file with protobuf's own reader, not with the stand-in's."""
+    parts = []
+    for _ in range(count):
+        size, at = _DecodeVarint32(data, at)
+        parts.append(data[at : at + size])
+        at += size
+    return parts
+
+
+def summary(info):
+    observations = [list(sensor.float_data.data) for sensor in info.observations]
+    flags = info.done, info.max_step_reached
+    return info.id, info.group_id, info.reward, info.group_reward, *flags, observations
+
+
+def received(row):
+    observations = [np.ravel(values).tolist() for values in row.observations]
+    return *row[1:7], observations
+
+
+def check_playback(path, expected, folder, port):
+    env = UnityEnvironment(write_build(path, folder), base_port=port)
+    try:
+        for rows, infos in zip(play(env, len(expected)), expected, strict=True):
+            assert sorted(map(received, rows)) == sorted(map(summary, infos))
+        with pytest.raises(UnityCommunicatorStoppedException):
+            env.step()
+    finally:
+        env.close()
+
+
+@pytest.mark.parametrize("name", ["Expert3DBall", "ExpertBasic"])
+def test_a_demo_arrives_unchanged(recordings, name, tmp_path, free_port):
+    path = recordings / f"{name}.demo"
+    pairs = split(path.read_bytes(), 1 + DEMOS[name], at=33)[1:]
+    expected = [[AgentInfoActionPairProto.FromString(pair).agent_info] for pair in pairs]
+    check_playback(path, expected, tmp_path, free_port)
+
+
+@pytest.mark.parametrize("name", ["teams", "switch"])
+def test_a_trace_arrives_unchanged(traces, name, tmp_path, free_port):
+    path = traces / f"{name}-1.trace"
+    outputs = map(UnityMessageProto.FromString, split(path.read_bytes(), 600)[4::2])
+    expected = [
+        [
+            info
+            for infos in output.unity_output.rl_output.agentInfos.values()
+            for info in infos.value
+        ]
+        for output in outputs
+    ]
+    check_playback(path, expected, tmp_path, free_port)
+
+
+@pytest.mark.parametrize("name", DEMOS)
+def test_every_row_of_every_demo_is_sent_byte_for_byte(recordings, name):
+    path = recordings / f"{name}.demo"
+    replay = Replay(path)
+    for pair in split(path.read_bytes(), 1 + DEMOS[name], at=33)[1:]:
+        [agent_info] = split(pair, 1, at=1)
+        assert agent_info in replay.exchange(Command())
+    with pytest.raises(Quit):
+        replay.exchange(Command())
+
+
+def test_only_a_reset_straight_after_a_reset_repeats_a_message(recordings):
+    env = LocalEnvironment(recordings / "ExpertBasic.demo")
+    positions = []
+    for command in (env.reset, env.reset, env.step, env.reset, env.reset, env.step):
+        command()
+        positions.append(env.game.position)
+    assert positions == [0, 0, 1, 2, 2, 3]
+
+
+def test_loop_starts_again(recordings):
+    env = LocalEnvironment(recordings / "ExpertBasic.demo", loop=True)
+    first = play(env, DEMOS["ExpertBasic"])[0]
+    env.step()
+    assert read(env) == first
+
+
+@pytest.mark.parametrize("size", [0, 20, 1000])
+@pytest.mark.parametrize("name", ["recordings/ExpertBasic.demo", "traces/solo-1.trace"])
+def test_a_cut_file_is_refused(recordings, traces, tmp_path, name, size):
+    source = recordings.parent / name
+    (tmp_path / source.name).write_bytes(source.read_bytes()[:size])
+    with pytest.raises(DataError, match=f"Cannot replay .*{source.name}"):
+        LocalEnvironment(tmp_path / source.name)
+
+
+def test_a_missing_file_and_a_scenes_options_are_refused(recordings):
+    with pytest.raises(DataError, match=r"Cannot replay absent\.demo"):
+        LocalEnvironment("absent.demo")
+    for options in ({"areas": 2}, {"shuffle": True}):
+        with pytest.raises(LayoutError, match="A recording"):
+            LocalEnvironment(recordings / "ExpertBasic.demo", **options)
