@@ -68,7 +68,7 @@ def find_agents(env: EnvBase, named: Collection[str] = ()) -> list[Agent]:
     names = _short_names([path for path, rows in homes.items() if rows in (None, 1)])
     agents = []
     for path, rows in homes.items():
-        own = {part: node for part in PARTS if (node := _node_at(specs[part], path)) is not None}
+        own = {part: node for part in PARTS if (node := node_at(specs[part], path)) is not None}
         if rows is None:
             group = groups.get(path[:-1], DEFAULT_GROUP)
             agents.append(Agent(names[path], group, path, None, _kinds(own, dim)))
@@ -143,7 +143,7 @@ def _short_names(paths: Collection[Path]) -> dict[Path, str]:
     return {path: path[-1] if uses[path[-1]] == 1 else "/".join(path) for path in paths}
 
 
-def _node_at(spec: TensorSpec | None, path: Path) -> Composite | None:
+def node_at(spec: TensorSpec | None, path: Path) -> Composite | None:
     for key in path:
         spec = spec.get(key, None) if isinstance(spec, Composite) else None
     return spec if isinstance(spec, Composite) else None

@@ -1,0 +1,102 @@
+"""Root done flags, for an env that has only nested ones."""
+
+from collections.abc import Collection
+from functools import reduce
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.utils import expand_right
+from torch import Tensor
+from torchrl.data import Categorical, Composite
+
+from torchrl_groupstack.errors import LayoutError
+from torchrl_groupstack.grouping.kinds import Path, leaves
+
+FLAGS = ("done", "terminated", "truncated")
+Memory = dict[Path, dict[str, Tensor]]
+
+
+def flag_nodes(done_spec: Composite) -> dict[Path, tuple[int, ...]]:
+    """Where a spec has done flags, and their shape after the batch."""
+    found = leaves(done_spec)
+    return {k[:-1]: tuple(s.shape[done_spec.ndim :]) for k, s in found if k[-1] in FLAGS}
+
+
+def add_flag_specs(done_spec: Composite) -> None:
+    for flag in FLAGS:
+        shape = (*done_spec.shape, 1)
+        done_spec[flag] = Categorical(2, shape, dtype=torch.bool, device=done_spec.device)
+
+
+def add_mask_specs(observation_spec: Composite, groups: Collection[str]) -> None:
+    for name in groups:
+        group = observation_spec[name]
+        mask = Categorical(2, group.shape, dtype=torch.bool, device=group.device)
+        own = group.get("mask", mask)
+        if (own.shape, own.dtype) != (mask.shape, mask.dtype):
+            raise LayoutError(
+                f"done='all' marks who has ended in ({name!r}, 'mask'), but the agents have an "
+                "entry 'mask' that is not one boolean each. Rename it with RenameTransform."
+            )
+        group["mask"] = mask
+
+
+def add_root_flags(data: TensorDictBase, nodes: Collection[Path], wait_for_all: bool) -> None:
+    """The episode is terminated only if everyone is. Any other ending is a truncation."""
+    ended, finished = [], []
+    for path in nodes:
+        node = data.get(path)
+        done, terminated = node.get("done", None), node.get("terminated", None)
+        if done is None:
+            done = terminated | node.get("truncated", False)
+        if terminated is None:
+            terminated = done & ~node.get("truncated", torch.zeros_like(done))
+        ended.append((torch.all if wait_for_all else torch.any)(_flat(done, data), -1, True))
+        finished.append(_flat(terminated, data).all(-1, True))
+    done = reduce(torch.logical_and if wait_for_all else torch.logical_or, ended)
+    terminated = reduce(torch.logical_and, finished)
+    data.set("done", done).set("terminated", terminated).set("truncated", done & ~terminated)
+
+
+def spread_reset(data: TensorDictBase, nodes: dict[Path, tuple[int, ...]]) -> None:
+    """Hand the root's `_reset` to every agent, since the env knows nothing of the root's flags."""
+    reset = data.get("_reset", None)
+    if reset is not None:
+        reset = reset.reshape(data.shape)
+        for path, shape in nodes.items():
+            data.set((*path, "_reset"), expand_right(reset, (*data.shape, *shape)).clone())
+
+
+def hold_flags(
+    data: TensorDictBase, nodes: Collection[Path], memory: Memory, resets: Any = None
+) -> Memory:
+    """Keep the flags of those who have ended, until `resets` (a reset's input) frees them."""
+    held = {}
+    for path in nodes:
+        node, old = data.get(path), memory.get(path)
+        flags = {flag: node.get(flag) for flag in FLAGS if flag in node}
+        if old is not None:
+            keep = old["done"] if resets is None else ~_reset_of(resets, path, old["done"])
+            flags = {flag: torch.where(keep, old[flag], new) for flag, new in flags.items()}
+            node.update(flags)
+        held[path] = {flag: value.clone() for flag, value in flags.items()}
+    return held
+
+
+def add_masks(data: TensorDictBase, groups: Collection[str]) -> None:
+    for name in groups:
+        group = data.get(name)
+        playing = ~_flat(group.get("done"), group).any(-1)
+        group.set("mask", playing & group.get("mask", True))
+
+
+def _reset_of(resets: TensorDictBase, path: Path, like: Tensor) -> Tensor:
+    root = resets.get("_reset", None)
+    if root is not None:
+        return expand_right(root.reshape(resets.shape), like.shape)
+    return resets.get((*path, "_reset"), torch.ones_like(like))
+
+
+def _flat(flag: Tensor, node: TensorDictBase) -> Tensor:
+    return flag.reshape(*node.shape, -1)

@@ -1,0 +1,200 @@
+"""The transform that applies a plan, in an env or on its own."""
+
+from collections.abc import Callable
+from typing import Any
+
+from tensordict import TensorDictBase
+from torchrl.data import Composite
+from torchrl.envs import EnvBase, Transform, TransformedEnv
+
+from torchrl_groupstack.errors import DataError, LayoutError
+from torchrl_groupstack.grouping.agents import listing
+from torchrl_groupstack.stacking import parking
+from torchrl_groupstack.stacking.data import move_data
+from torchrl_groupstack.stacking.masks import Masks, copy_masks
+from torchrl_groupstack.stacking.neighbours import (
+    UnityWrapperCare,
+    keeper_of_masks,
+    refuse_misplaced,
+    transforms_in,
+)
+from torchrl_groupstack.stacking.plan import Plan
+from torchrl_groupstack.stacking.specs import move_spec
+
+PICKLE_FORMAT = 1
+
+
+class _Attachment:
+    """What a transform keeps about the env that it runs in."""
+
+    def __init__(self, parent: TransformedEnv, plan: Plan) -> None:
+        self.masks = Masks(parent.full_action_spec, plan.forward)
+        self.keeper = keeper_of_masks(parent.base_env, (Regroup,))
+        self.state_keys = parent.state_keys
+        self.unity = UnityWrapperCare.if_needed(parent)
+
+
+class Regroup(Transform):
+    """Shows an env's agents in another layout. The env's is *inner*, and the one shown *outer*."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._plan: Plan | None = None
+        self._is_stale = True
+        self._attachment: _Attachment | None = None
+
+    def _plan_for(self, env: EnvBase) -> Plan:
+        raise NotImplementedError
+
+    @property
+    def group_map(self) -> dict[str, list[str]]:
+        """Each group's agents, in row order."""
+        return self._planned().group_map
+
+    def _planned(self) -> Plan:
+        if self._is_stale and (parent := self.parent) is not None:
+            plan = self._plan_for(parent)
+            refuse_misplaced(parent, plan.forward, type(self).__name__)
+            self._plan, self._is_stale = plan, False
+        if self._plan is None:
+            raise LayoutError(
+                f"This {type(self).__name__} has not seen an env, so it knows no agents. Append it "
+                "to one, or use StackAgents.from_env(env) and its reverse()."
+            )
+        return self._plan
+
+    def _attached(self) -> _Attachment:
+        if self._attachment is None:
+            self._attachment = _Attachment(self.parent, self._planned())
+        return self._attachment
+
+    def set_container(self, container: Transform | EnvBase) -> None:
+        super().set_container(container)
+        self.empty_cache()
+        # Fail on the line that appends. Earlier transforms may not be ready to give specs yet.
+        first_time = self._plan is None and (parent := self.parent) is not None
+        if first_time and not any(True for _ in transforms_in(parent.transform)):
+            self._planned()
+
+    def empty_cache(self) -> None:
+        super().empty_cache()
+        self._is_stale, self._attachment = True, None
+
+    def transform_observation_spec(self, observation_spec: Composite) -> Composite:
+        return move_spec(observation_spec, self._planned().forward, marks_padding=True)
+
+    def transform_action_spec(self, action_spec: Composite) -> Composite:
+        return move_spec(action_spec, self._planned().forward)
+
+    def transform_reward_spec(self, reward_spec: Composite) -> Composite:
+        return move_spec(reward_spec, self._planned().forward)
+
+    def transform_done_spec(self, done_spec: Composite) -> Composite:
+        return move_spec(done_spec, self._planned().forward)
+
+    def transform_state_spec(self, state_spec: Composite | None) -> Composite | None:
+        return None if state_spec is None else move_spec(state_spec, self._planned().forward)
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """Move stored data, `"next"` included, to this transform's layout. The input is kept."""
+        return self._convert(tensordict, self._call)
+
+    def _call(self, next_tensordict: TensorDictBase) -> TensorDictBase:
+        return move_data(next_tensordict, self._planned().forward)
+
+    def _to_inner(self, data: TensorDictBase, for_env: bool = False) -> TensorDictBase:
+        return move_data(data, self._planned().inverse, for_env)
+
+    def _to_outer(
+        self, output: TensorDictBase, data: TensorDictBase, is_reset: bool
+    ) -> TensorDictBase:
+        """Convert what the env returned for `data`."""
+        return move_data(output, self._planned().forward)
+
+    def _inv_call(self, tensordict: TensorDictBase) -> TensorDictBase:
+        if self.container is None:
+            return self._convert(tensordict, self._to_inner)
+        inner = self._to_inner(tensordict, for_env=True)
+        if (preset := inner.get("next", None)) is not None:
+            inner.set("next", self._to_inner(preset, for_env=True))
+        if unity := self._attached().unity:
+            unity.before_step(inner)
+        return self._keep_both(tensordict, inner)
+
+    def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
+        if tensordict.get("next", None) is None:
+            return self._finish(tensordict, next_tensordict, is_reset=False)
+        parking.carry_preset_state(tensordict, next_tensordict, self._attached().state_keys)
+        parking.unpark(tensordict, self._spot)
+        preset, roots = tensordict.get("next"), self._planned().forward.target_roots
+        output = parking.without_preset(next_tensordict, preset, roots)
+        output = self._finish(tensordict, output, is_reset=False)
+        parking.add_preset(output, preset.select(*roots, strict=False))
+        return output
+
+    def _reset_env_preprocess(self, tensordict: TensorDictBase | None) -> TensorDictBase | None:
+        inner = None if tensordict is None else self._reset_to_inner(tensordict)
+        if unity := self._attached().unity:
+            inner = unity.before_reset(inner)
+        return inner if tensordict is None else self._keep_both(tensordict, inner)
+
+    def _reset_to_inner(self, data: TensorDictBase) -> TensorDictBase:
+        return self._to_inner(data, for_env=True)
+
+    def _reset(
+        self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase
+    ) -> TensorDictBase:
+        if unity := self._attached().unity:
+            unity.after_reset()
+        return self._finish(tensordict, tensordict_reset, is_reset=True)
+
+    def _finish(
+        self, data: TensorDictBase, output: TensorDictBase, is_reset: bool
+    ) -> TensorDictBase:
+        parking.unpark(data, self._spot)
+        attached = self._attached()
+        if attached.unity:
+            attached.unity.remember(output)
+        if attached.masks.are_possible and attached.masks.follow(attached.keeper.full_action_spec):
+            self._show_masks(attached.masks.moved)
+        return self._to_outer(output, data, is_reset)
+
+    def _show_masks(self, action_spec: Composite) -> None:
+        copy_masks(action_spec, self.container.full_action_spec)
+
+    @property
+    def _spot(self) -> str:
+        return f"_parked_{id(self)}"
+
+    def _keep_both(self, outer: TensorDictBase, inner: TensorDictBase) -> TensorDictBase:
+        return parking.keep_both(outer, inner, self._planned().inverse.target_roots, self._spot)
+
+    def _convert(
+        self, data: TensorDictBase, move: Callable[[TensorDictBase], TensorDictBase]
+    ) -> TensorDictBase:
+        route = self._planned().forward
+        following = data.get("next", None)
+        roots = route.source_roots | route.target_roots
+        keys = [*data.keys(), *(() if following is None else following.keys())]
+        if roots and roots.isdisjoint(keys):
+            raise DataError(
+                f"Found no agents to move: the tensordict has {listing(keys)}, and none of "
+                f"{listing(sorted(roots))}. Pass data from the env that it was made for."
+            )
+        moved = move(data)
+        return moved if following is None else moved.set("next", move(following))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_attachment": None, "_format": PICKLE_FORMAT}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state.pop("_format") > PICKLE_FORMAT:
+            raise LayoutError(
+                f"This {type(self).__name__} was pickled by a later torchrl-groupstack. Upgrade."
+            )
+        super().__setstate__(state)
+
+    def __repr__(self) -> str:
+        groups = () if self._plan is None else self._plan.groups
+        shown = ", ".join(f"{group}: [{listing(names, 4)}]" for group, names in groups)
+        return f"{type(self).__name__}({shown})"
