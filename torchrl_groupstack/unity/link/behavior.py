@@ -10,7 +10,7 @@ import numpy as np
 from torchrl_groupstack._imports import needs_extra
 from torchrl_groupstack.errors import DataError
 from torchrl_groupstack.unity.link import rows, template, wire
-from torchrl_groupstack.unity.link.images import decode_pngs
+from torchrl_groupstack.unity.link.images import decode_pngs, spare_channels
 
 with needs_extra("unity"):
     from mlagents_envs.base_env import BehaviorSpec, DecisionSteps, ObservationSpec, TerminalSteps
@@ -95,7 +95,8 @@ class Behavior:
             raise self._misfit(row, problem)
         observations = []
         for index, (sensor, spec) in enumerate(zip(row.sensors, specs, strict=True)):
-            allowance.spend(_spare_pixels(sensor))
+            if sensor.mapping:  # A spare pixel takes one byte, and a value four.
+                allowance.spend(int(spare_channels(sensor.mapping) * math.prod(spec.shape) / 4))
             try:
                 observations.append(_observation(sensor, spec))
             except DataError as error:
@@ -160,15 +161,6 @@ class Behavior:
 
 def _holds_its_floats(sensor: rows.Sensor) -> bool:
     return not sensor.compressed and len(sensor.floats) == 4 * math.prod(sensor.shape)
-
-
-def _spare_pixels(sensor: rows.Sensor) -> int:
-    """A mapping can have far more channels inflated than the shape keeps. Each takes a byte."""
-    if not (sensor.compressed and sensor.mapping and len(sensor.shape) == 3):
-        return 0
-    kept = len({channel for channel in sensor.mapping if channel >= 0})
-    plane = abs(sensor.shape[1] * sensor.shape[2 if sensor.shape[0] == kept else 0])
-    return (len(sensor.mapping) - kept) * plane // 4
 
 
 def _observation(sensor: rows.Sensor, spec: ObservationSpec) -> object:

@@ -238,6 +238,8 @@ class FastUnityEnvironment(UnityEnvironment):
 
     def _get_communicator(self, worker_id: int, base_port: int, timeout_wait: int) -> Server:
         self.port = base_port + worker_id
+        if not 0 < self.port < 1 << 16:
+            raise LayoutError(f"base_port + worker_id must be from 1 to 65535, not {self.port}.")
         self._server = Server(self._host, self.port, self._max_message_bytes, encoder.GOODBYE)
         return self._server
 

@@ -3,6 +3,7 @@
 import struct
 import zlib
 from collections.abc import Iterator, Sequence
+from itertools import chain
 
 import numpy as np
 
@@ -15,18 +16,7 @@ with needs_extra("unity"):
 
 _SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _MODES = {0: "L", 2: "RGB", 6: "RGBA"}
-_LAYOUTS: dict[tuple[int, ...], bool] = {(1, 2, 2): True, (2, 2, 1): False}
-
-
-def channels_first(spec: ObservationSpec) -> bool:
-    """Tell whether a rank-3 sensor is CHW, as from package 3.0, or HWC, as before it.
-
-    The dimension properties say, where a build sends them. Otherwise a square picture shows where
-    its sides are, and failing that the shorter end is taken for the channels.
-    """
-    first, middle, last = spec.shape
-    guess = middle == last or (middle != first and first <= last)
-    return _LAYOUTS.get(tuple(map(int, spec.dimension_property)), guess)
+_CHANNELS_LAST = (2, 2, 1)
 
 
 def decode_pngs(data: memoryview, mapping: Sequence[int], spec: ObservationSpec) -> np.ndarray:
@@ -35,22 +25,25 @@ def decode_pngs(data: memoryview, mapping: Sequence[int], spec: ObservationSpec)
     `mapping` sends each channel of the PNGs to one of the observation, or with -1 to none.
     Channels that are sent to the same one are averaged.
     """
+    pngs = _split(data)
+    first = next(pngs, None)
+    if first is None:
+        raise DataError("it is marked as compressed, but holds no PNG")
+    axes = _axes(first[0], spec)
+    channels, *sides = (spec.shape[axis] for axis in axes)
+    _check_mapping(mapping, channels)
     planes: list[np.ndarray] = []
-    first = None
-    for size, mode, stream in _split(data):
-        if first is None:
-            first = _layout(size, spec)
-        channels, *sides = spec.shape if first else (spec.shape[2], *spec.shape[:2])
+    for size, mode, stream in chain([first], pngs):
         if list(size) != sides:
-            raise _wrong_size(size, spec)
+            raise DataError(
+                f"a PNG is {size[0]} high and {size[1]} wide, but the shape is {spec.shape}"
+            )
         if len(planes) >= (len(mapping) or channels):
             raise DataError(f"there are more PNGs than the shape {spec.shape} needs")
         planes.extend(_inflate(size, mode, stream))
-    if first is None:
-        raise DataError("it is marked as compressed, but holds no PNG")
     image = np.empty(spec.shape, np.float32)
-    targets = image if first else image.transpose(2, 0, 1)
-    for target, sources in zip(targets, _sources(planes, mapping, len(targets)), strict=True):
+    targets = image.transpose(axes)
+    for target, sources in zip(targets, _sources(planes, mapping, channels), strict=True):
         np.divide(sources[0], 255, out=target, dtype=np.float32)
         if len(sources) > 1:
             for source in sources[1:]:
@@ -59,16 +52,30 @@ def decode_pngs(data: memoryview, mapping: Sequence[int], spec: ObservationSpec)
     return image
 
 
-def _layout(size: tuple[int, int], spec: ObservationSpec) -> bool:
-    """The PNG's own sides tell the layout, unless they fit both."""
-    first, last = size == spec.shape[1:], size == spec.shape[:2]
-    return channels_first(spec) if first == last else first
+def spare_channels(mapping: Sequence[int]) -> float:
+    """How many channels are inflated and then dropped or averaged, for each that is kept."""
+    kept = len(_kept(mapping))
+    return len(mapping) / kept - 1 if kept else 0
 
 
-def _wrong_size(size: tuple[int, int], spec: ObservationSpec) -> DataError:
-    return DataError(
-        f"a PNG is {size[0]} high and {size[1]} wide, but the declared shape is {spec.shape}"
-    )
+def _kept(mapping: Sequence[int]) -> set[int]:
+    return {channel for channel in mapping if channel >= 0}
+
+
+def _check_mapping(mapping: Sequence[int], channels: int) -> None:
+    if mapping and not 0 < channels == len(_kept(mapping)) == max(mapping) + 1:
+        raise DataError(f"the channel mapping {mapping[:32]} does not make {channels} channels")
+
+
+def _axes(size: tuple[int, int], spec: ObservationSpec) -> tuple[int, int, int]:
+    """Find the channels, rows and columns: Unity declares HWC up to package 2.3, then CHW.
+
+    The PNG's own sides tell. Only a cube needs the dimension properties, which old builds lack.
+    """
+    last = size == spec.shape[:2]
+    if last and size == spec.shape[1:]:
+        last = spec.dimension_property == _CHANNELS_LAST
+    return (2, 0, 1) if last else (0, 1, 2)
 
 
 def _sources(
@@ -79,12 +86,8 @@ def _sources(
         if len(planes) < channels:
             raise DataError(f"the PNGs hold {len(planes)} channels of the {channels} declared")
         return [planes] if channels == 1 else [[plane] for plane in planes[:channels]]
-    used = {channel for channel in mapping if channel >= 0}
-    if len(mapping) != len(planes) or len(used) != channels or max(mapping) != channels - 1:
-        raise DataError(
-            f"the channel mapping {list(mapping[:32])} does not turn the PNGs' "
-            f"{len(planes)} channels into the {channels} declared"
-        )
+    if len(mapping) != len(planes):
+        raise DataError(f"the PNGs hold {len(planes)} channels, but their mapping {len(mapping)}")
     sources: list[list[np.ndarray]] = [[] for _ in range(channels)]
     for plane, channel in zip(planes, mapping, strict=True):
         if channel >= 0:
@@ -93,11 +96,16 @@ def _sources(
 
 
 def _inflate(size: tuple[int, int], mode: str, stream: bytearray) -> np.ndarray:
-    # Only the pixel stream reaches Pillow. `Image.open` would also inflate text and profiles.
+    """Pillow would pad a short stream with black, and cut a long one, so it only unfilters."""
+    expected = size[0] * (1 + size[1] * len(mode))  # Each line starts with its filter's number.
+    inflater = zlib.decompressobj()
     try:
-        picture = Image.frombytes(mode, size[::-1], bytes(stream), "zip", mode)
-    except (ValueError, OSError) as error:
-        raise DataError(f"a PNG's pixels are corrupt ({error})") from None
+        lines = inflater.decompress(stream, expected + 1)
+        if len(lines) != expected or not inflater.eof:
+            raise ValueError("they are more or fewer than its header says")
+        picture = Image.frombytes(mode, size[::-1], zlib.compress(lines, 0), "zip", mode)
+    except (zlib.error, ValueError, OSError) as error:
+        raise DataError(f"a PNG's pixels are corrupt: {error}") from None
     return np.frombuffer(picture.tobytes(), np.uint8).reshape(*size, -1).transpose(2, 0, 1)
 
 

@@ -157,8 +157,8 @@ def _probe(address: str, port: int) -> None:
             if os.name == "posix":  # A connection that has just closed does not hold the port.
                 probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             probe.bind((address, port))
-    except (OSError, OverflowError) as error:
-        if getattr(error, "errno", None) == errno.EADDRINUSE:
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
             raise _port_taken(port) from None
         raise PlayerError(
             f"Cannot listen on {address!r}, port {port} ({error}). "
