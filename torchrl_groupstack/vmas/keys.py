@@ -10,11 +10,11 @@ import torch
 from torchrl.data import Bounded, Categorical, Composite, MultiCategorical, TensorSpec, Unbounded
 
 from torchrl_groupstack.errors import LayoutError
+from torchrl_groupstack.grouping.kinds import Shape
+from torchrl_groupstack.stacking.endings import FLAGS
 
-Shape = tuple[int, ...]
 Device = torch.device | None
 
-FLAGS = ("done", "terminated", "truncated")
 REWARD_PARTS = ("individual_reward", "group_reward")
 _SENSOR_KEYS = {1: "observation", 2: "entities", 3: "pixels"}
 

@@ -1,0 +1,131 @@
+"""Turn a stacked group's action leaves into the convention's one action, and back."""
+
+from collections.abc import Mapping
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import one_hot
+from torchrl.data import Bounded, Composite, TensorSpec, Unbounded
+
+from torchrl_groupstack.errors import DataError, LayoutError
+from torchrl_groupstack.grouping.agents import listing, show_key
+from torchrl_groupstack.grouping.kinds import Kind, Path, Shape, kind_of, leaves
+from torchrl_groupstack.stacking.specs import bounded
+from torchrl_groupstack.vmas import keys
+
+
+class Actions:
+    """One group's actions. Continuous leaves are concatenated, and so are discrete branches."""
+
+    def __init__(
+        self, group: str, agents: list[str], stacked: Composite, rows: Shape, is_padded: bool
+    ) -> None:
+        self._group, self._agents, self._rows = group, agents, rows
+        specs = dict(leaves(stacked))
+        self.kinds = {key: kind_of(spec, len(rows)) for key, spec in specs.items()}
+        self._discrete = {key: b for key, kind in self.kinds.items() if (b := _branches(kind))}
+        self.continuous = {
+            key: prod(kind.shape) for key, kind in self.kinds.items() if key not in self._discrete
+        }
+        for key in self.continuous:
+            kind = self.kinds[key]
+            if not (kind.can_pad and kind.dtype is not None and kind.dtype.is_floating_point):
+                raise LayoutError(
+                    f"Group {group!r} ({listing(agents)}) has the action {show_key(key)}, which is "
+                    f"{kind}. The VMAS keys hold only floats and choices: make it a Categorical, "
+                    "or use StackAgents alone."
+                )
+        self.branches = tuple(size for sizes in self._discrete.values() for size in sizes)
+        self._sizes = torch.tensor(self.branches, dtype=torch.int64)
+        continuous = self._continuous_spec([specs[key] for key in self.continuous], stacked.device)
+        self.spec = keys.action_spec(rows, continuous, self.branches, stacked.device)
+        hybrid = continuous is not None and self.branches
+        self.continuous_key: Path = ("action", "continuous") if hybrid else ("action",)
+        self.discrete_key: Path = ("action", "discrete") if hybrid else ("action",)
+        if self.branches and is_padded:
+            self.spec[self.discrete_key].update_mask(self.mask(stacked, None))
+
+    def show_mask(self, group_spec: Composite, mask: Tensor) -> None:
+        """Put the mask in the env's action spec, unless a later transform changed the action."""
+        spec, own = group_spec.get(self.discrete_key, None), self.spec[self.discrete_key]
+        if type(spec) is type(own) and spec.space == own.space:
+            spec.update_mask(mask.clone())
+
+    def mask(self, stacked: Composite, own: Tensor | None) -> Tensor:
+        """Join the masks in the stacked action spec, and the env's `action_mask` if it has one."""
+        masks = []
+        for key, sizes in self._discrete.items():
+            spec, shape = stacked[key], (*self._rows, sum(sizes))
+            everything = torch.ones(shape, dtype=torch.bool, device=spec.device)
+            masks.append(everything if spec.mask is None else spec.mask.reshape(shape))
+        mask = torch.cat(masks, -1)
+        if own is not None:
+            mask &= own.reshape(mask.shape).bool()
+        for branch in mask.split(self.branches, -1):
+            # A distribution cannot be made over no choices.
+            branch[..., 0] |= ~branch.any(-1)
+        return mask
+
+    def split(self, values: Mapping[Path, Any]) -> dict[Path, Tensor]:
+        """Give the env's own leaves, or nothing if `values` holds no action."""
+        if not any(key[0] == "action" for key in values):
+            return {}
+        own = {}
+        if self.continuous:
+            parts = self._read(values, self.continuous_key).split([*self.continuous.values()], -1)
+            own.update(zip(self.continuous, parts, strict=True))
+        if self.branches:
+            choices = self._in_range(self._read(values, self.discrete_key))
+            parts = choices.split([len(sizes) for sizes in self._discrete.values()], -1)
+            for (key, sizes), part in zip(self._discrete.items(), parts, strict=True):
+                if self.kinds[key].is_one_hot:
+                    part = torch.cat(list(map(one_hot, part.unbind(-1), sizes)), -1)
+                own[key] = part
+        return {
+            key: value.reshape((*self._rows, *self.kinds[key].shape)).to(self.kinds[key].dtype)
+            for key, value in own.items()
+        }
+
+    def _continuous_spec(self, specs: list[TensorSpec], device: keys.Device) -> TensorSpec | None:
+        if not specs:
+            return None
+        shape = (*self._rows, sum(self.continuous.values()))
+        if not any(isinstance(spec, Bounded) for spec in specs):
+            return Unbounded(shape, dtype=torch.float32, device=device)
+        low, high = (
+            torch.cat([end.reshape(*self._rows, -1).float() for end in ends], -1)
+            for ends in zip(*(spec.space for spec in specs), strict=True)
+        )
+        return bounded(low, high, len(self._rows), shape=shape, device=device)
+
+    def _read(self, values: Mapping[Path, Any], key: Path) -> Tensor:
+        value, shape = values.get(key), self.spec[key].shape
+        if value is None or value.shape != shape:
+            found = "is missing" if value is None else f"has shape {list(value.shape)}"
+            raise DataError(
+                f"In group {self._group!r} ({listing(self._agents)}), {show_key(key)} {found}. "
+                f"Give it shape {list(shape)}, with one row for each agent."
+            )
+        return value
+
+    def _in_range(self, action: Tensor) -> Tensor:
+        given = action.reshape(*self._rows, -1)
+        choices = given.long()
+        wrong = (choices != given) | (choices < 0) | (choices >= self._sizes.to(choices.device))
+        if wrong.any():
+            *_, row, branch = place = wrong.nonzero()[0].tolist()
+            raise DataError(
+                f"In group {self._group!r}, {show_key(self.discrete_key)} is "
+                f"{given[tuple(place)].item()} for {self._agents[row]}, in a branch of "
+                f"{self.branches[branch]} choices. Give a whole number from 0 to "
+                f"{self.branches[branch] - 1}."
+            )
+        return choices
+
+
+def _branches(kind: Kind) -> Shape:
+    if kind.family == "Binary":
+        return (2,) * prod(kind.shape)
+    return kind.branches * prod(kind.mask_shape[:-1])

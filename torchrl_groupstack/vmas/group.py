@@ -1,0 +1,163 @@
+"""Give one stacked group the VMAS keys."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase, is_leaf_nontensor
+from torch import Tensor
+from torchrl.data import Composite
+
+from torchrl_groupstack.errors import LayoutError
+from torchrl_groupstack.grouping.agents import listing, show_key
+from torchrl_groupstack.grouping.kinds import Kind, Path, kind_of, leaves
+from torchrl_groupstack.stacking.layout import VALID
+from torchrl_groupstack.vmas import keys
+from torchrl_groupstack.vmas.actions import Actions
+from torchrl_groupstack.vmas.sensors import Sensors, sensors_in
+
+_MASK, _ACTION_MASK, _GROUP_REWARD = ("mask",), ("action_mask",), ("group_reward",)
+
+
+class GroupKeys:
+    """Converts a group, given its stacked specs by part. Leaves with no role keep their keys."""
+
+    def __init__(self, name: str, agents: list[str], specs: Mapping[str, Composite]) -> None:
+        observation = specs["observation"]
+        self.name, self._agents = name, agents
+        self._rows, self._device = observation.shape, observation.device
+        kinds = {
+            key: kind_of(leaf, len(self._rows))
+            for part, spec in specs.items()
+            for key, leaf in leaves(spec, (part,))
+        }
+        in_part = {part: [key[1:] for key in kinds if key[0] == part] for part in specs}
+        sensors = [key for key in sensors_in(kinds) if key not in (_MASK, _ACTION_MASK)]
+        self.sensors = Sensors({k: kinds[("observation", *k)] for k in sensors}, len(self._rows))
+        self.actions = Actions(
+            name, agents, specs["action"], tuple(self._rows), VALID in observation
+        )
+        self.rewards = in_part["reward"]
+        self._state = set(in_part["state"])
+        self._check_sizes(kinds)
+
+        replaced = {*sensors, *self.actions.kinds, *self.rewards, *in_part["done"]}
+        self._replaced = replaced - self._state | {(VALID, *key) for key in replaced}
+        self._marks = self._marks_from(dict(leaves(observation)))
+        self.observation_spec = self._observation_spec(observation)
+        self.reward_spec = keys.reward_spec(self._rows, self._device)
+
+    def show(
+        self, group: TensorDictBase, root: Mapping[str, Any], action_spec: Composite, pays: Any
+    ) -> TensorDict:
+        """Convert the group. `pays` is None at a reset, and else says whose rewards count."""
+        own = _flat(group)
+        shown = {key: value for key, value in own.items() if key not in self._replaced}
+        shown.update(self.sensors.join(own, torch.float32))
+        shown.update(self._joined_marks(own))
+        if self.actions.branches:
+            shown[_ACTION_MASK] = self.actions.mask(action_spec, own.get(_ACTION_MASK))
+        shown.update(self._flags(own, root))
+        asked = torch.ones(self._rows, dtype=torch.bool, device=root["done"].device)
+        shown[_MASK] = own.get(_MASK, asked).reshape(self._rows).bool()
+        shown.update(self._rewards(own, root, pays))
+        return TensorDict(shown, self._rows, device=self._device)
+
+    def hide(self, group: TensorDictBase) -> TensorDict:
+        """Give back the stacked leaves that the env may read."""
+        shown = _flat(group)
+        own = {
+            key: value
+            for key, value in shown.items()
+            if key[0] != "action" and value.shape[: len(self._rows)] == self._rows
+        }
+        sensors = self.sensors.split(shown)
+        own.update({key: value for key, value in sensors.items() if key not in self._state})
+        own.update(self.actions.split(shown))
+        return TensorDict(own, self._rows, device=group.device)
+
+    def _flags(self, own: Mapping[Path, Tensor], root: Mapping[str, Any]) -> dict[Path, Tensor]:
+        shape = (*self._rows, 1)
+        over = root["done"].unsqueeze(-1).expand(shape)
+        if ("done",) in own:
+            done = own["done",].reshape(shape) | over
+            terminated = own["terminated",].reshape(shape)
+        else:
+            done, terminated = over.clone(), root["terminated"].unsqueeze(-1).expand(shape).clone()
+        return {("done",): done, ("terminated",): terminated, ("truncated",): done & ~terminated}
+
+    def _rewards(
+        self, own: Mapping[Path, Tensor], root: Mapping[str, Any], pays: Any
+    ) -> dict[Path, Tensor]:
+        parts = torch.zeros((2, *self._rows, 1), dtype=torch.float32, device=root["done"].device)
+        shown = {}
+        if pays is not None:
+            for key in self.rewards:
+                parts[int(key == _GROUP_REWARD)] += own[key].reshape(parts.shape[1:])
+            if "reward" in root:
+                parts[1] += root["reward"].reshape(*self._rows[:-1], 1, 1)
+            parts = parts * pays
+            shown["reward",] = parts.sum(0)
+        return shown | {("info", name): parts[i] for i, name in enumerate(keys.REWARD_PARTS)}
+
+    def _marks_from(self, observation: Mapping[Path, Any]) -> dict[str, list[Path]]:
+        """The leaves behind each of the convention's entries that has padding."""
+        behind = {"sensors": list(self.sensors.kinds), "action": list(self.actions.continuous)}
+        return {
+            role: paths
+            for role, paths in behind.items()
+            if any((VALID, *path) in observation for path in paths)
+        }
+
+    def _joined_marks(self, own: Mapping[Path, Tensor]) -> dict[Path, Tensor]:
+        def marks(path: Path, kind: Kind) -> Tensor:
+            whole = torch.ones((*self._rows, *kind.shape), dtype=torch.bool, device=self._device)
+            return own.get((VALID, *path), whole)
+
+        joined = {}
+        if "sensors" in self._marks:
+            each = {path: marks(path, kind) for path, kind in self.sensors.kinds.items()}
+            joined.update(self.sensors.join(each, torch.bool))
+        if "action" in self._marks:
+            flat = [
+                marks(path, self.actions.kinds[path]).reshape(*self._rows, -1)
+                for path in self.actions.continuous
+            ]
+            joined[self.actions.continuous_key] = torch.cat(flat, -1)
+        return {(VALID, *key): value for key, value in joined.items()}
+
+    def _observation_spec(self, stacked: Composite) -> Composite:
+        spec = keys.observation_spec(
+            self._rows, self.sensors.shapes, self.actions.branches, keys.REWARD_PARTS, self._device
+        )
+        for key, value in self._joined_marks({}).items():
+            spec[key] = keys.flag_spec(value.shape, self._device)
+        taken = {*dict(leaves(spec)), ("action",), ("reward",)}
+        for key, leaf in leaves(stacked):
+            if key in self._replaced or (key in (_MASK, _ACTION_MASK) and key in taken):
+                continue
+            if key not in taken:
+                spec[key] = leaf.clone()
+            elif not (key in self.sensors.kinds and leaf.shape == spec[key].shape):
+                raise self._refusal(key, "but the VMAS keys use that name for something else")
+        return spec
+
+    def _check_sizes(self, kinds: Mapping[Path, Kind]) -> None:
+        sizes = {("reward", *key): 1 for key in self.rewards}
+        sizes |= {("done", "done"): 1, ("observation", *_MASK): 1}
+        if self.actions.branches:
+            sizes[("observation", *_ACTION_MASK)] = sum(self.actions.branches)
+        for key, size in sizes.items():
+            if key in kinds and torch.Size(kinds[key].shape).numel() != size:
+                raise self._refusal(key[1:], f"which is {kinds[key]} and not of size {size}")
+
+    def _refusal(self, key: Path, fault: str) -> LayoutError:
+        return LayoutError(
+            f"Group {self.name!r} ({listing(self._agents)}) has {show_key(key)}, {fault}. Change "
+            "that entry with a transform first, or use StackAgents alone."
+        )
+
+
+def _flat(node: TensorDictBase) -> dict[Path, Any]:
+    items = node.items(True, True, is_leaf=is_leaf_nontensor)
+    return {(key,) if isinstance(key, str) else key: value for key, value in items}

@@ -1,0 +1,115 @@
+"""The transform behind `as_vmas`."""
+
+from typing import Any
+
+from tensordict import TensorDictBase
+from torchrl.data import Composite
+from torchrl.envs import EnvBase
+
+from torchrl_groupstack._tensordict import entries
+from torchrl_groupstack.errors import LayoutError
+from torchrl_groupstack.grouping.agents import Agent, specs_of
+from torchrl_groupstack.grouping.kinds import leaves
+from torchrl_groupstack.stacking.plan import Plan
+from torchrl_groupstack.stacking.specs import move_spec
+from torchrl_groupstack.stacking.stack import StackAgents
+from torchrl_groupstack.vmas import keys
+from torchrl_groupstack.vmas.group import GroupKeys
+from torchrl_groupstack.vmas.sensors import matched_by_position
+
+
+class StackAsVmas(StackAgents):
+    """Stacks the agents, then gives each group the VMAS keys."""
+
+    _groups: list[GroupKeys] | None = None
+
+    def _agents_of(self, env: EnvBase) -> list[Agent]:
+        return matched_by_position(super()._agents_of(env))
+
+    def _plan_for(self, env: EnvBase) -> Plan:
+        plan = super()._plan_for(env)
+        if not (self._flags or "done" in env.full_done_spec):
+            raise LayoutError(
+                "The VMAS keys need root done flags, and the env has none. Pass done='any' or "
+                "done='all'."
+            )
+        self._groups = None
+        return plan
+
+    def groups(self) -> list[GroupKeys]:
+        plan = self._planned()
+        if self._groups is None:
+            specs = {
+                part: move_spec(spec, plan.forward, marks_padding=part == "observation")
+                for part, spec in specs_of(self.parent).items()
+            }
+            self._groups = [
+                GroupKeys(name, rows, {p: s.get(name, Composite()) for p, s in specs.items()})
+                for name, rows in plan.group_map.items()
+            ]
+        return self._groups
+
+    def transform_observation_spec(self, observation_spec: Composite) -> Composite:
+        spec = super().transform_observation_spec(observation_spec)
+        for group in self.groups():
+            spec[group.name] = group.observation_spec.clone()
+        return spec
+
+    def transform_action_spec(self, action_spec: Composite) -> Composite:
+        spec = super().transform_action_spec(action_spec)
+        for group in self.groups():
+            spec[group.name] = group.actions.spec.clone()
+        return spec
+
+    def transform_reward_spec(self, reward_spec: Composite) -> Composite:
+        spec = super().transform_reward_spec(reward_spec)
+        if "reward" in spec:
+            del spec["reward"]
+        for group in self.groups():
+            spec[group.name] = group.reward_spec.clone()
+        return spec
+
+    def transform_done_spec(self, done_spec: Composite) -> Composite:
+        return keys.done_spec(done_spec.shape, done_spec.device)
+
+    def transform_output_spec(self, output_spec: Composite) -> Composite:
+        spec = super().transform_output_spec(output_spec)
+        # Nested flags that are no agent's join the agents' own in the observation spec.
+        groups = {group.name for group in self.groups()}
+        for key, leaf in leaves(move_spec(output_spec["full_done_spec"], self._planned().forward)):
+            if key[0] not in groups and key[0] not in keys.FLAGS:
+                spec["full_observation_spec"][key] = leaf
+        return spec
+
+    def _to_outer(
+        self, output: TensorDictBase, data: TensorDictBase, is_reset: bool
+    ) -> TensorDictBase:
+        before = self._memory
+        stacked = super()._to_outer(output, data, is_reset)
+        root, action_spec = dict(entries(stacked)), self._attached().masks.moved
+        for group in self.groups():
+            # What an agent earns after its ending belongs to its next episode.
+            ended = before.get((group.name,), {}).get("done")
+            pays: Any = 1 if ended is None else ~ended.reshape(*stacked.shape, -1, 1)
+            node = group.show(
+                root[group.name], root, action_spec[group.name], None if is_reset else pays
+            )
+            stacked.set(group.name, node)
+            if group.actions.branches:
+                shown = self.container.full_action_spec.get(group.name, Composite())
+                group.actions.show_mask(shown, node.get("action_mask"))
+        stacked.pop("reward", None)
+        return stacked.set("truncated", root["done"] & ~root["terminated"])
+
+    def _show_masks(self, action_spec: Composite) -> None:
+        """The masks are shown by `_to_outer`, since they depend on the data too."""
+
+    def _to_inner(self, data: TensorDictBase, for_env: bool = False) -> TensorDictBase:
+        data = data.copy()
+        for group in self.groups():
+            if (node := data.get(group.name, None)) is not None:
+                data.set(group.name, group.hide(node))
+        return super()._to_inner(data, for_env)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_groups": None}
