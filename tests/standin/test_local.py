@@ -8,6 +8,7 @@ from mlagents_envs.base_env import ActionTuple
 from mlagents_envs.side_channel.engine_configuration_channel import EngineConfigurationChannel
 from mlagents_envs.side_channel.environment_parameters_channel import EnvironmentParametersChannel
 from mlagents_envs.side_channel.stats_side_channel import StatsAggregationMethod, StatsSideChannel
+from torchrl.envs import UnityMLAgentsWrapper
 
 from tests.standin.rows import play, read
 from torchrl_groupstack.standin import PROBES, LocalEnvironment, Probe, Sensor, Team, wire
@@ -52,6 +53,13 @@ def test_an_action_for_one_agent_leaves_the_others_at_zero():
     assert [row.last_action for row in read(env)] == [0, 0.5, 0]
     env.step()
     assert [row.last_action for row in read(env)] == [0, 0, 0]
+
+
+def test_torchrls_wrapper_takes_it():
+    local = LocalEnvironment("ball", areas=2)
+    steps = UnityMLAgentsWrapper(local).rollout(3)["group_0", "agent_1"]
+    received = [list(d.continuous) for d in local.ledger.decisions if d.agent_id == 1]
+    assert received == steps["continuous_action"].tolist()
 
 
 def test_misuse_raises_as_in_mlagents_envs():

@@ -7,7 +7,7 @@ mlagents-envs is pure Python and would make the player the slowest part of a ste
 import io
 import struct
 from collections.abc import Iterable, Iterator
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,7 @@ RESET, QUIT = 1, 2
 FLOAT = struct.Struct("<Bf")
 
 
+@lru_cache(maxsize=2**14)
 def varint(value: int) -> bytes:
     value &= 2**64 - 1
     digits = bytearray()
@@ -43,6 +44,8 @@ def nested(number: int, payload: bytes) -> bytes:
 
 
 def read_varint(data: bytes, at: int) -> tuple[int, int]:
+    if at < len(data) and data[at] < 128:
+        return data[at], at + 1
     value = 0
     for count, byte in enumerate(data[at : at + 10]):
         value |= (byte & 127) << 7 * count
@@ -125,7 +128,8 @@ def decode(data: bytes) -> Command | None:
 
 def _actions(data: bytes) -> tuple[np.ndarray, np.ndarray]:
     actions = [dict(fields(action)) for _, action in fields(data)]
-    continuous = np.array([np.frombuffer(action.get(6, b""), "<f4") for action in actions])
+    floats = np.frombuffer(b"".join(action.get(6, b"") for action in actions), "<f4")
+    continuous = floats.reshape(len(actions), len(floats) // max(len(actions), 1))
     discrete = np.array([_integers(action.get(7, b"")) for action in actions], np.uint64)
     return continuous, discrete.astype(np.int32)
 
