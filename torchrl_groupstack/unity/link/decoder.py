@@ -46,7 +46,7 @@ class Output(NamedTuple):
     side_channel: bytes
 
 
-def open_envelope(message: bytes) -> Envelope:
+def open_envelope(message: bytes | memoryview) -> Envelope:
     header, output = wire.parts(memoryview(message), (_HEADER, _OUTPUT))
     status = 0
     for key, payload in wire.fields(header):

@@ -37,8 +37,8 @@ DEFAULT_MESSAGE_BYTES = 256 << 20
 
 # All in seconds.
 _BUILD_TIMEOUT = 60.0
-_PROCESS_CHECK = 0.05
-_CONNECTION_CHECK = 0.4
+_TURN = 0.1
+_EXIT_DELAY = 0.3
 _GRACE = 2.0
 _GRACE_AFTER_FAILURE = 0.3
 
@@ -186,34 +186,31 @@ class FastUnityEnvironment(UnityEnvironment):
         return self._server
 
     def _receive(self, server: Server) -> Envelope:
-        message = server.receive(min(_PROCESS_CHECK, max(self._patience(), 0)))
-        envelope = open_envelope(self._keep_waiting(server) if message is None else message)
+        try:
+            envelope = open_envelope(self._wait(server))
+        except ConnectionError:
+            # A process closes its sockets a moment before it can be reaped.
+            raise self._death(player.ending(_mlagents.process(self), _EXIT_DELAY)) from None
         if not envelope.running:
             raise PlayerStoppedError(
                 f"The player on port {self.port} quit, or the editor left play mode. {self._log()}"
             )
         return envelope
 
-    def _keep_waiting(self, server: Server) -> bytes:
-        checked = time.monotonic()
-        deadline = checked + self._patience() - _PROCESS_CHECK
-        process = _mlagents.process(self)
-        while True:
-            ending, now = player.ending(process), time.monotonic()
-            if not ending and now - checked > _CONNECTION_CHECK:
-                checked = now
-                if server.hung_up():
-                    ending = player.ending(process, _PROCESS_CHECK) or "died, or was disconnected"
-            if ending:
-                raise PlayerFailedError(f"The player on port {self.port} {ending}. {self._log()}")
-            message = server.receive(min(_PROCESS_CHECK, max(deadline - now, 0)))
-            if message is not None:
-                return message
-            if now >= deadline:
+    def _wait(self, server: Server) -> memoryview:
+        """Wait in short turns, to notice a build that dies before it dials, and Ctrl-C."""
+        left = math.inf if self.timeout_wait is None else self.timeout_wait
+        deadline = time.monotonic() + left
+        while (message := server.receive(min(max(left, 0), _TURN))) is None:
+            if ending := player.ending(_mlagents.process(self)):
+                raise self._death(ending)
+            if (left := deadline - time.monotonic()) <= 0:
                 raise self._silence(server)
+        return message
 
-    def _patience(self) -> float:
-        return math.inf if self.timeout_wait is None else self.timeout_wait
+    def _death(self, ending: str | None) -> PlayerFailedError:
+        ending = ending or "died, or was disconnected"
+        return PlayerFailedError(f"The player on port {self.port} {ending}. {self._log()}")
 
     def _silence(self, server: Server) -> PlayerSilentError:
         if server.dialled:
@@ -240,7 +237,7 @@ class FastUnityEnvironment(UnityEnvironment):
         self.port = base_port + worker_id
         if not 0 < self.port < 1 << 16:
             raise LayoutError(f"base_port + worker_id must be from 1 to 65535, not {self.port}.")
-        self._server = Server(self._host, self.port, self._max_message_bytes, encoder.GOODBYE)
+        self._server = Server(self._host, self.port, self._max_message_bytes)
         return self._server
 
     def _send_academy_parameters(self, init_parameters: Any) -> UnityOutputProto:
@@ -258,14 +255,11 @@ class FastUnityEnvironment(UnityEnvironment):
         server, self._server = self._server, None
         if server is None or self._owner != os.getpid():  # A forked copy owns nothing.
             return
-        deadline = time.monotonic() + timeout
         try:
-            server.say_goodbye(timeout)
+            server.say_goodbye(encoder.GOODBYE)
+            player.stop(_mlagents.process(self), timeout)
         finally:
-            try:
-                player.stop(_mlagents.process(self), max(deadline - time.monotonic(), 0))
-            finally:
-                server.close()
+            server.close(_GRACE_AFTER_FAILURE)
 
 
 def _check_options(timeout_wait: object, host: object, max_message_bytes: object) -> None:

@@ -1,195 +1,205 @@
-"""The gRPC server that a player dials. It moves bytes, and knows nothing of what they say."""
+"""The server that a player dials. It moves messages, and knows nothing of what they say.
 
-import errno
+It does not use grpcio, whose native threads crash forked workers, and which tells a server neither
+that its client has gone nor that it refused a message for its size.
+"""
+
 import os
+import selectors
 import socket
 import threading
-from collections.abc import Callable, Iterator
-from concurrent.futures import Executor, Future
+import weakref
+from contextlib import suppress
 from queue import Empty, SimpleQueue
-from typing import Any
 
-from torchrl_groupstack._imports import needs_extra
-from torchrl_groupstack.errors import PlayerError
-from torchrl_groupstack.unity.link.failures import PortTakenError
+from torchrl_groupstack.errors import GroupStackError
+from torchrl_groupstack.unity.link.calls import Calls
+from torchrl_groupstack.unity.link.listening import listen
 
-with needs_extra("unity"):
-    import grpc
-    import psutil
+# Unlike epoll and kqueue, these keep nothing in the kernel for a forked child to share.
+_Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
+_MOST_CALLERS = 16
+_READ_BYTES = 1 << 18
 
-_SERVICE = "communicator_objects.UnityToExternalProto"
+_servers: "weakref.WeakSet[Server]" = weakref.WeakSet()
 
 
 class Server:
-    """Serves one player, whose calls alternate with our replies: `receive`, `send`, `receive`."""
+    """Serves one player, whose messages alternate with our replies: `receive`, then `send`.
 
-    def __init__(self, host: str, port: int, max_message_bytes: int, goodbye: bytes) -> None:
-        self.port = port
-        self._limit, self._goodbye = max_message_bytes, goodbye
-        self._messages: SimpleQueue[bytes | None] = SimpleQueue()
-        self._replies: SimpleQueue[bytes] = SimpleQueue()
-        self._peer: str | None = None
-        self._owed = False
-        self._parted = threading.Event()
-        addresses = _free_addresses(host, port)
-        self._worker = _Worker()
-        # Read as a stream, which is the same on the wire: gRPC would not call a unary handler
-        # for a message that is too large, and we would wait for it for ever.
-        handler = grpc.stream_unary_rpc_method_handler(self._exchange)
-        self._grpc = grpc.server(
-            self._worker,
-            [grpc.method_handlers_generic_handler(_SERVICE, {"Exchange": handler})],
-            options=[("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", self._limit)],
-        )
-        self._listen(addresses)
+    A thread does the reading, so that HTTP/2's pings are answered while Python trains. The player
+    is the first connection to make a call; any other is dropped, and cannot disturb it.
+    """
 
-    def _listen(self, addresses: list[str]) -> None:
-        bound = all(_bind(self._grpc, address, self.port) for address in addresses)
-        before = set(threading.enumerate())
-        self._grpc.start()  # Only a server that has started can let go of its ports.
-        self._threads = [t for t in set(threading.enumerate()) - before if "_serve" in t.name]
-        self._worker.thread.start()
-        if not bound:
-            self.close()
-            raise _port_taken(self.port)
-
-    def _exchange(self, requests: Iterator[bytes], context: Any) -> bytes:
-        self._peer = self._peer or context.peer()
-        if context.peer() != self._peer:
-            context.abort(grpc.StatusCode.UNAVAILABLE, "Another player is using this port.")
-        try:
-            self._messages.put(next(requests))
-        except (grpc.RpcError, StopIteration):
-            self._messages.put(None)
-            return self._goodbye
-        reply = self._replies.get()
-        if reply is self._goodbye:
-            self._replies.put(reply)  # For any later call too.
-            if not context.add_callback(self._parted.set):
-                self._parted.set()
-        return reply
-
-    def receive(self, seconds: float) -> bytes | None:
-        """Give the player's next message, or None if none came in time."""
-        try:
-            message = self._messages.get(timeout=seconds)
-        except Empty:
-            return None
-        if message is None:
-            raise PlayerError(
-                f"The player's message is larger than max_message_bytes={self._limit:,}, unless "
-                "the player died while sending it. Raise max_message_bytes, or compress cameras."
-            )
-        self._owed = True
-        return message
-
-    def send(self, reply: bytes) -> None:
-        self._owed = False
-        self._replies.put(reply)
+    def __init__(self, host: str, port: int, max_message_bytes: int) -> None:
+        self._limit = max_message_bytes
+        self._listeners = listen(host, port)
+        self._bell, self._ear = socket.socketpair()
+        for each in (*self._listeners, self._bell):
+            each.setblocking(False)
+        self._callers: dict[socket.socket, Calls] = {}
+        self._player: socket.socket | None = None
+        self._buffer = memoryview(bytearray(_READ_BYTES))
+        self._inbox: SimpleQueue[memoryview | Exception] = SimpleQueue()
+        self._goodbye: bytes | None = None
+        self._gone = threading.Event()
+        self._closing = False
+        self._lock = threading.Lock()
+        self._thread = threading.Thread(target=self._serve, name="unity-link", daemon=True)
+        _servers.add(self)
+        self._thread.start()
 
     @property
     def dialled(self) -> bool:
-        return self._peer is not None
+        return self._player is not None
 
-    def hung_up(self) -> bool:
-        """Tell whether the player's connection is gone, which gRPC does not say between calls."""
-        if self._peer is None:
-            return False
-        peer_port = int(self._peer.rpartition(":")[2])
-        # The system's table of sockets can skip a row if it changes while it is read.
-        return all(_lacks_connection(self.port, peer_port) for _ in range(3))
+    def receive(self, seconds: float) -> memoryview | None:
+        """Give the next message, or None if none came in time. A hang-up is a `ConnectionError`."""
+        try:
+            message = self._inbox.get(timeout=seconds)
+        except Empty:
+            return None
+        if isinstance(message, Exception):
+            raise message
+        return message
 
-    def say_goodbye(self, seconds: float) -> None:
-        """Answer the open call, and every later one, with the farewell."""
-        self._replies.put(self._goodbye)
-        if self._owed:
-            self._parted.wait(seconds)
+    def send(self, reply: bytes) -> None:
+        """Answer the player's open call. If the player has gone, `receive` will say so."""
+        with self._lock:
+            self._answer(reply)
 
-    def close(self) -> None:
-        self._replies.put(self._goodbye)
-        self._grpc.stop(None)
-        self._worker.shutdown()
-        for thread in self._threads:
-            thread.join(1)
-        del self._grpc  # gRPC ends its native threads when its last object goes.
+    def say_goodbye(self, goodbye: bytes) -> None:
+        """Answer the open call with this, or else the next one."""
+        with self._lock:
+            self._goodbye = goodbye
+            self._answer(goodbye)
+
+    def close(self, seconds: float) -> None:
+        """Give the player `seconds` to read what was sent and hang up, then close everything."""
+        try:
+            with self._lock, suppress(OSError):
+                if self._player:
+                    self._player.shutdown(socket.SHUT_WR)
+            if self._player:
+                self._gone.wait(seconds)
+        finally:
+            self._closing = True
+            self._ring()
+            self._thread.join()
+            self.drop_sockets()
+
+    def drop_sockets(self) -> None:
+        _servers.discard(self)
+        for each in (*self._listeners, *self._callers, self._bell, self._ear):
+            each.close()
+
+    def _answer(self, reply: bytes) -> None:
+        player = self._player
+        if player is None or self._gone.is_set() or not self._callers[player].awaits_reply:
+            return
+        calls = self._callers[player]
+        try:
+            calls.reply(reply)
+            _write(player, calls)
+        except OSError as error:
+            self._lose(error)
+        if calls.outgoing:
+            self._ring()
+
+    def _ring(self) -> None:
+        """Have the thread look again at what there is to do."""
+        with suppress(BlockingIOError):
+            self._bell.send(b"!")
+
+    def _lose(self, error: Exception) -> None:
+        self._gone.set()
+        self._inbox.put(ConnectionError(error) if isinstance(error, OSError) else error)
+
+    def _serve(self) -> None:
+        try:
+            while not self._closing and not self._gone.is_set():
+                for ready in self._wait():
+                    with self._lock:
+                        self._attend(ready)
+        except Exception as error:
+            self._lose(error)
+
+    def _wait(self) -> list[socket.socket]:
+        with _Selector() as selector:
+            for each in (self._ear, *self._listeners):
+                selector.register(each, selectors.EVENT_READ, each)
+            for caller, calls in self._callers.items():
+                # A caller that does not read is not read from, so it cannot fill our memory.
+                event = selectors.EVENT_WRITE if calls.outgoing else selectors.EVENT_READ
+                selector.register(caller, event, caller)
+            return [key.data for key, _ in selector.select()]
+
+    def _attend(self, ready: socket.socket) -> None:
+        if ready in self._callers:
+            try:
+                self._converse(ready, self._callers[ready])
+            except (OSError, GroupStackError):
+                if self._callers[ready].has_called:
+                    self._player = ready
+                    raise
+                self._dismiss(ready)
+        elif ready is self._ear:
+            self._ear.recv(4096)
+        elif ready in self._listeners:
+            self._accept(ready)
+
+    def _accept(self, listener: socket.socket) -> None:
+        try:
+            caller, _ = listener.accept()
+        except (BlockingIOError, ConnectionError):  # It left again before we got to it.
+            return
+        if self._player:
+            caller.close()
+            return
+        if len(self._callers) == _MOST_CALLERS:
+            self._dismiss(next(iter(self._callers)))
+        self._callers[caller] = Calls(self._limit)
+        caller.setblocking(False)
+        with suppress(OSError):
+            caller.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+    def _converse(self, caller: socket.socket, calls: Calls) -> None:
+        if calls.outgoing:
+            _write(caller, calls)
+            return
+        try:
+            size = caller.recv_into(self._buffer)
+        except BlockingIOError:
+            return
+        if not size:
+            raise ConnectionResetError("it hung up")
+        message = calls.feed(self._buffer[:size])
+        if calls.has_called and not self._player:
+            self._player = caller
+            for other in self._callers.keys() - {caller}:
+                self._dismiss(other)
+        _write(caller, calls)
+        if message is not None and self._goodbye:
+            self._answer(self._goodbye)
+        elif message is not None:
+            self._inbox.put(message)
+
+    def _dismiss(self, caller: socket.socket) -> None:
+        del self._callers[caller]
+        caller.close()
 
 
-class _Worker(Executor):
-    """One daemon thread. Python joins a pool's at exit, and would hang on an unanswered call."""
-
-    def __init__(self) -> None:
-        self._jobs: SimpleQueue[tuple | None] = SimpleQueue()
-        self.thread = threading.Thread(target=self._run, name="unity-link", daemon=True)
-
-    def submit(self, fn: Callable, /, *args: Any, **kwargs: Any) -> Future:
-        future: Future = Future()
-        self._jobs.put((future, fn, args, kwargs))
-        return future
-
-    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        self._jobs.put(None)
-        self.thread.join()
-
-    def _run(self) -> None:
-        for future, fn, args, kwargs in iter(self._jobs.get, None):
-            future.set_result(fn(*args, **kwargs))  # gRPC's jobs catch their own errors.
+def _write(caller: socket.socket, calls: Calls) -> None:
+    if calls.outgoing:
+        with suppress(BlockingIOError):
+            del calls.outgoing[: caller.send(calls.outgoing)]
 
 
-def _free_addresses(host: str, port: int) -> list[str]:
-    """Give the addresses to listen on. gRPC would not say why it cannot, so try them first."""
-    if host != "localhost":
-        _probe(host.strip("[]"), port)
-        return [host.strip("[]")]
-    # Players dial "localhost", which may resolve to either. Nothing else must answer there.
-    _probe("127.0.0.1", port)
-    try:
-        _probe("::1", port)
-    except PortTakenError:
-        raise
-    except PlayerError:  # This machine has no IPv6.
-        return ["127.0.0.1"]
-    return ["127.0.0.1", "::1"]
+def _disown() -> None:
+    """A forked child's copies would hold the port, and hide our death from the player."""
+    for server in list(_servers):
+        server.drop_sockets()
 
 
-def _probe(address: str, port: int) -> None:
-    try:
-        with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as probe:
-            if os.name == "posix":  # A connection that has just closed does not hold the port.
-                probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            probe.bind((address, port))
-    except OSError as error:
-        if error.errno == errno.EADDRINUSE:
-            raise _port_taken(port) from None
-        raise PlayerError(
-            f"Cannot listen on {address!r}, port {port} ({error}). "
-            "Pass an address of this machine as host, and another base_port."
-        ) from None
-
-
-def _bind(server: Any, address: str, port: int) -> bool:
-    try:
-        return bool(
-            server.add_insecure_port(
-                f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
-            )
-        )
-    except RuntimeError:
-        return False
-
-
-def _port_taken(port: int) -> PortTakenError:
-    return PortTakenError(
-        f"Port {port} is in use. Close the environment or program that holds it, "
-        "or pass another base_port or worker_id."
-    )
-
-
-def _lacks_connection(port: int, peer_port: int) -> bool:
-    try:
-        ours = [each for each in psutil.Process().net_connections() if each.laddr[1:] == (port,)]
-    except (psutil.Error, OSError):
-        return False
-    # Where the system hides even our listening socket, its silence proves nothing.
-    return bool(ours) and not any(
-        each.raddr[1:] == (peer_port,) and each.status == psutil.CONN_ESTABLISHED for each in ours
-    )
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown)

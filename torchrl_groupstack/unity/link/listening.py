@@ -1,0 +1,40 @@
+"""The sockets that a player dials."""
+
+import errno
+import socket
+from contextlib import ExitStack
+
+from torchrl_groupstack.errors import PlayerError
+from torchrl_groupstack.unity.link.failures import PortTakenError
+
+
+def listen(host: str, port: int) -> list[socket.socket]:
+    """Listen on `host`. For "localhost" that is both loopbacks, since a player may dial either."""
+    if host != "localhost":
+        return [_listen(host.strip("[]"), port)]
+    with ExitStack() as on_failure:
+        listeners = [on_failure.enter_context(_listen("127.0.0.1", port))]
+        try:
+            listeners.append(_listen("::1", port))
+        except PortTakenError:
+            raise
+        except PlayerError:
+            pass  # This machine has no IPv6.
+        on_failure.pop_all()
+    return listeners
+
+
+def _listen(address: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    try:
+        return socket.create_server((address, port), family=family)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise PortTakenError(
+                f"Port {port} is in use. Close the environment or program that holds it, "
+                "or pass another base_port or worker_id."
+            ) from None
+        raise PlayerError(
+            f"Cannot listen on {address!r}, port {port}: {error}. "
+            "Pass an address of this machine as host, or another base_port."
+        ) from None
