@@ -51,7 +51,8 @@ def _merge_successors(seen: Iterable[tuple[str, int]], stays: dict[int, _Stay]) 
 
     def succeeds(new: _Stay, old: _Stay) -> bool:
         same_group = new.group_id in (0, old.group_id)
-        return (old.went if same_group else disbanded[old.group_id]) <= new.came
+        went = old.went if same_group else disbanded[old.group_id]
+        return new.came > 0 and new.came >= went
 
     residents, leavers = [], []
     for behavior, agent in seen:

@@ -84,7 +84,7 @@ class Channels:
             if isinstance(channel, kind):
                 return channel
         raise LayoutError(
-            f"This needs a {kind.__name__}, and a ready mlagents-envs environment cannot be given "
-            "one. Build it with that channel and pass the same one in side_channels=, or pass "
+            f"This needs the side channel {kind.__name__}, which a ready environment lacks. "
+            "Build it with that channel and pass the same one in side_channels=, or pass "
             "UnityGroupEnv the build's path."
         )

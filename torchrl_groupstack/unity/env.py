@@ -28,6 +28,17 @@ if TYPE_CHECKING:
     from mlagents_envs.side_channel.side_channel import SideChannel
 
 
+class _LegalRandAction:
+    """Overrides `rand_action` on instances only.
+
+    `TransformedEnv` refuses random actions under any transform of the action, `ActionMask`
+    included, if the base env's class overrides this method.
+    """
+
+    def __get__(self, env: "UnityGroupEnv | None", _: type) -> Callable[..., TensorDictBase]:
+        return EnvBase.rand_action if env is None else env._legal_action
+
+
 class UnityGroupEnv(EnvBase):
     """A Unity ML-Agents scene as a vectorised env, with the keys of `VmasEnv`.
 
@@ -75,6 +86,8 @@ class UnityGroupEnv(EnvBase):
         >>> rollout["agents", "observation"].shape
         torch.Size([3, 5, 4, 8])
     """
+
+    rand_action = _LegalRandAction()
 
     def __init__(
         self,
@@ -168,13 +181,6 @@ class UnityGroupEnv(EnvBase):
         """
         return self._scene.player.channels.pop_stats()
 
-    def rand_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
-        """Draw random actions that obey the `action_mask` in `tensordict`."""
-        tensordict = super().rand_action(tensordict)
-        for group in self._groups:
-            group.make_legal(tensordict)
-        return tensordict
-
     def close(self, *, raise_if_closed: bool = True) -> None:
         """Stop the player. Closing twice is harmless."""
         self.is_closed = True
@@ -190,6 +196,13 @@ class UnityGroupEnv(EnvBase):
         table = "".join(f"\n  {line}" for line in self._scene.layout.table())
         about = f"{self._scene.player.describe()}, batch_size={list(self.batch_size)}"
         return f"{type(self).__name__}({about}, device={self.device}){table}"
+
+    def _legal_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
+        """Draw random actions that obey the `action_mask` in `tensordict`."""
+        tensordict = EnvBase.rand_action(self, tensordict)
+        for group in self._groups:
+            group.make_legal(tensordict)
+        return tensordict
 
     def _adopt(self, scene: Scene) -> None:
         layout, device = scene.layout, self.device

@@ -28,7 +28,7 @@ class Episodes:
         self._cut = np.zeros(count, bool)  # It was cut short in this step.
         self._acted = np.zeros(count, bool)  # Its open decision got the policy's action.
         self._last_ids = np.zeros((2, count), np.int64)
-        self._posthumous = Posthumous(count)
+        self.posthumous = Posthumous(count)
 
     def reset(self, areas: Flags) -> None:
         """Begin new episodes in these areas, with whoever is playing there."""
@@ -42,7 +42,7 @@ class Episodes:
         self.seats.leave(self.playing.nonzero()[0])
         self.playing.fill(False)
         self._acted.fill(False)
-        self._posthumous.forget()
+        self.posthumous.forget()
         self.reset(np.ones_like(self.over))
 
     def act(self, idle: Flags | None) -> None:
@@ -52,23 +52,17 @@ class Episodes:
         if idle is not None:
             self._acted &= ~(self.asked & idle)
 
-    def next_message(self) -> None:
-        self._posthumous.next_message()
-
     def enrol(self, seats: Ints, groups: Ints) -> None:
         if self.seats.enrol(seats, groups):
-            self._posthumous.regroup(self.seats.group_id)
-
-    def replace(self, seats: Ints) -> None:
-        self._posthumous.replace(seats)
+            self.posthumous.regroup(self.seats.group_id)
 
     def end(self, seats: Ints, reward: Floats, group_reward: Floats, interrupted: Flags) -> None:
         """Take a message's terminal rows, each of a seat that is playing."""
         self._pay(seats, reward, group_reward)
         self.playing[seats] = self._acted[seats] = False
         self.seats.leave(seats)
-        if self._posthumous.has_groups:
-            self._pay_the_dead(*self._posthumous.end(seats, group_reward, self.playing))
+        if self.posthumous.has_groups:
+            self._pay_the_dead(*self.posthumous.end(seats, group_reward, self.playing))
         counts = ~self.over[self.seats.area[seats]]
         self._finish(seats[counts], interrupted[counts])
         self.over |= self._any_by_area(self.ended) & ~self._any_by_area(self.playing)
@@ -76,8 +70,8 @@ class Episodes:
     def decide(self, seats: Ints, reward: Floats, group_reward: Floats) -> None:
         """Take a message's decision rows."""
         self._pay(seats, reward, group_reward)
-        if self._posthumous.has_groups:
-            self._pay_the_dead(*self._posthumous.decide(seats, group_reward))
+        if self.posthumous.has_groups:
+            self._pay_the_dead(*self.posthumous.decide(seats, group_reward, self.playing))
         again = seats[self.ended[seats]]
         if again.size:
             self._cut_short(self.seats.area[again])

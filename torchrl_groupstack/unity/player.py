@@ -157,7 +157,7 @@ def _exchange(unity: BaseEnv, reset: bool) -> None:
 def _check(source: object, worker_id: int, is_ready: bool, options: Mapping[str, Any]) -> None:
     if is_ready and not isinstance(source, BaseEnv):
         raise LayoutError(
-            f"Cannot play a {type(source).__name__}. Pass a build's path, a ready "
+            f"Cannot play a source of type {type(source).__name__}. Pass a build's path, a ready "
             "mlagents_envs BaseEnv, or nothing for the editor."
         )
     if is_ready and options:

@@ -20,7 +20,7 @@ class Posthumous:
         self._paid_to = np.zeros(seats)
         self._joined_at = np.zeros(seats, np.int64)
         self._ended_at = np.zeros(seats, np.int64)
-        self._follows = np.zeros(seats, bool)  # It ended, and its group plays on.
+        self.follows = np.zeros(seats, bool)  # It ended, and its group plays on.
         self._message = 0
 
     @property
@@ -28,7 +28,7 @@ class Posthumous:
         return self._group_ids.size > 1
 
     def forget(self) -> None:
-        for values in (self._level, self._total, self._follows):
+        for values in (self._level, self._total, self.follows):
             values.fill(0)
 
     def next_message(self) -> None:
@@ -47,35 +47,43 @@ class Posthumous:
 
     def replace(self, seats: Ints) -> None:
         """Start new ids' totals: with the group's episode, or from where it stands now."""
-        self._total[seats] = self._level[self._group[seats]] * self._follows[seats]
-        self._joined_at[seats] = self._message
+        self._total[seats] = self._level[self._group[seats]] * self.follows[seats]
+
+    def count(self, seats: Ints, reported: Floats) -> None:
+        """Take rows that end nothing. What they report is not reported again."""
+        self._total[seats] += reported
 
     def end(self, seats: Ints, reported: Floats, playing: Flags) -> tuple[Ints, Floats]:
         """Take terminal rows. Give the seats that are owed something, and how much."""
         groups = self._group[seats]
         self._total[seats] += reported
         self._level[groups] = self._paid_to[seats] = self._total[seats]
-        self._follows[seats], self._ended_at[seats] = groups > 0, self._message
+        self.follows[seats], self._ended_at[seats] = groups > 0, self._message
         owed = self._settle(groups)
         finished = self._among(groups)
         finished[self._group[playing]] = False
         self._restart(finished)
         return owed
 
-    def decide(self, seats: Ints, reported: Floats) -> tuple[Ints, Floats]:
+    def decide(self, seats: Ints, reported: Floats, playing: Flags) -> tuple[Ints, Floats]:
         """Take decision rows. Give the seats that are owed something, and how much."""
         self._total[seats] += reported
+        self._joined_at[seats[~playing[seats]]] = self._message
         # Members that decide together have seen the same payments. Where their totals differ,
-        # one began with a guess, so the longest-serving member's is written last.
+        # a first row held older ones, so the total that goes back furthest is written last.
         seats = seats[self._joined_at[seats].argsort(kind="stable")[::-1]]
         groups = self._group[seats]
         self._level[groups] = self._total[seats]
         self._total[seats] = self._level[groups]
-        self._follows[seats] = False
-        return self._settle(groups)
+        joined_at = np.empty(self._level.size, np.int64)
+        joined_at[groups] = self._joined_at[seats]
+        self._joined_at[seats] = joined_at[groups]
+        owed = self._settle(groups[~self.follows[seats]])
+        self.follows[seats] = False
+        return owed
 
     def _settle(self, reporting: Ints) -> tuple[Ints, Floats]:
-        seats = self._follows.nonzero()[0]
+        seats = self.follows.nonzero()[0]
         if not seats.size:
             return seats, self._level[:0]
         heard = self._among(reporting)[self._group[seats]]
@@ -89,8 +97,8 @@ class Posthumous:
         """Count these groups' totals from zero again, since their episode is over."""
         seats = groups[self._group].nonzero()[0]
         level = self._level[self._group[seats]]
-        self._total[seats] -= np.where(self._follows[seats], self._paid_to[seats], level)
-        self._follows[seats] = False
+        self._total[seats] -= np.where(self.follows[seats], self._paid_to[seats], level)
+        self.follows[seats] = False
         self._level[groups] = 0
 
     def _among(self, groups: Ints) -> Flags:

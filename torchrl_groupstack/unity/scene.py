@@ -76,7 +76,7 @@ class Scene:
             self._take(message)
 
     def _take(self, message: Message) -> None:
-        self.episodes.next_message()
+        self.episodes.posthumous.next_message()
         ended = [
             self._end(self._behaviors[name], steps)
             for name, (_, steps) in message.items()
@@ -95,7 +95,9 @@ class Scene:
     def _end(self, behavior: Behavior, steps: "TerminalSteps") -> tuple[NDArray, ...]:
         """Keep the terminal rows that close a decision: at most one for each seat."""
         seats = self.seats.find(behavior.name, self.seats.agent_ids(steps.agent_id))
-        rows = ((seats != EMPTY) & self.episodes.playing[seats]).nonzero()[0]
+        known, playing = seats != EMPTY, self.episodes.playing[seats]
+        rows, ignored = (known & playing).nonzero()[0], known & ~playing
+        self.episodes.posthumous.count(seats[ignored], steps.group_reward[ignored])
         if rows.size > 1:
             rows = rows[np.sort(np.unique(seats[rows], return_index=True)[1])]
         shown = rows[~self.episodes.over[self.seats.area[seats[rows]]]]
@@ -112,9 +114,10 @@ class Scene:
                 f"reaches it: this is step {self.player.steps} since Unity was reset."
             )
         ids, groups = self.seats.agent_ids(steps.agent_id), self.seats.group_ids(steps.group_id)
-        seats, new = self.seats.take(name, ids, groups, self.episodes.playing)
+        playing, mourned = self.episodes.playing, self.episodes.posthumous.follows
+        seats, new = self.seats.take(name, ids, groups, playing, mourned)
         if new.size:
-            self.episodes.replace(new)
+            self.episodes.posthumous.replace(new)
         self.episodes.enrol(seats, groups)
         self._behaviors[name].decide(seats, steps)
         return seats, steps.reward, steps.group_reward

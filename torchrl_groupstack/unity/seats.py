@@ -52,8 +52,13 @@ class Seats:
         places = known.searchsorted(ids)
         return np.where(known.take(places, mode="clip") == ids, seats[places], EMPTY)
 
-    def take(self, behavior: str, ids: Ints, groups: Ints, playing: Flags) -> tuple[Ints, Ints]:
-        """Seat the agents that decide. Give the seats of all, and those that new ids took."""
+    def take(
+        self, behavior: str, ids: Ints, groups: Ints, playing: Flags, mourned: Flags
+    ) -> tuple[Ints, Ints]:
+        """Seat the agents that decide. Give the seats of all, and those that new ids took.
+
+        `mourned` marks the seats of the dead whose Unity group plays on.
+        """
         order, seats = self._last.get(behavior, (b"", ids))
         if order == ids.tobytes():
             return seats, seats[:0]
@@ -62,7 +67,7 @@ class Seats:
         if new.size:
             busy = playing.copy()
             busy[seats[seats != EMPTY]] = True
-            seats[new] = self._choose(behavior, ids[new], groups[new], busy)
+            seats[new] = self._choose(behavior, ids[new], groups[new], busy, mourned)
             self.assign(behavior, seats[new], ids[new])
         self._last[behavior] = ids.tobytes(), seats
         return seats, seats[new]
@@ -89,7 +94,7 @@ class Seats:
         seats = seats[self.agent_id[seats].argsort(kind="stable")]
         return self.agent_id[seats], np.append(seats, EMPTY)
 
-    def _choose(self, behavior: str, ids: Ints, groups: Ints, busy: Flags) -> Ints:
+    def _choose(self, behavior: str, ids: Ints, groups: Ints, busy: Flags, mourned: Flags) -> Ints:
         """Give new ids the seats that have not been playing for longest, in their group."""
         seats = self._seats[behavior]
         free = seats[~busy[seats]]
@@ -106,8 +111,9 @@ class Seats:
             members = groups == group
             places = self._by_nearness(free, group, areas[group])[: members.sum()]
             chosen[members], free = free[places], np.delete(free, places)
+        # One that is revived before it is registered comes, as a rule, from a group that restarts.
         alone = groups == 0
-        chosen[alone] = free[: alone.sum()]
+        chosen[alone] = free[mourned[free].argsort(kind="stable")[: alone.sum()]]
         return chosen
 
     def _by_nearness(self, free: Ints, group: int, areas: Ints) -> Ints:

@@ -69,10 +69,10 @@ class GroupTensors:
         """Draw the group's discrete action again, from the choices that its mask allows."""
         allowed = tensordict.get((self.name, "action_mask"), None)
         if allowed is not None:
-            key, shape = self._actions["discrete"]
+            key, _ = self._actions["discrete"]
             scores = torch.rand(allowed.shape, device=allowed.device).masked_fill(~allowed, -1)
             choices = [branch.argmax(-1) for branch in scores.split(self.body.branches, -1)]
-            tensordict.set(key, torch.stack(choices, -1).view(shape))
+            tensordict.set(key, torch.stack(choices, -1) if len(choices) > 1 else choices[0])
 
     def _action(self, tensordict: TensorDictBase, kind: str) -> NDArray:
         if kind not in self._actions:
