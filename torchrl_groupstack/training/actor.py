@@ -11,12 +11,15 @@ from tensordict.nn import (
 )
 from torch import Tensor, nn
 from torch.distributions import Distribution
+from torch.nn.functional import softplus
 from torchrl.envs import EnvBase, ExplorationType
 from torchrl.envs.utils import exploration_type
 
 from torchrl_groupstack.training.distributions import FORBIDDEN, Branches, Hybrid, normal
 from torchrl_groupstack.training.networks import Features
 from torchrl_groupstack.training.specs import GroupSpecs, read_specs
+
+_LEAST_SCALE = 0.01
 
 
 class Heads(nn.Module):
@@ -26,15 +29,14 @@ class Heads(nn.Module):
         super().__init__()
         self.features, self.masked = features, specs.has_action_mask
         self.loc = _small_linear(features.size, specs.continuous)
-        self.log_scale = nn.Parameter(torch.zeros(specs.continuous)) if specs.continuous else None
+        self.scale = _small_linear(features.size, specs.continuous)
         self.logits = _small_linear(features.size, sum(specs.branches))
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         features = self.features(*(inputs[:-1] if self.masked else inputs))
         outputs = []
-        if self.loc is not None and self.log_scale is not None:
-            loc = self.loc(features)
-            outputs += [loc, self.log_scale.exp() + torch.zeros_like(loc)]
+        if self.loc is not None and self.scale is not None:
+            outputs += [self.loc(features), softplus(self.scale(features)) + _LEAST_SCALE]
         if self.logits is not None:
             logits = self.logits(features)
             outputs.append(logits.masked_fill(~inputs[-1], FORBIDDEN) if self.masked else logits)

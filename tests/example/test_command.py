@@ -1,0 +1,193 @@
+"""The example as a user runs it, against a player process."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+from collections import defaultdict
+from pathlib import Path
+
+import mappo
+import onnxruntime
+import psutil
+import pytest
+import torch
+from mappo_records import load_checkpoint
+
+from tests.example import ROOT
+from torchrl_groupstack.errors import DataError, PlayerError
+from torchrl_groupstack.standin import Ledger, write_build
+
+QUICK = ["--iterations=2", "--horizon=30", "--epochs=1", "--width=8"]
+SAMPLE = Path(__file__).parent / "format-1"
+
+
+def run(folder, *flags):
+    assert mappo.main([*QUICK, f"--out={folder}", *map(str, flags)]) == 0
+    return load_checkpoint(folder)
+
+
+def logged(checkpoint):
+    """The number of episodes, and the sum of their returns."""
+    batches = [batch for batch in checkpoint["history"] if batch["episodes"]]
+    counts = [batch["episodes"]["agents"] for batch in batches]
+    means = [batch["returns"]["agents"] for batch in batches]
+    return sum(counts), sum(count * mean for count, mean in zip(counts, means, strict=True))
+
+
+def actor_weights(checkpoint):
+    state = checkpoint["groups"]["agents"]["actor"]
+    return torch.cat([value.flatten() for name, value in state.items() if "weight" in name])
+
+
+@pytest.mark.parametrize("scene", ["ball", "sacrifice"])
+def test_logged_returns_equal_the_scenes_own_count(scene, tmp_path):
+    book = tmp_path / "ledger"
+    checkpoint = run(tmp_path, "--scene", scene, f"--scene-option=ledger={book}")
+    ledger = Ledger.load(book)
+    episodes = ledger.episodes
+    if scene == "sacrifice":  # The early dead are counted when their match ends, so go by matches.
+        by_area = defaultdict(list)
+        for episode in episodes:
+            by_area[episode.area].append(episode)
+        episodes = [e for area in by_area.values() for e in area[: len(area) // 3 * 3]]
+    # A death in the very message of a payment looks like a survivor's ending, and is not paid.
+    ended = {episode.agent_id: episode.message for episode in episodes}
+    paid = [(payment, ended[dead]) for payment in ledger.payments for dead in payment.absent]
+    missed = [payment.amount for payment, died in paid if died < payment.message]
+    assert any(missed) == (scene == "sacrifice")
+    total = sum(episode.reward + episode.group_reward for episode in episodes) + sum(missed)
+    assert len(episodes) > 20
+    assert logged(checkpoint) == (len(episodes), pytest.approx(total, rel=1e-5))
+    assert {path.name for path in tmp_path.iterdir()} == {
+        "agents.onnx",
+        "checkpoint.pt",
+        "curve.png",
+        "ledger",
+    }
+
+
+def test_logged_returns_equal_the_scenes_own_count_through_torchrls_wrapper(tmp_path):
+    book = tmp_path / "ledger"
+    checkpoint = run(tmp_path, "--wrapper", f"--scene-option=ledger={book}")
+    transitions = Ledger.load(book).transitions
+    # The wrapper restarts all 12 agents whenever one ends.
+    endings = {step.next_message for step in transitions if step.done}
+    total = sum(step.reward for step in transitions if step.next_message <= max(endings))
+    assert len(endings) > 3
+    assert logged(checkpoint) == (12 * len(endings), pytest.approx(total, rel=1e-5))
+
+
+@pytest.mark.parametrize(
+    ("flags", "groups"),
+    [
+        ("--scene duel", {"Goalie", "Striker"}),
+        ("--scene food", {"agents"}),
+        ("--scene late", {"Early", "Late_Comer"}),
+        ("--vmas simple_tag --env-option num_envs=2 --horizon 4", {"adversary", "agent"}),
+    ],
+)
+def test_other_sources_end_with_a_model_for_each_group(flags, groups, tmp_path):
+    run(tmp_path, *flags.split())
+    assert {path.stem for path in tmp_path.glob("*.onnx")} == groups
+    for path in tmp_path.glob("*.onnx"):
+        assert onnxruntime.InferenceSession(str(path)).get_inputs()[0].name == "obs_0"
+
+
+@pytest.mark.skipif(os.name == "nt", reason="a stand-in build is a shell script")
+def test_a_build(tmp_path, free_port):
+    build = write_build("hybrid", tmp_path / "build")
+    checkpoint = run(tmp_path, "--build", build, f"--env-option=base_port={free_port}")
+    assert checkpoint["references"]["agents"] == {"random": pytest.approx(0.15, abs=0.05)}
+
+
+def test_a_resumed_run_keeps_its_options_history_weights_and_optimiser(tmp_path):
+    first = run(tmp_path, "--scene=masked")
+    assert mappo.main([f"--resume={tmp_path}", "--iterations=3", "--lr=0"]) == 0
+    second = load_checkpoint(tmp_path)
+    assert second["history"][:2] == first["history"]
+    assert [batch["steps"] for batch in second["history"]] == [30, 60, 90]
+    assert torch.equal(actor_weights(second), actor_weights(first))
+    assert second["groups"]["agents"]["optimizer"]["state"][0]["step"] == 3 * 4
+
+
+def test_a_stored_checkpoint_of_format_1_still_plays_well(tmp_path):
+    """From: mappo.py --scene hybrid --width 8 --horizon 40 --iterations 15 --lr 0.02"""
+    shutil.copytree(SAMPLE, tmp_path, dirs_exist_ok=True)
+    assert mappo.main([f"--resume={tmp_path}", "--iterations=16"]) == 0
+    history = load_checkpoint(tmp_path)["history"]
+    before, after = (batch["returns"]["agents"] for batch in history[-2:])
+    assert before > 0.5
+    assert after == pytest.approx(before, abs=0.1)
+
+
+def test_checkpoints_that_do_not_fit_are_explained(tmp_path):
+    with pytest.raises(DataError, match="Cannot read"):
+        mappo.main([f"--resume={tmp_path}"])
+    (tmp_path / "checkpoint.pt").write_text("not a checkpoint")
+    with pytest.raises(DataError, match="Cannot read"):
+        mappo.main([f"--resume={tmp_path}"])
+    torch.save({"format": 2}, tmp_path / "checkpoint.pt")
+    with pytest.raises(DataError, match="has format 2"):
+        mappo.main([f"--resume={tmp_path}"])
+    shutil.copytree(SAMPLE, tmp_path, dirs_exist_ok=True)
+    with pytest.raises(DataError, match="another env or --width"):
+        mappo.main([f"--resume={tmp_path}", "--scene=ball"])
+    assert (tmp_path / "checkpoint.pt").read_bytes() == (SAMPLE / "checkpoint.pt").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--vmas=balance", "--wrapper"], "cannot go with --vmas"),
+        (["--editor", "--players=2"], "--players needs"),
+        (["--horizon=0"], "at least 1"),
+        (["--lr=-1"], "must not be negative"),
+        (["--env-option=areas"], "NAME=VALUE"),
+        ([f"--out={SAMPLE}"], "holds a run already"),
+    ],
+)
+def test_bad_flags_are_explained(flags, message, capsys):
+    with pytest.raises(SystemExit):
+        mappo.main(flags)
+    assert message in capsys.readouterr().err
+
+
+def test_a_crashed_player_leaves_a_checkpoint(tmp_path):
+    with pytest.raises(PlayerError):
+        run(tmp_path, "--scene=hybrid", "--scene-option=crash_after=45")
+    assert len(load_checkpoint(tmp_path)["history"]) == 1
+
+
+@pytest.mark.skipif(os.name == "nt", reason="sends a POSIX signal")
+@pytest.mark.parametrize("flags", [[], ["--wrapper"]])
+def test_ctrl_c_saves_and_stops_the_player(flags, tmp_path, free_port):
+    flags = [*QUICK, *flags, "--iterations=10000", f"--env-option=base_port={free_port}"]
+    example = subprocess.Popen(
+        [sys.executable, ROOT / "examples" / "mappo.py", *flags],
+        cwd=tmp_path,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+        # A test runner in the background ignores the signal, and its children would too.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    try:
+        assert any("agents=" in line for line in example.stdout)
+        children = psutil.Process(example.pid).children(recursive=True)
+        os.killpg(example.pid, signal.SIGINT)
+        output = example.communicate(timeout=120)[0]
+    finally:
+        example.kill()
+    assert example.returncode == 130, output
+    assert "--resume" in output
+    assert "Traceback" not in output
+    (folder,) = (tmp_path / "runs").iterdir()
+    assert load_checkpoint(folder)["history"]
+    assert (folder / "agents.onnx").exists()
+    assert children
+    assert not psutil.wait_procs(children, timeout=5)[1]
+    socket.create_server(("127.0.0.1", free_port)).close()
