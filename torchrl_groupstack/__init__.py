@@ -7,6 +7,7 @@ from torchrl_groupstack.errors import GroupStackError
 
 if TYPE_CHECKING:
     from torchrl_groupstack.grouping.resolve import resolve_group_map
+    from torchrl_groupstack.parallel.env import parallel_unity
     from torchrl_groupstack.stacking.stack import StackAgents
     from torchrl_groupstack.stacking.unstack import UnstackAgents
     from torchrl_groupstack.unity.env import UnityGroupEnv
@@ -18,6 +19,7 @@ __all__ = [
     "UnityGroupEnv",
     "UnstackAgents",
     "as_vmas",
+    "parallel_unity",
     "resolve_group_map",
 ]
 
@@ -28,6 +30,7 @@ __getattr__ = lazy_names(
         "UnityGroupEnv": ".unity.env",
         "UnstackAgents": ".stacking.unstack",
         "as_vmas": ".vmas.env",
+        "parallel_unity": ".parallel.env",
         "resolve_group_map": ".grouping.resolve",
     },
 )

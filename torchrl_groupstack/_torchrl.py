@@ -1,14 +1,26 @@
 """Every private TorchRL name that this library uses, beyond the hooks of a subclass."""
 
+from collections.abc import Iterable
+from multiprocessing.process import BaseProcess
 from typing import Any
 
 from torchrl.data import Bounded
-from torchrl.envs import UnityMLAgentsWrapper
+from torchrl.envs import ParallelEnv, UnityMLAgentsWrapper
 
 
 def refresh_unity_masks(env: UnityMLAgentsWrapper) -> None:
     """Bring the masks in the wrapper's action spec up to date, which its reset does not."""
     env._update_action_mask()
+
+
+def worker_processes(env: ParallelEnv) -> list[BaseProcess]:
+    return list(vars(env).get("_workers", ()))
+
+
+def busy_workers(env: ParallelEnv, workers: Iterable[int]) -> list[BaseProcess]:
+    """Give the processes of those workers that have yet to finish their command."""
+    places = vars(env).get("_worker_indices", range(env.num_workers))  # For a view, `env[1:]`.
+    return [env._workers[i] for i in workers if not env._shm_done_flags[places[i]]]
 
 
 class _KeepsItsClass(type(Bounded)):  # type: ignore[misc]

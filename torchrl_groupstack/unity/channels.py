@@ -1,7 +1,7 @@
 """The side channels that every Unity game has: engine settings, parameters and statistics."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Real
 from typing import TypeVar
 
@@ -20,6 +20,7 @@ with needs_extra("unity"):
     )
 
 Channel = TypeVar("Channel", bound=SideChannel)
+Total = tuple[float, int, bool]  # The total, its number of terms, and whether it is a sum.
 _STANDARD = (EngineConfigurationChannel, EnvironmentParametersChannel, StatsSideChannel)
 
 
@@ -33,7 +34,7 @@ class Channels:
         self.all = [*given, *self._own]
         self._own_stats = [c for c in self._own if isinstance(c, StatsSideChannel)]
         self._parameters: dict[str, float] = {}
-        self._stats: dict[str, tuple[float, int]] = {}
+        self._stats: dict[str, Total] = {}
 
     def configure(
         self, time_scale: float | None, default: float | None, parameters: Mapping[str, float]
@@ -47,12 +48,7 @@ class Channels:
         self.set_parameters({**self._parameters, **parameters})
 
     def set_parameters(self, parameters: Mapping[str, float]) -> None:
-        for name, value in parameters.items():
-            if not (str(name).isascii() and isinstance(value, Real) and math.isfinite(value)):
-                raise DataError(
-                    f"Cannot set environment parameter {name!r} to {value!r}. Unity takes a "
-                    "finite number under an ASCII name."
-                )
+        check_parameters(parameters)
         for name, value in parameters.items():
             self._find(EnvironmentParametersChannel).set_float_parameter(name, float(value))
         self._parameters.update(parameters)
@@ -64,20 +60,23 @@ class Channels:
                 self._gather(channel)
 
     def pop_stats(self) -> dict[str, float]:
+        return merge_stats([self.pop_totals()])
+
+    def pop_totals(self) -> dict[str, Total]:
         self._gather(self._find(StatsSideChannel))
         stats, self._stats = self._stats, {}
-        return {name: total / count for name, (total, count) in stats.items()}
+        return stats
 
     def _gather(self, channel: StatsSideChannel) -> None:
         for name, records in channel.get_and_reset_stats().items():
             for value, method in records:
-                total, count = self._stats.get(name, (0.0, 0))
+                total, count, _ = self._stats.get(name, (0.0, 0, False))
                 if method == StatsAggregationMethod.MOST_RECENT:
-                    self._stats[name] = value, 1
+                    self._stats[name] = value, 1, False
                 elif method == StatsAggregationMethod.SUM:
-                    self._stats[name] = total + value, 1
+                    self._stats[name] = total + value, 1, True
                 else:
-                    self._stats[name] = total + value, count + 1
+                    self._stats[name] = total + value, count + 1, False
 
     def _find(self, kind: type[Channel]) -> Channel:
         for channel in self.all:
@@ -88,3 +87,22 @@ class Channels:
             "Build it with that channel and pass the same one in side_channels=, or pass "
             "UnityGroupEnv the build's path."
         )
+
+
+def check_parameters(parameters: Mapping[str, float]) -> None:
+    for name, value in parameters.items():
+        if not (str(name).isascii() and isinstance(value, Real) and math.isfinite(value)):
+            raise DataError(
+                f"Cannot set environment parameter {name!r} to {value!r}. Unity takes a "
+                "finite number under an ASCII name."
+            )
+
+
+def merge_stats(players: Iterable[Mapping[str, Total]]) -> dict[str, float]:
+    """Give one value for each statistic. Sums add up over players, and the rest are averaged."""
+    merged: dict[str, tuple[float, int]] = {}
+    for totals in players:
+        for name, (total, count, is_sum) in totals.items():
+            so_far, seen = merged.get(name, (0.0, 0))
+            merged[name] = so_far + total, 1 if is_sum else seen + count
+    return {name: total / count for name, (total, count) in merged.items()}

@@ -28,14 +28,14 @@ if TYPE_CHECKING:
     from mlagents_envs.side_channel.side_channel import SideChannel
 
 
-class _LegalRandAction:
+class LegalRandAction:
     """Overrides `rand_action` on instances only.
 
     `TransformedEnv` refuses random actions under any transform of the action, `ActionMask`
     included, if the base env's class overrides this method.
     """
 
-    def __get__(self, env: "UnityGroupEnv | None", _: type) -> Callable[..., TensorDictBase]:
+    def __get__(self, env: EnvBase | None, _: type) -> Callable[..., TensorDictBase]:
         return EnvBase.rand_action if env is None else env._legal_action
 
 
@@ -87,7 +87,8 @@ class UnityGroupEnv(EnvBase):
         torch.Size([3, 5, 4, 8])
     """
 
-    rand_action = _LegalRandAction()
+    rand_action = LegalRandAction()
+    _player_type = Player
 
     def __init__(
         self,
@@ -118,7 +119,7 @@ class UnityGroupEnv(EnvBase):
         _check_counts(spare_seats=spare_seats, warmup_steps=warmup_steps)
         _check_positive(time_scale=time_scale, timeout_wait=timeout_wait)
         source, additional_args = _one_source(source, file_name, registered_name, additional_args)
-        player = Player(
+        player = self._player_type(
             source,
             worker_id=worker_id,
             timeout_wait=timeout_wait,
@@ -137,7 +138,7 @@ class UnityGroupEnv(EnvBase):
         )
         try:
             player.start(environment_parameters or {})
-            scene = Scene(player, areas, group_map, spare_seats, warmup_steps)
+            scene = self._open_scene(player, areas, group_map, spare_seats, warmup_steps)
             super().__init__(device=device, batch_size=(scene.layout.areas,))
             self._adopt(scene)
         except BaseException:
@@ -203,6 +204,9 @@ class UnityGroupEnv(EnvBase):
         for group in self._groups:
             group.make_legal(tensordict)
         return tensordict
+
+    def _open_scene(self, player: Player, *arguments: Any) -> Scene:
+        return Scene(player, *arguments)
 
     def _adopt(self, scene: Scene) -> None:
         layout, device = scene.layout, self.device

@@ -74,9 +74,19 @@ class Episodes:
             self._pay_the_dead(*self.posthumous.decide(seats, group_reward, self.playing))
         again = seats[self.ended[seats]]
         if again.size:
-            self._cut_short(self.seats.area[again])
+            self.cut_short(self.seats.area[again])
         self.asked.fill(False)
         self.asked[seats] = self.playing[seats] = True
+
+    def cut_short(self, areas: Ints) -> None:
+        """End these areas' episodes, and truncate the seats that are playing there."""
+        ending = np.zeros_like(self.over)
+        ending[areas] = True
+        ending &= ~self.over
+        if np.count_nonzero(ending):
+            self._cut = self.playing & ending[self.seats.area]
+            self._finish(self._cut.nonzero()[0], True)
+            self.over |= ending
 
     def showing(self) -> tuple[Flags, Flags]:
         """Give the seats that show their last decision's observation, and those that may act."""
@@ -118,15 +128,6 @@ class Episodes:
         self.truncated[seats], self.terminated[seats] = truncated, np.logical_not(truncated)
         self._last_ids[0][seats] = self.seats.agent_id[seats]
         self._last_ids[1][seats] = self.seats.group_id[seats]
-
-    def _cut_short(self, areas: Ints) -> None:
-        ending = np.zeros_like(self.over)
-        ending[areas] = True
-        ending &= ~self.over
-        if np.count_nonzero(ending):
-            self._cut = self.playing & ending[self.seats.area]
-            self._finish(self._cut.nonzero()[0], True)
-            self.over |= ending
 
     def _any_by_area(self, flags: Flags) -> Flags:
         found = np.zeros_like(self.over)

@@ -110,6 +110,27 @@ def lay_out(
     return Layout(len(next(iter(areas.values()))), tuple(groups), places)
 
 
+def check_fit(
+    areas: Mapping[str, Sequence[Area]], specs: Mapping[str, "BehaviorSpec"], layout: Layout
+) -> None:
+    """Check that a player's agents fit the layout that was made for another player."""
+    bodies = {behavior: group.body for group in layout.groups for behavior in group.behaviors}
+    if {behavior: Body.of(specs[behavior]) for behavior in areas} != bodies:
+        raise LayoutError(
+            f"This player's behaviours, {sorted(areas)}, differ from the first player's, "
+            f"{sorted(bodies)}, in name, sensors or actions. If some appear late, pass "
+            "warmup_steps=; if the build has changed, make a new env."
+        )
+    for behavior, found in areas.items():
+        most, seats = max(map(len, found)), len(layout.columns[behavior])
+        if len(found) != layout.areas or most > seats:
+            raise LayoutError(
+                f"Behaviour {behavior!r} has {len(found)} areas of up to {most} agents in this "
+                f"player, but the first player's layout has {layout.areas} areas of {seats} seats. "
+                "Where numbers depend on the seed, fix areas= and make room with spare_seats=."
+            )
+
+
 def _members(
     seats: Mapping[str, list[str]], bodies: Mapping[str, Body], group_map: GroupMap
 ) -> dict[str, list[str]]:

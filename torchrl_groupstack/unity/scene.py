@@ -12,7 +12,7 @@ from torchrl_groupstack.unity.areas import Area, Areas, find_areas
 from torchrl_groupstack.unity.behavior import Actions, Behavior, idle_actions
 from torchrl_groupstack.unity.census import Message, take_census
 from torchrl_groupstack.unity.episodes import Episodes
-from torchrl_groupstack.unity.layout import lay_out
+from torchrl_groupstack.unity.layout import Layout, check_fit, lay_out
 from torchrl_groupstack.unity.player import Player
 from torchrl_groupstack.unity.seats import EMPTY, Flags, Seats
 from torchrl_groupstack.unity.sensors import Sensors
@@ -25,12 +25,21 @@ class Scene:
     """Passes each of the player's messages through the seats, the episodes and the sensors."""
 
     def __init__(
-        self, player: Player, areas: Areas, group_map: GroupMap, spare_seats: int, warmup_steps: int
+        self,
+        player: Player,
+        areas: Areas,
+        group_map: GroupMap,
+        spare_seats: int,
+        warmup_steps: int,
+        layout: Layout | None = None,
     ) -> None:
         residents = take_census(_warm_up(player, warmup_steps))
         found = find_areas(residents, areas)
-        self.player = player
-        self.layout = layout = lay_out(found, player.specs, spare_seats, group_map)
+        if layout is None:
+            layout = lay_out(found, player.specs, spare_seats, group_map)
+        else:
+            check_fit(found, player.specs, layout)
+        self.player, self.layout = player, layout
         behaviors = [behavior for group in layout.groups for behavior in group.behaviors]
         self.seats = Seats(layout.areas, behaviors, player.launch)
         self.episodes = Episodes(self.seats)

@@ -1,0 +1,238 @@
+"""Many players as one env."""
+
+import logging
+import multiprocessing
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from multiprocessing.connection import wait
+from typing import Any, NoReturn
+
+import torch
+from tensordict import TensorDictBase
+from torchrl.envs import EnvBase, ParallelEnv
+
+from torchrl_groupstack import _torchrl
+from torchrl_groupstack.errors import DataError, LayoutError, PlayerError
+from torchrl_groupstack.parallel.exits import has_ended, stop_workers
+from torchrl_groupstack.parallel.factories import MAX_RESTARTS, Source, unity_factories
+from torchrl_groupstack.parallel.worker import start_worker
+from torchrl_groupstack.unity.channels import check_parameters, merge_stats
+from torchrl_groupstack.unity.env import LegalRandAction
+
+log = logging.getLogger("torchrl_groupstack")
+
+_NAP = 1e-4  # Seconds between looks at the workers.
+
+
+def parallel_unity(
+    source: Source,
+    n: int,
+    *,
+    max_restarts: int = MAX_RESTARTS,
+    mp_start_method: str | None = None,
+    **options: Any,
+) -> ParallelEnv:
+    """Run `n` players in lockstep, as a `ParallelEnv` of batch size `[n, areas]`.
+
+    A player that crashes or hangs is restarted, and its open episodes end as truncated. As
+    `UnityGroupEnv` does, the result has `group_map`, `n_agents`, `sensor_shapes`,
+    `set_environment_parameters` and `pop_stats`, draws legal random actions, and is a context
+    manager. Its `restarts` attribute lists how often each player was restarted.
+
+    Args:
+        source: A build's path, or the words of a command that starts a player.
+        n: The number of players.
+        max_restarts: How often each worker may start another player.
+        mp_start_method: `"fork"`, `"spawn"` or `"forkserver"`. By default as in TorchRL.
+        **options: Those of `UnityGroupEnv`. Worker k adds k to `worker_id`, and then that to `seed`
+            and to `base_port`. With no `base_port`, each player gets a free port.
+
+    Examples:
+        >>> import sys
+        >>> ball = [sys.executable, "-m", "torchrl_groupstack.standin", "ball"]
+        >>> with parallel_unity(ball, 2, areas=3) as env:
+        ...     rollout = env.rollout(5, break_when_any_done=False)
+        >>> rollout["agents", "observation"].shape
+        torch.Size([2, 3, 5, 4, 8])
+    """
+    if mp_start_method not in (None, *(methods := multiprocessing.get_all_start_methods())):
+        raise LayoutError(f"mp_start_method={mp_start_method!r} is not one of {methods}.")
+    device = options.pop("device", None)
+    factories = unity_factories(source, n, max_restarts=max_restarts, **options)
+    return ParallelUnityEnv(factories, device, mp_start_method)
+
+
+class ParallelUnityEnv(ParallelEnv):
+    """What `parallel_unity` gives."""
+
+    rand_action = LegalRandAction()
+
+    def __init__(
+        self, factories: Sequence[partial], device: torch.device | None, start_method: str | None
+    ) -> None:
+        # The workers' shared buffers need the specs, which only a running player can tell.
+        with factories[0]() as first:
+            super().__init__(
+                len(factories), first, device=device, mp_start_method=start_method, daemon=True
+            )
+        self.group_map, self.n_agents = first.group_map, first.n_agents
+        self.sensor_shapes = first.sensor_shapes
+        self.restarts = [0] * len(factories)
+        self._groups = first._groups
+        self._actions = dict(self.full_action_spec.items(True, True))
+        self._reports, senders = zip(
+            *(multiprocessing.Pipe(duplex=False) for _ in factories), strict=True
+        )
+        self.create_env_fn = [
+            partial(start_worker, *each.args, **each.keywords, layout=first.layout)
+            for each in factories
+        ]
+        self.create_env_kwargs = [{"reports": sender} for sender in senders]
+        self._was_started = self._out_of_step = False
+        try:
+            with self._guard():
+                self.start()
+        finally:
+            for sender in senders:
+                sender.close()
+
+    def set_environment_parameters(self, parameters: Mapping[str, float]) -> None:
+        """Set environment parameters in every player, and in those that replace them."""
+        check_parameters(parameters)
+        self._call("set_parameters", dict(parameters))
+
+    def pop_stats(self) -> dict[str, float]:
+        """Give the statistics since the last call. Sums add up over players; the rest average."""
+        return merge_stats(self._call("pop_totals"))
+
+    def step_and_maybe_reset(self, tensordict: TensorDictBase) -> tuple[TensorDictBase, ...]:
+        self._check(tensordict)
+        with self._guard():
+            return super().step_and_maybe_reset(tensordict)
+
+    def set_seed(self, seed: int | None = None, static_seed: bool = False) -> int | None:
+        with self._guard():
+            return super().set_seed(seed, static_seed)
+
+    def close(self, *, raise_if_closed: bool = True) -> None:
+        """Stop every player and worker. Closing twice is harmless."""
+        super().close(raise_if_closed=False)
+
+    def __enter__(self) -> "ParallelUnityEnv":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __getattr__(self, name: str) -> Any:
+        # ParallelEnv would start the workers and ask them, and a misspelt name would end them.
+        return EnvBase.__getattr__(self, name)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "Running players cannot be copied or sent to another process. Pass a function that "
+            "calls parallel_unity, or give a multi-process collector unity_factories(...)."
+        )
+
+    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
+        self._check(tensordict)
+        with self._guard():
+            return super()._step(tensordict)
+
+    def _reset(self, tensordict: TensorDictBase | None = None, **options: Any) -> TensorDictBase:
+        with self._guard():
+            return super()._reset(tensordict, **options)
+
+    def _legal_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
+        """Draw random actions that obey the `action_mask` in `tensordict`."""
+        tensordict = EnvBase.rand_action(self, tensordict)
+        for group in self._groups:
+            group.make_legal(tensordict)
+        return tensordict
+
+    def _call(self, method: str, *arguments: Any) -> list[Any]:
+        if self.is_closed:
+            raise _closed()
+        with self._guard():
+            return super().__getattr__(method)(*arguments)
+
+    def _check(self, tensordict: TensorDictBase) -> None:
+        """Shared buffers would keep the last action for a missing one, and broadcast or cast."""
+        for key, spec in self._actions.items():
+            action = tensordict.get(key, None)
+            shape = (*self.batch_size, *spec.shape[2:])
+            if not isinstance(action, torch.Tensor) or action.shape != shape:
+                found = "is missing" if action is None else f"has shape {list(action.shape)}"
+                raise DataError(
+                    f"The action {key} {found}, but needs shape {list(shape)}: a row for each "
+                    "player, area and seat. See env.full_action_spec."
+                )
+            if action.is_floating_point() and not spec.dtype.is_floating_point:
+                raise DataError(f"The action {key} is {action.dtype}. Pass the choices' indices.")
+        if (stepped := tensordict.get("_step", None)) is not None and not stepped.all():
+            raise DataError(
+                "parallel_unity steps every area, so it takes no partial '_step' mask. "
+                "For a rollout, pass break_when_any_done=False and not break_when_all_done."
+            )
+
+    @contextmanager
+    def _guard(self) -> Iterator[None]:
+        """An exchange that fails leaves the workers out of step, so they go with it."""
+        try:
+            yield
+            if error := self._read_reports():
+                raise error
+        except BaseException as error:
+            reported = self._read_reports()
+            self._out_of_step = True
+            self.close() if not self.is_closed else self._shutdown_workers()
+            if reported and isinstance(error, Exception):
+                raise reported from None
+            raise
+
+    def _read_reports(self) -> Exception | None:
+        """Log the restarts that the workers have reported, and give the first error."""
+        errors = []
+        for pipe in wait([pipe for pipe in self._reports if not pipe.closed], 0):
+            with suppress(EOFError, OSError):
+                while pipe.poll():  # type: ignore[union-attr]
+                    report = pipe.recv()  # type: ignore[union-attr]
+                    if isinstance(report, Exception):
+                        errors.append(report)
+                    else:
+                        self.restarts[self._reports.index(pipe)] += 1
+                        log.warning("%s", report)
+        return errors[0] if errors else None
+
+    def _start_workers(self) -> None:
+        if self._was_started:
+            raise _closed()
+        self._was_started = True
+        super()._start_workers()
+
+    def _wait_for_workers(self, workers: Sequence[int]) -> None:
+        # TorchRL waits in a busy loop, which takes a core from the players.
+        while late := _torchrl.busy_workers(self, workers):
+            if dead := next(filter(has_ended, late), None):
+                raise PlayerError(
+                    f"A Unity worker's Python process ended with code {dead.exitcode}. "
+                    "Only players are restarted: check that the machine has enough memory."
+                )
+            time.sleep(_NAP)
+        super()._wait_for_workers(workers)
+
+    def _shutdown_workers(self) -> None:
+        processes = _torchrl.worker_processes(self)
+        try:
+            if not (self._out_of_step or any(map(has_ended, processes))):
+                super()._shutdown_workers()
+        finally:
+            stop_workers(processes)
+            for pipe in (*self._reports, *getattr(self, "parent_channels", ())):
+                pipe.close()
+
+
+def _closed() -> PlayerError:
+    return PlayerError("This env is closed, by close() or by an error. Make a new one.")
