@@ -156,7 +156,7 @@ def main():
     import atheris
 
     # The link is imported this late so that atheris can instrument it.
-    with atheris.instrument_imports(include=["torchrl_groupstack", "h2", "hyperframe"]):
+    with atheris.instrument_imports(include=["torchrl_groupstack"]):
         import torchrl_groupstack.unity.link.environment  # noqa: F401
     corpus = Path(sys.argv[1])
     corpus.mkdir(parents=True, exist_ok=True)

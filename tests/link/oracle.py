@@ -86,7 +86,7 @@ def assert_same_steps(ours, theirs):
 
 
 def assert_same(ours, theirs):
-    """Equal to the bit, and as free to be written to."""
+    """Exactly equal, and as free to be written to. (Pure-Python protobuf turns -0.0 into 0.0.)"""
     if theirs is None:
         assert ours is None
     elif isinstance(theirs, list):
@@ -94,5 +94,5 @@ def assert_same(ours, theirs):
             assert_same(left, right)
     else:
         assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
-        assert ours.tobytes() == theirs.tobytes(), (ours, theirs)
+        assert np.array_equal(ours, theirs), (ours, theirs)
         assert ours.flags.writeable

@@ -32,24 +32,32 @@ def decode_pngs(data: memoryview, mapping: Sequence[int], spec: ObservationSpec)
     axes = _axes(first[0], spec)
     channels, *sides = (spec.shape[axis] for axis in axes)
     _check_mapping(mapping, channels)
-    planes: list[np.ndarray] = []
+    pictures, count = [], 0
     for size, mode, stream in chain([first], pngs):
         if list(size) != sides:
             raise DataError(
                 f"a PNG is {size[0]} high and {size[1]} wide, but the shape is {spec.shape}"
             )
-        if len(planes) >= (len(mapping) or channels):
+        if count >= (len(mapping) or channels):
             raise DataError(f"there are more PNGs than the shape {spec.shape} needs")
-        planes.extend(_inflate(size, mode, stream))
+        pictures.append(_inflate(size, mode, stream))
+        count += len(mode)
+    pixels = np.concatenate(pictures, axis=2) if pictures[1:] else pictures[0]
     image = np.empty(spec.shape, np.float32)
-    targets = image.transpose(axes)
-    for target, sources in zip(targets, _sources(planes, mapping, channels), strict=True):
-        np.divide(sources[0], 255, out=target, dtype=np.float32)
-        if len(sources) > 1:
-            for source in sources[1:]:
-                target += np.divide(source, 255, dtype=np.float32)
-            target /= len(sources)
+    _average(pixels.transpose(2, 0, 1), _sources(count, mapping, channels), image.transpose(axes))
     return image
+
+
+def _average(planes: np.ndarray, sources: list[list[int]], targets: np.ndarray) -> None:
+    """The sums run in the order of mlagents-envs', so the floats are the same to the last bit."""
+    firsts = [each[0] for each in sources]
+    targets[:] = planes if firsts == list(range(len(planes))) else planes[firsts]
+    targets /= 255
+    for target, (_, *others) in zip(targets, sources, strict=True):
+        if others:
+            for other in others:
+                target += np.divide(planes[other], 255, dtype=np.float32)
+            target /= 1 + len(others)
 
 
 def spare_channels(mapping: Sequence[int]) -> float:
@@ -78,20 +86,18 @@ def _axes(size: tuple[int, int], spec: ObservationSpec) -> tuple[int, int, int]:
     return (2, 0, 1) if last else (0, 1, 2)
 
 
-def _sources(
-    planes: list[np.ndarray], mapping: Sequence[int], channels: int
-) -> list[list[np.ndarray]]:
-    """Give, for each channel of the observation, the planes that make it."""
+def _sources(count: int, mapping: Sequence[int], channels: int) -> list[list[int]]:
+    """Give, for each channel of the observation, those of the PNGs that make it."""
     if not mapping:  # Builds older than mappings send grey as colour, and pad the last PNG.
-        if len(planes) < channels:
-            raise DataError(f"the PNGs hold {len(planes)} channels of the {channels} declared")
-        return [planes] if channels == 1 else [[plane] for plane in planes[:channels]]
-    if len(mapping) != len(planes):
-        raise DataError(f"the PNGs hold {len(planes)} channels, but their mapping {len(mapping)}")
-    sources: list[list[np.ndarray]] = [[] for _ in range(channels)]
-    for plane, channel in zip(planes, mapping, strict=True):
+        if count < channels:
+            raise DataError(f"the PNGs hold {count} channels of the {channels} declared")
+        return [list(range(count))] if channels == 1 else [[each] for each in range(channels)]
+    if len(mapping) != count:
+        raise DataError(f"the PNGs hold {count} channels, but their mapping {len(mapping)}")
+    sources: list[list[int]] = [[] for _ in range(channels)]
+    for source, channel in enumerate(mapping):
         if channel >= 0:
-            sources[channel].append(plane)
+            sources[channel].append(source)
     return sources
 
 
@@ -106,7 +112,7 @@ def _inflate(size: tuple[int, int], mode: str, stream: bytearray) -> np.ndarray:
         picture = Image.frombytes(mode, size[::-1], zlib.compress(lines, 0), "zip", mode)
     except (zlib.error, ValueError, OSError) as error:
         raise DataError(f"a PNG's pixels are corrupt: {error}") from None
-    return np.frombuffer(picture.tobytes(), np.uint8).reshape(*size, -1).transpose(2, 0, 1)
+    return np.frombuffer(picture.tobytes(), np.uint8).reshape(*size, -1)
 
 
 def _split(data: memoryview) -> Iterator[tuple[tuple[int, int], str, bytearray]]:

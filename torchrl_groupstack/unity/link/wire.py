@@ -61,7 +61,7 @@ def flag(encoded: memoryview) -> bool:
 def varints(data: memoryview) -> Iterator[int]:
     at = 0
     while at < len(data):
-        value, at = read_varint(data, at)
+        value, at = (data[at], at + 1) if data[at] < 0x80 else read_varint(data, at)
         yield value
 
 
@@ -81,12 +81,12 @@ def fields(data: memoryview) -> Iterator[tuple[int, memoryview]]:
         kind = field & 7
         if not 0 < field >> 3 < 1 << 29:
             raise corrupt(f"a field has the number {field >> 3}")
+        short = start < end and data[start] < 0x80
         if kind == SIZED:
-            short = start < end and data[start] < 0x80
             size, start = (data[start], start + 1) if short else read_varint(data, start)
             at = start + size
         elif kind == VARINT:
-            at = read_varint(data, start)[1]
+            at = start + 1 if short else read_varint(data, start)[1]
         elif kind in (FIXED32, FIXED64):
             at = start + (4 if kind == FIXED32 else 8)
         elif kind == GROUP_START or (kind == GROUP_END and groups):
