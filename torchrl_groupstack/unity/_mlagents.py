@@ -20,6 +20,11 @@ def process(env: UnityEnvironment) -> Popen | None:
     return getattr(env, "_process", None)
 
 
+def adopt_process(env: UnityEnvironment, player: Popen) -> None:
+    """Have `env` watch and stop a player that it did not launch."""
+    env._process = player
+
+
 def side_channels(env: UnityEnvironment) -> Any:
     return env._side_channel_manager
 

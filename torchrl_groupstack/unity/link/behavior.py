@@ -10,7 +10,7 @@ import numpy as np
 from torchrl_groupstack._imports import needs_extra
 from torchrl_groupstack.errors import DataError
 from torchrl_groupstack.unity.link import rows, template, wire
-from torchrl_groupstack.unity.link.images import decode_pngs, spare_channels
+from torchrl_groupstack.unity.link.images import Pixels, decode_pngs, spare_channels
 
 with needs_extra("unity"):
     from mlagents_envs.base_env import BehaviorSpec, DecisionSteps, ObservationSpec, TerminalSteps
@@ -138,8 +138,7 @@ class Behavior:
             self._refuse_nan(group_reward, ids, "its group reward")
         obs = []
         for index, spec in enumerate(self.spec.observation_specs):
-            floats = bytearray().join(columns[template.FIRST_SENSOR + index])
-            obs.append(np.frombuffer(floats, _FLOAT).reshape(len(ids), *spec.shape))
+            obs.append(_stack(columns[template.FIRST_SENSOR + index], spec.shape))
             if not _finite(obs[-1]):
                 self._refuse_nan(obs[-1], ids, f"sensor {index} ({spec.name!r})")
         return {
@@ -163,8 +162,8 @@ def _holds_its_floats(sensor: rows.Sensor) -> bool:
     return not sensor.compressed and len(sensor.floats) == 4 * math.prod(sensor.shape)
 
 
-def _observation(sensor: rows.Sensor, spec: ObservationSpec) -> object:
-    """Give a buffer of exactly the spec's floats."""
+def _observation(sensor: rows.Sensor, spec: ObservationSpec) -> Pixels | memoryview | bytearray:
+    """Give exactly as many pixels or floats as the spec has."""
     if tuple(sensor.shape) != spec.shape:
         raise DataError(f"the shape is {tuple(sensor.shape)}, but the behaviour's is {spec.shape}")
     if sensor.compressed and len(spec.shape) == 3:
@@ -172,6 +171,18 @@ def _observation(sensor: rows.Sensor, spec: ObservationSpec) -> object:
     if len(sensor.floats) != 4 * math.prod(spec.shape):
         raise DataError(f"{len(sensor.floats) // 4} floats came for the shape {spec.shape}")
     return sensor.floats
+
+
+def _stack(column: Sequence, shape: tuple[int, ...]) -> np.ndarray:
+    if len(shape) != 3 or Pixels not in map(type, column):
+        return np.frombuffer(bytearray().join(column), _FLOAT).reshape(len(column), *shape)
+    images = np.empty((len(column), *shape), np.float32)
+    for image, source in zip(images, column, strict=True):
+        if isinstance(source, Pixels):
+            source.write(image)
+        else:
+            image[:] = np.frombuffer(source, _FLOAT).reshape(shape)
+    return images
 
 
 def _padded(column: Sequence[bytes], size: int) -> np.ndarray:

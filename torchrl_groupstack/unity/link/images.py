@@ -4,6 +4,7 @@ import struct
 import zlib
 from collections.abc import Iterator, Sequence
 from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,8 +20,28 @@ _MODES = {0: "L", 2: "RGB", 6: "RGBA"}
 _CHANNELS_LAST = (2, 2, 1)
 
 
-def decode_pngs(data: memoryview, mapping: Sequence[int], spec: ObservationSpec) -> np.ndarray:
-    """Give floats in [0, 1] of the declared shape. Nothing larger than that is ever inflated.
+class Pixels(NamedTuple):
+    """One observation, still a byte for each pixel, so that its floats are written only once."""
+
+    planes: np.ndarray
+    sources: list[list[int]]
+    axes: tuple[int, int, int]
+
+    def write(self, image: np.ndarray) -> None:
+        """Fill `image` with floats in [0, 1], summed in the order that mlagents-envs sums them."""
+        planes, targets = self.planes, image.transpose(self.axes)
+        firsts = [each[0] for each in self.sources]
+        targets[:] = planes if firsts == list(range(len(planes))) else planes[firsts]
+        targets /= 255
+        for target, (_, *others) in zip(targets, self.sources, strict=True):
+            if others:
+                for other in others:
+                    target += np.divide(planes[other], 255, dtype=np.float32)
+                target /= 1 + len(others)
+
+
+def decode_pngs(data: memoryview, mapping: Sequence[int], spec: ObservationSpec) -> Pixels:
+    """Give the pixels of the declared shape. No PNG larger than that is ever inflated.
 
     `mapping` sends each channel of the PNGs to one of the observation, or with -1 to none.
     Channels that are sent to the same one are averaged.
@@ -43,21 +64,7 @@ def decode_pngs(data: memoryview, mapping: Sequence[int], spec: ObservationSpec)
         pictures.append(_inflate(size, mode, stream))
         count += len(mode)
     pixels = np.concatenate(pictures, axis=2) if pictures[1:] else pictures[0]
-    image = np.empty(spec.shape, np.float32)
-    _average(pixels.transpose(2, 0, 1), _sources(count, mapping, channels), image.transpose(axes))
-    return image
-
-
-def _average(planes: np.ndarray, sources: list[list[int]], targets: np.ndarray) -> None:
-    """The sums run in the order of mlagents-envs', so the floats are the same to the last bit."""
-    firsts = [each[0] for each in sources]
-    targets[:] = planes if firsts == list(range(len(planes))) else planes[firsts]
-    targets /= 255
-    for target, (_, *others) in zip(targets, sources, strict=True):
-        if others:
-            for other in others:
-                target += np.divide(planes[other], 255, dtype=np.float32)
-            target /= 1 + len(others)
+    return Pixels(pixels.transpose(2, 0, 1), _sources(count, mapping, channels), axes)
 
 
 def spare_channels(mapping: Sequence[int]) -> float:
