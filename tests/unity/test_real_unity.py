@@ -13,6 +13,7 @@ from mlagents_envs.exception import UnityCommunicatorStoppedException, UnityObse
 
 from tests.unity import oracle
 from torchrl_groupstack import UnityGroupEnv
+from torchrl_groupstack.errors import DataError
 from torchrl_groupstack.standin import LocalEnvironment, write_build
 
 RECORDINGS = [
@@ -145,6 +146,8 @@ def test_a_recording_arrives_unchanged(recordings, name, tmp_path, free_port):
         rows = [message[0] for message in messages(path)]
     except UnityObservationException:
         # No release of mlagents-envs decodes both layouts of PNG. Our own link does.
+        with pytest.raises(DataError, match="FastUnityEnvironment"):
+            UnityGroupEnv(LocalEnvironment(path))
         with UnityGroupEnv(write_build(path, tmp_path), base_port=free_port) as env:
             pixels = env.rollout(5)["agents", "pixels"]
         assert pixels.shape[-3:] == (3, 84, 84)

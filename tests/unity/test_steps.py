@@ -244,3 +244,9 @@ def test_the_input_tensordict_holds_no_state():
         now["agents", "mask"] = torch.zeros(2, 1, dtype=torch.bool)
         env.step(now)
     assert unity.received == {0: [0.25], 1: [0.5]}
+
+
+def test_agents_with_no_actions_are_only_watched():
+    env, _, now = start(rows(0, 1), [ends(0, reward=1), Row(1)], continuous=0)
+    then, _ = step(env, now)
+    assert (flags(then), seen(then, "reward")) == ("T.:T.", [1, 0])

@@ -9,6 +9,7 @@ from torchrl.collectors import Collector
 from torchrl.data import Bounded, Categorical, Composite, MultiCategorical
 from torchrl.envs import (
     ActionMask,
+    ExcludeTransform,
     InitTracker,
     RewardSum,
     StepCounter,
@@ -99,7 +100,7 @@ def test_unstack_agents_gives_each_seat_its_own_keys():
     env, unity = make("solo", areas=6)
     data = env.append_transform(UnstackAgents()).rollout(10, break_when_any_done=False)
     actions = {decision.serial: decision.continuous for decision in unity.ledger.decisions}
-    for seat in env.group_map["agents"]:
+    for seat in ("agents_0", "agents_1"):
         steps = data["agents", seat][data["agents", seat, "mask"]]
         serials = steps["observation"][:, oracle.SERIAL].tolist()
         assert [list(actions[serial]) for serial in serials] == steps["action"].tolist() != []
@@ -184,13 +185,31 @@ def test_it_has_what_scripts_written_for_vmas_read():
     assert (bounds.low.tolist(), bounds.high.tolist()) == ([[-1, -1]] * 3, [[1, 1]] * 3)
 
     data = collect(env, None, 40, device="cpu")
-    # They spread each of `done_keys` over the agents, and average every entry of `info`.
-    for key in env.done_keys:
-        spread = data["next", key].unsqueeze(-1).expand_as(data["next", env.reward_key])
-        data["next", "agents", key] = spread
     assert all(value.mean().isfinite() for value in data["agents", "info"].values())
-    assert data["next", "agents", "episode_reward"][data["next", "agents", "done"]].mean() > 0
+    assert data["next", "agents", "episode_reward"].mean(-2)[data["next", "done"]].mean() > 0
     assert data.reshape(-1)["agents"].shape == (160, 3)
+
+
+@pytest.mark.parametrize("areas", [12, 4])
+def test_a_postproc_can_spread_the_root_flags_over_the_seats(areas):
+    def spread(data):
+        for key in env.done_keys:
+            data["next", "agents", key] = data["next", key][..., None, :].expand(
+                *data.shape, seats, 1
+            )
+        return data
+
+    env, unity = make("solo", areas=areas)
+    seats = env.n_agents
+    if seats > 1:
+        # The view stays in the collector's buffer, where the seats' own flags cannot be written.
+        env = env.append_transform(ExcludeTransform(*(("agents", key) for key in env.done_keys)))
+    frames = {"frames_per_batch": 10 * areas, "total_frames": 30 * areas}
+    data = torch.cat(list(Collector(env, postproc=spread, **frames)), dim=1)["next", "agents"]
+    endings = torch.tensor([episode.serial for episode in unity.ledger.episodes])
+    ended = torch.isin(data["observation"][..., oracle.SERIAL], endings)
+    assert ended.sum() > 10
+    assert torch.equal(data["done"][..., 0], ended.any(2, keepdim=True).expand_as(ended))
 
 
 def test_it_has_what_value_based_scripts_read():

@@ -1,7 +1,7 @@
 """One behaviour's traffic: Unity's rows in to their seats, and the seats' actions out."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +15,7 @@ from torchrl_groupstack.unity.sensors import Sensors
 with needs_extra("unity"):
     from mlagents_envs.base_env import ActionTuple, BehaviorSpec, DecisionSteps, TerminalSteps
 
-Steps = DecisionSteps | TerminalSteps
+Steps: TypeAlias = DecisionSteps | TerminalSteps
 EVERY = slice(None)
 
 

@@ -54,7 +54,8 @@ def _merge_successors(seen: Iterable[tuple[str, int]], stays: dict[int, _Stay]) 
         went = old.went if same_group else disbanded[old.group_id]
         return new.came > 0 and new.came >= went
 
-    residents, leavers = [], []
+    residents: list[Resident] = []
+    leavers: list[Resident] = []
     for behavior, agent in seen:
         stay = stays[agent]
         gone = [

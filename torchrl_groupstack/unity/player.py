@@ -15,7 +15,11 @@ from torchrl_groupstack.unity.channels import Channels
 
 with needs_extra("unity"):
     from mlagents_envs.base_env import ActionTuple, BaseEnv, BehaviorSpec
-    from mlagents_envs.exception import UnityEnvironmentException, UnityException
+    from mlagents_envs.exception import (
+        UnityEnvironmentException,
+        UnityException,
+        UnityObservationException,
+    )
     from mlagents_envs.side_channel.side_channel import SideChannel
 
     from torchrl_groupstack.unity.link.environment import FastUnityEnvironment
@@ -143,6 +147,11 @@ def _exchange(unity: BaseEnv, reset: bool) -> None:
         unity.reset() if reset else unity.step()
     except GroupStackError:
         raise
+    except UnityObservationException as error:
+        raise DataError(
+            f"mlagents-envs cannot decode an observation. {error} FastUnityEnvironment, or the "
+            "build's path, decodes images in both layouts and names the agent."
+        ) from error
     except UnityException as error:
         raise PlayerError(f"Lost the Unity player. {error} Its log may say why.") from error
     except RuntimeError as error:
