@@ -1,14 +1,15 @@
 """The envs that mappo.py trains on. They all have the VMAS keys, so nothing else differs."""
 
+import json
 import socket
 import subprocess
+import sys
 from argparse import Namespace as Options
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, suppress
 from io import StringIO
 from itertools import product
 from statistics import fmean
-from tempfile import TemporaryDirectory
 
 import torch
 from mappo_records import episode_returns
@@ -18,13 +19,12 @@ from torchrl.envs import EnvBase, MarlGroupMapType, RewardSum, UnityMLAgentsEnv,
 
 import torchrl_groupstack as groupstack
 from torchrl_groupstack import standin
-from torchrl_groupstack.errors import PlayerError
 from torchrl_groupstack.training import make_actor
 
 SCENE_SHAPE = ("areas", "period", "max_step")  # the other options are faults and logs
 
 
-def build_env(options: Options, build: str | None, **arguments) -> EnvBase:
+def build_env(options: Options, build: str | list[str] | None, **arguments) -> EnvBase:
     """With no build, a Unity env waits for the editor, or for a stand-in that dials as it does."""
     if options.vmas:
         arguments = {"num_envs": 32, "max_steps": 100} | arguments
@@ -52,13 +52,13 @@ def open_env(options: Options, seed: int) -> Iterator[EnvBase]:
 
 def build_stand_in(options: Options, arguments: dict, cleanup: ExitStack) -> EnvBase:
     scene, scene_options = options.scene, dict(options.scene_option)
-    port = arguments.setdefault("base_port", free_ports(options.players))
     arguments.setdefault("timeout_wait", 60)
     if scene in standin.PROBES and not options.wrapper:
         arguments.setdefault("warmup_steps", 40)  # some of their agents appear late
     if options.players > 1:
-        folder = cleanup.enter_context(TemporaryDirectory())
-        return build_env(options, standin.write_build(scene, folder, **scene_options), **arguments)
+        command = [sys.executable, "-m", standin.__name__, scene]
+        return build_env(options, [*command, "--options", json.dumps(scene_options)], **arguments)
+    port = arguments.setdefault("base_port", free_port())
     cleanup.callback(stop, standin.launch(scene, port, **scene_options))
     with redirect_stderr(StringIO()):  # nobody needs to press Play
         return build_env(options, None, **arguments)
@@ -69,15 +69,9 @@ def with_returns(env: EnvBase) -> EnvBase:
     return env.append_transform(RewardSum(env.reward_keys, sums, ["_reset"] * len(sums)))
 
 
-def free_ports(count: int) -> int:
-    """The first of some free loopback ports in a row."""
-    for _ in range(100):
-        with ExitStack() as held, suppress(OSError, OverflowError):
-            first = held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
-            for port in range(first + 1, first + count):
-                held.enter_context(socket.create_server(("127.0.0.1", port)))
-            return first
-    raise PlayerError(f"Found no {count} free ports in a row. Pass --env-option base_port=N.")
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 def close(env: EnvBase) -> None:

@@ -80,6 +80,19 @@ def test_logged_returns_equal_the_scenes_own_count_through_torchrls_wrapper(tmp_
     assert logged(checkpoint) == (12 * len(endings), pytest.approx(total, rel=1e-5))
 
 
+def test_logged_returns_equal_the_scenes_own_count_over_two_players(tmp_path):
+    flags = [f"--scene-option=ledger={tmp_path}/ledger-{{pid}}", "--scene=hybrid", "--players=2"]
+    # A forked worker starts seconds sooner, and parallel_unity's own tests cover both ways.
+    checkpoint = run(
+        tmp_path, *flags, *["--env-option=mp_start_method=fork"] * (sys.platform == "linux")
+    )
+    ledgers = [Ledger.load(path) for path in tmp_path.glob("ledger-*")]
+    assert sum(bool(ledger.episodes) for ledger in ledgers) == 2
+    rewards = [episode.reward for ledger in ledgers for episode in ledger.episodes]
+    assert logged(checkpoint) == (len(rewards), pytest.approx(sum(rewards), rel=1e-5))
+    assert (tmp_path / "agents.onnx").exists()
+
+
 @pytest.mark.parametrize(
     ("flags", "groups"),
     [

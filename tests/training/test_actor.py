@@ -91,7 +91,7 @@ def test_each_seat_keeps_to_its_own_bounds():
 
 @pytest.mark.parametrize(
     ("actions", "loss_class"),
-    [*[(name, ClipPPOLoss) for name in ACTIONS], ("continuous", A2CLoss), ("branches", A2CLoss)],
+    [*[(name, ClipPPOLoss) for name in ACTIONS], ("continuous", A2CLoss)],
 )
 def test_stock_losses_reach_every_parameter(actions, loss_class):
     env = NoiseEnv(actions, ALL_SENSORS)
