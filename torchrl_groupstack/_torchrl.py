@@ -23,6 +23,10 @@ def busy_workers(env: ParallelEnv, workers: Iterable[int]) -> list[BaseProcess]:
     return [env._workers[i] for i in workers if not env._shm_done_flags[places[i]]]
 
 
+def unity_beneath(env: UnityMLAgentsWrapper) -> Any:
+    return env._env
+
+
 class _KeepsItsClass(type(Bounded)):  # type: ignore[misc]
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         return type.__call__(cls, *args, **kwargs)

@@ -46,8 +46,9 @@ def check_round_trip(
         check = _Check(env, (StackAgents() if transform is None else transform).clone())
         check.specs()
         # Agents may all observe the same, which would hide rows that are swapped.
-        sample = env.full_observation_spec.rand().update(env.full_reward_spec.rand())
-        check.outputs(sample, check.stack(sample), ("observation", "reward"))
+        for part in ("observation", "reward"):
+            sample = specs_of(env)[part].rand()
+            check.outputs(sample, check.stack._call(sample), (part,))
         check.play(steps)
 
 
@@ -112,7 +113,7 @@ class _Check:
             if data is None:
                 data = self.stacked.reset()
                 self.outputs(self.spy.given, data, ("observation", "done"))
-            sent = self.stacked.rand_action(data).clone()
+            sent = data.update(self.stacked.full_action_spec.rand()).clone()
             data = self.stacked.step(data)
             for agent, _, key, kind in self._leaves(("action",)):
                 received, row = (
@@ -126,7 +127,7 @@ class _Check:
             data = None if ended else self.stacked.step_mdp(data)
 
     def outputs(self, own: TensorDictBase, stacked: TensorDictBase, parts: tuple[str, ...]) -> None:
-        back = self.unstack(stacked)
+        back = self.unstack._call(stacked)
         for agent, _, key, kind in self._leaves(parts):
             value, row = self._own(own, agent, key), self._row(stacked, agent, key, kind)
             # done="all" clears the mask of an agent that ends.
@@ -169,7 +170,7 @@ class _SpecRows:
         node = self._spec.get(path, None)
         if node is not None and row is not None:
             if path not in self._rows:
-                n_rows = next(leaves(node))[1].shape[self._dim]
+                n_rows = max((leaf.shape[self._dim] for _, leaf in leaves(node)), default=0)
                 self._rows[path] = unbind_spec(node, self._dim, n_rows)
             node = self._rows[path][row] if row < len(self._rows[path]) else None
         return None if node is None else node.get(key, None)

@@ -119,8 +119,7 @@ def resolve(agents: Sequence[Agent], group_map: GroupMap, pad: bool, log: bool =
         split = dict(zip(free, parts, strict=False))
         groups.update(split)
         if log:
-            hint = " pad=True would keep these two together." if paddable else ""
-            logger.warning("Split group %r into %s: %s.%s", group, listing(split), reason, hint)
+            logger.warning("Split group %r into %s: %s.", group, listing(split), reason)
     return groups
 
 

@@ -76,7 +76,8 @@ class Mover(ABC):
 
     def _take_agents(self, root: Entries, node: Any, block: Block, rows: Entries) -> None:
         keys = block.keys or ()
-        if self._view(node).keys().isdisjoint(keys):
+        present = self._view(node)
+        if not any(key in present for key in keys):
             return
         parent, entries = self._open(root, block.path), self.entries
         for name, key in zip(block.agents, keys, strict=True):
@@ -116,7 +117,7 @@ class Mover(ABC):
         return self._close(dict(self._view(node)), self.batch)
 
     def _put_agents(self, root: Entries, block: Block, rows: Entries) -> None:
-        if rows.keys().isdisjoint(block.agents):
+        if not any(name in rows for name in block.agents):
             return
         parent, node, batch = self._open(root, block.path), self.node, self.batch
         for name, key in zip(block.agents, block.keys or (), strict=True):
@@ -125,7 +126,7 @@ class Mover(ABC):
                 parent[key] = self._join(agent, parent[key]) if key in parent else agent
 
     def _put_group(self, root: Entries, block: Block, rows: Entries) -> None:
-        if rows.keys().isdisjoint(block.agents):
+        if not any(name in rows for name in block.agents):
             return
         members = [rows.get(name) or {} for name in block.agents]
         shape = torch.Size((*self.batch, len(members)))

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from tensordict import TensorDictBase
 from torchrl.envs import (
     ActionMask,
     Compose,
@@ -11,10 +10,8 @@ from torchrl.envs import (
     StepCounter,
     Transform,
     TransformedEnv,
-    UnityMLAgentsWrapper,
 )
 
-from torchrl_groupstack._torchrl import refresh_unity_masks
 from torchrl_groupstack.errors import LayoutError
 from torchrl_groupstack.stacking.layout import Route
 
@@ -41,9 +38,17 @@ def refuse_misplaced(parent: TransformedEnv, route: Route, name: str) -> None:
             culprit = type(transform).__name__
             raise LayoutError(
                 f"{culprit} cannot come before {name}, which moves the keys that it looks up. "
-                f"Move {culprit} after {name}, or keep the two apart with "
-                f"TransformedEnv(env, {name}(), auto_unwrap=False)."
+                f"Move {culprit} after {name}."
             )
+
+
+def point_to_root_reset(env: TransformedEnv) -> None:
+    """Choose the root's reset key for transforms, such as `CatFrames`, that refuse to choose."""
+    for transform in transforms_in(env.transform):
+        try:
+            getattr(transform, "reset_key", None)
+        except RuntimeError:
+            transform.reset_key = "_reset"
 
 
 def keeper_of_masks(env: EnvBase, keepers: tuple[type, ...]) -> EnvBase:
@@ -53,38 +58,3 @@ def keeper_of_masks(env: EnvBase, keepers: tuple[type, ...]) -> EnvBase:
             break
         env = env.base_env
     return env
-
-
-class UnityWrapperCare:
-    """Gives TorchRL's Unity wrapper what it expects of its caller.
-
-    For an agent that is not in Unity's message, the wrapper copies the observation from its input.
-    That must be the wrapper's own last one, or later transforms would be applied to it twice.
-    """
-
-    def __init__(self, wrapper: UnityMLAgentsWrapper, parent: TransformedEnv) -> None:
-        self._wrapper = wrapper
-        self._keys = set(parent.observation_keys) - set(parent.state_keys)
-        self._last: TensorDictBase | None = None
-
-    @classmethod
-    def if_needed(cls, parent: TransformedEnv) -> "UnityWrapperCare | None":
-        env = parent
-        while isinstance(env, TransformedEnv):
-            env = env.base_env
-        return cls(env, parent) if isinstance(env, UnityMLAgentsWrapper) else None
-
-    def before_reset(self, data: TensorDictBase | None) -> TensorDictBase:
-        """An agent that has yet to decide shows zeros."""
-        zeros = self._wrapper.observation_spec.zero()
-        return zeros if data is None else zeros.update(data)
-
-    def after_reset(self) -> None:
-        refresh_unity_masks(self._wrapper)
-
-    def remember(self, output: TensorDictBase) -> None:
-        self._last = output
-
-    def before_step(self, data: TensorDictBase) -> None:
-        if self._last is not None:
-            data.update(self._last.select(*self._keys, strict=False))

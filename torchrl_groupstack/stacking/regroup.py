@@ -1,11 +1,12 @@
 """The transform that applies a plan, in an env or on its own."""
 
 from collections.abc import Callable
+from itertools import takewhile
 from typing import Any
 
 from tensordict import TensorDictBase
 from torchrl.data import Composite
-from torchrl.envs import EnvBase, Transform, TransformedEnv
+from torchrl.envs import EnvBase, Transform
 
 from torchrl_groupstack.errors import DataError, LayoutError
 from torchrl_groupstack.grouping.agents import listing
@@ -13,13 +14,13 @@ from torchrl_groupstack.stacking import parking
 from torchrl_groupstack.stacking.data import move_data
 from torchrl_groupstack.stacking.masks import Masks, copy_masks
 from torchrl_groupstack.stacking.neighbours import (
-    UnityWrapperCare,
     keeper_of_masks,
     refuse_misplaced,
     transforms_in,
 )
 from torchrl_groupstack.stacking.plan import Plan
 from torchrl_groupstack.stacking.specs import move_spec
+from torchrl_groupstack.stacking.unity_wrapper import UnityWrapperCare
 
 PICKLE_FORMAT = 1
 
@@ -27,11 +28,24 @@ PICKLE_FORMAT = 1
 class _Attachment:
     """What a transform keeps about the env that it runs in."""
 
-    def __init__(self, parent: TransformedEnv, plan: Plan) -> None:
+    def __init__(self, transform: "Regroup", plan: Plan) -> None:
+        parent = transform.parent
         self.masks = Masks(parent.full_action_spec, plan.forward)
-        self.keeper = keeper_of_masks(parent.base_env, (Regroup,))
+        self.shown_actions = self.masks.moved
         self.state_keys = parent.state_keys
         self.unity = UnityWrapperCare.if_needed(parent)
+        chain = transforms_in(transform.container.transform)
+        earlier = [
+            t for t in takewhile(lambda t: t is not transform, chain) if isinstance(t, Regroup)
+        ]
+        self._earlier = earlier[-1] if earlier else None
+        self._keeper = keeper_of_masks(parent.base_env, (Regroup,))
+
+    def live_actions(self) -> Composite:
+        """The action spec beneath the transform whose masks are up to date."""
+        if self._earlier is not None:
+            return self._earlier._attached().shown_actions
+        return self._keeper.full_action_spec
 
 
 class Regroup(Transform):
@@ -52,9 +66,9 @@ class Regroup(Transform):
         return self._planned().group_map
 
     def _planned(self) -> Plan:
-        if self._is_stale and (parent := self.parent) is not None:
-            plan = self._plan_for(parent)
-            refuse_misplaced(parent, plan.forward, type(self).__name__)
+        if self._is_stale and self._is_in_env():
+            plan = self._plan_for(self.parent)
+            refuse_misplaced(self.parent, plan.forward, type(self).__name__)
             self._plan, self._is_stale = plan, False
         if self._plan is None:
             raise LayoutError(
@@ -63,17 +77,23 @@ class Regroup(Transform):
             )
         return self._plan
 
+    def _is_in_env(self) -> bool:
+        try:
+            return self.container is not None
+        except ValueError:  # How TorchRL says that the container is a replay buffer.
+            return False
+
     def _attached(self) -> _Attachment:
         if self._attachment is None:
-            self._attachment = _Attachment(self.parent, self._planned())
+            self._attachment = _Attachment(self, self._planned())
         return self._attachment
 
     def set_container(self, container: Transform | EnvBase) -> None:
         super().set_container(container)
         self.empty_cache()
         # Fail on the line that appends. Earlier transforms may not be ready to give specs yet.
-        first_time = self._plan is None and (parent := self.parent) is not None
-        if first_time and not any(True for _ in transforms_in(parent.transform)):
+        first_time = self._plan is None and self._is_in_env()
+        if first_time and not any(True for _ in transforms_in(self.parent.transform)):
             self._planned()
 
     def empty_cache(self) -> None:
@@ -112,7 +132,7 @@ class Regroup(Transform):
         return move_data(output, self._planned().forward)
 
     def _inv_call(self, tensordict: TensorDictBase) -> TensorDictBase:
-        if self.container is None:
+        if not self._is_in_env():
             return self._convert(tensordict, self._to_inner)
         inner = self._to_inner(tensordict, for_env=True)
         if (preset := inner.get("next", None)) is not None:
@@ -145,7 +165,7 @@ class Regroup(Transform):
         self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase
     ) -> TensorDictBase:
         if unity := self._attached().unity:
-            unity.after_reset()
+            unity.after_reset(tensordict_reset)
         return self._finish(tensordict, tensordict_reset, is_reset=True)
 
     def _finish(
@@ -155,12 +175,16 @@ class Regroup(Transform):
         attached = self._attached()
         if attached.unity:
             attached.unity.remember(output)
-        if attached.masks.are_possible and attached.masks.follow(attached.keeper.full_action_spec):
-            self._show_masks(attached.masks.moved)
-        return self._to_outer(output, data, is_reset)
+        changed = attached.masks.are_possible and attached.masks.follow(attached.live_actions())
+        outer = self._to_outer(output, data, is_reset)
+        if (actions := self._masked_actions(outer, changed)) is not None:
+            attached.shown_actions = actions
+            copy_masks(actions, self.container.full_action_spec)
+        return outer
 
-    def _show_masks(self, action_spec: Composite) -> None:
-        copy_masks(action_spec, self.container.full_action_spec)
+    def _masked_actions(self, outer: TensorDictBase, changed: bool) -> Composite | None:
+        """The outer action spec with its latest masks, or None if those stand."""
+        return self._attached().masks.moved if changed else None
 
     @property
     def _spot(self) -> str:
@@ -176,7 +200,7 @@ class Regroup(Transform):
         following = data.get("next", None)
         roots = route.source_roots | route.target_roots
         keys = [*data.keys(), *(() if following is None else following.keys())]
-        if roots and roots.isdisjoint(keys):
+        if roots and not any(key in roots for key in keys):
             raise DataError(
                 f"Found no agents to move: the tensordict has {listing(keys)}, and none of "
                 f"{listing(sorted(roots))}. Pass data from the env that it was made for."

@@ -11,6 +11,7 @@ from torchrl_groupstack.grouping.agents import Agent, find_agents
 from torchrl_groupstack.grouping.kinds import Path, Shape
 from torchrl_groupstack.grouping.resolve import GroupMap, checked, named_in, resolve
 from torchrl_groupstack.stacking import endings
+from torchrl_groupstack.stacking.neighbours import point_to_root_reset
 from torchrl_groupstack.stacking.plan import Plan, make_plan
 from torchrl_groupstack.stacking.regroup import Regroup
 from torchrl_groupstack.stacking.specs import move_spec
@@ -122,8 +123,13 @@ class StackAgents(Regroup):
             endings.add_root_flags(stacked, self._flags, self._waits)
         return stacked
 
-    def _reset_to_inner(self, data: TensorDictBase) -> TensorDictBase:
+    def _reset_env_preprocess(self, tensordict: TensorDictBase | None) -> TensorDictBase | None:
         self._planned()
+        if self._flags and self._attachment is None:
+            point_to_root_reset(self.container)
+        return super()._reset_env_preprocess(tensordict)
+
+    def _reset_to_inner(self, data: TensorDictBase) -> TensorDictBase:
         data = data.copy()
         endings.spread_reset(data, self._flags)
         return super()._reset_to_inner(data)

@@ -46,12 +46,11 @@ class Actions:
         self.discrete_key: Path = ("action", "discrete") if hybrid else ("action",)
         if self.branches and is_padded:
             self.spec[self.discrete_key].update_mask(self.mask(stacked, None))
+        self._masked = self.spec.clone()
 
-    def show_mask(self, group_spec: Composite, mask: Tensor) -> None:
-        """Put the mask in the env's action spec, unless a later transform changed the action."""
-        spec, own = group_spec.get(self.discrete_key, None), self.spec[self.discrete_key]
-        if type(spec) is type(own) and spec.space == own.space:
-            spec.update_mask(mask.clone())
+    def masked_spec(self, mask: Tensor) -> Composite:
+        self._masked[self.discrete_key].update_mask(mask.clone())
+        return self._masked
 
     def mask(self, stacked: Composite, own: Tensor | None) -> Tensor:
         """Join the masks in the stacked action spec, and the env's `action_mask` if it has one."""

@@ -44,6 +44,9 @@ def as_vmas(
 class _VmasLikeEnv(TransformedEnv):
     """TorchRL unwraps only a plain `TransformedEnv`, so these attributes survive transforms."""
 
+    # TransformedEnv's own refuses to sample when it wraps another one with other actions.
+    rand_action = EnvBase.rand_action
+
     def __init__(self, env: EnvBase, transform: StackAsVmas) -> None:
         super().__init__(env, transform)
         rows = transform.group_map

@@ -95,14 +95,16 @@ class StackAsVmas(StackAgents):
                 root[group.name], root, action_spec[group.name], None if is_reset else pays
             )
             stacked.set(group.name, node)
-            if group.actions.branches:
-                shown = self.container.full_action_spec.get(group.name, Composite())
-                group.actions.show_mask(shown, node.get("action_mask"))
         stacked.pop("reward", None)
         return stacked.set("truncated", root["done"] & ~root["terminated"])
 
-    def _show_masks(self, action_spec: Composite) -> None:
-        """The masks are shown by `_to_outer`, since they depend on the data too."""
+    def _masked_actions(self, outer: TensorDictBase, changed: bool) -> Composite | None:
+        specs = {
+            group.name: group.actions.masked_spec(outer.get((group.name, "action_mask")))
+            for group in self.groups()
+            if group.actions.branches
+        }
+        return Composite(specs) if specs else None
 
     def _to_inner(self, data: TensorDictBase, for_env: bool = False) -> TensorDictBase:
         data = data.copy()

@@ -1,0 +1,107 @@
+from functools import partial
+
+import pytest
+import torch
+from torchrl.envs import SerialEnv, check_env_specs
+
+from tests.stacking.envs import ALL, EACH, FLAGS, Clocks, chain, clocks_of
+from torchrl_groupstack import StackAgents
+from torchrl_groupstack.errors import LayoutError
+
+
+def ending(data):
+    return [
+        [flag for flag in FLAGS[1:] if step["next", flag]] for step in data if step["next", "done"]
+    ]
+
+
+def ended_at(data):
+    return (data["next", "done"].flatten().nonzero().flatten() + 1).tolist()
+
+
+@pytest.mark.parametrize("group_map", [None, EACH])
+@pytest.mark.parametrize(
+    ("done", "ends", "cut", "when", "how"),
+    [
+        ("any", {0: 3, 1: 2}, (), 2, "truncated"),
+        ("any", {0: 2, 1: 2}, (), 2, "terminated"),
+        ("any", {0: 2, 1: 2}, (1,), 2, "truncated"),
+        ("all", {0: 3, 1: 1}, (), 3, "terminated"),
+        ("all", {0: 3, 1: 1}, (1,), 3, "truncated"),
+        ("all", {0: 3, 1: 1}, (0,), 3, "truncated"),
+    ],
+)
+def test_root_flags(group_map, done, ends, cut, when, how):
+    env = chain(Clocks(2, ends=ends, cut=cut), StackAgents(group_map, done=done))
+    check_env_specs(env)
+    data = env.rollout(2 * when, break_when_any_done=False)
+    assert ended_at(data) == [when, 2 * when]
+    assert ending(data) == [[how]] * 2
+    assert len(env.rollout(9)) == when
+
+
+def test_all_marks_who_is_playing():
+    env = chain(Clocks(ends={0: 1, 1: 3, 2: 2}), StackAgents(done="all"))
+    data = env.rollout(5, break_when_any_done=False)
+    assert data["team", "mask"].int().tolist() == [
+        [1, 1, 1],
+        [0, 1, 1],
+        [0, 1, 0],
+        [1, 1, 1],
+        [0, 1, 1],
+    ]
+    assert data["next", "team", "done"].squeeze(-1).equal(~data["next", "team", "mask"])
+
+
+@pytest.mark.parametrize("native", [True, False], ids=["vectorised", "SerialEnv"])
+def test_all_keeps_each_envs_memory_through_partial_resets(native):
+    if native:
+        base = Clocks(2, batch=(2,), ends={0: [1, 1], 1: [2, 5]})
+    else:
+        base = SerialEnv(2, [partial(Clocks, 2, ends={0: 1, 1: end}) for end in (2, 5)])
+    data = chain(base, StackAgents(done="all")).rollout(7, break_when_any_done=False)
+    assert [ended_at(row) for row in data] == [[2, 4, 6], [5]]
+    assert data["team", "mask"][..., 0].int().tolist() == [
+        [1, 0, 1, 0, 1, 0, 1],
+        [1, 0, 0, 0, 0, 1, 0],
+    ]
+    assert ending(data[1]) == [["terminated"]]
+
+
+def test_none_resets_one_agent_of_one_env():
+    env = chain(Clocks(2, batch=(2,), ends={0: [2, 9], 1: [9, 3]}), StackAgents(done=None))
+    data = env.rollout(4, break_when_any_done=False)
+    assert "done" not in env.full_done_spec
+    assert "done" not in data["next"]
+    assert clocks_of(data[:, 3]) == [[1, 3], [3, 0]]
+
+
+@pytest.mark.parametrize("done", ["any", "all", None])
+def test_the_envs_own_root_flags_are_left_alone(done):
+    data = chain(Clocks(root=True, ends={1: 2}), StackAgents(ALL, done=done)).rollout(5)
+    assert ended_at(data) == [2]
+    assert ending(data) == [["terminated"]]
+    assert "mask" not in data["agents"]
+
+
+def test_stored_data_keeps_its_root_flags():
+    base = Clocks()
+    raw = base.rollout(2).set(("next", "done"), torch.ones(2, 1, dtype=torch.bool))
+    assert StackAgents.from_env(base)(raw)["next", "done"].all()
+
+
+def test_all_refuses_what_it_cannot_remember():
+    base = Clocks()
+    with pytest.raises(LayoutError, match="steps in order"):
+        StackAgents.from_env(base, done="all")(base.rollout(2))
+
+    class Stateless(Clocks):
+        batch_locked = False
+
+    with pytest.raises(LayoutError, match="stateless"):
+        StackAgents.from_env(Stateless(), done="all")
+
+
+def test_an_unknown_mode():
+    with pytest.raises(LayoutError, match="'any', 'all' or None"):
+        StackAgents(done="first")

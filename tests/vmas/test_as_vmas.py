@@ -1,0 +1,346 @@
+import pickle
+
+import pytest
+import torch
+from tensordict import TensorDict
+from torchrl.collectors import Collector
+from torchrl.data import (
+    Binary,
+    Bounded,
+    Categorical,
+    Composite,
+    MultiCategorical,
+    MultiOneHot,
+    OneHot,
+    Unbounded,
+)
+from torchrl.envs import (
+    ActionMask,
+    ObservationNorm,
+    RewardSum,
+    SerialEnv,
+    StepCounter,
+    TransformedEnv,
+    UnityMLAgentsWrapper,
+    VmasEnv,
+    check_env_specs,
+)
+
+from tests.stacking.envs import ALL, EACH, FLAGS, Clocks, Samples, chain, mpe, samples
+from torchrl_groupstack import UnityGroupEnv, UnstackAgents, as_vmas
+from torchrl_groupstack.errors import DataError, LayoutError
+from torchrl_groupstack.standin import LocalEnvironment, Probe, Team
+
+SEES = {name: {"obs": Unbounded(1)} for name in "ab"}
+
+
+def wrapped(scene, group_map=ALL, categorical=False, **options):
+    unity = LocalEnvironment(scene, **options)
+    return unity, as_vmas(UnityMLAgentsWrapper(unity, categorical_actions=categorical), group_map)
+
+
+def test_what_the_mappo_tutorial_reads():
+    _, env = wrapped("ball")
+    env = TransformedEnv(
+        env, RewardSum(in_keys=[env.reward_key], out_keys=[("agents", "episode_reward")])
+    )
+    check_env_specs(env)
+    assert (env.n_agents, env.action_key) == (12, ("agents", "action"))
+    assert env.group_map == {"agents": [f"agent_{k}" for k in range(12)]}
+    assert sorted(env.done_keys) == sorted(FLAGS)
+    assert env.observation_spec["agents", "observation"].shape == (12, 8)
+    assert env.full_action_spec_unbatched[env.action_key].space.low.eq(-torch.ones(12, 2)).all()
+
+
+def test_no_transition_straddles_a_reset_and_reward_sums_are_right():
+    unity, env = wrapped("solo")
+    env = TransformedEnv(env, RewardSum())
+    collector = Collector(env, None, frames_per_batch=150, total_frames=150)
+    data = next(iter(collector))
+    collector.shutdown()
+    team, after = data["agents"], data["next", "agents"]
+    outcomes = {t.serial: t for t in unity.ledger.transitions}
+    sums, checked = torch.zeros(12), 0
+    for step in range(150):
+        for row in range(12):
+            serial, following = (int(t["observation"][step, row, 2]) for t in (team, after))
+            if serial != following:
+                outcome = outcomes[serial]
+                assert (following, after["reward"][step, row]) == (
+                    outcome.next_serial,
+                    outcome.reward,
+                )
+                assert after["terminated"][step, row] == (outcome.done and not outcome.interrupted)
+                sums[row] += outcome.reward
+                checked += 1
+        assert after["episode_reward"][step, :, 0].equal(sums)
+        sums *= ~data["next", "done"][step]
+    assert checked > 300
+    assert data["next", "done"].sum() > 10
+    assert after["done"].equal(data["next", "done"][:, None].expand(-1, 12, 1))
+    assert after["truncated"].equal(after["done"] & ~after["terminated"])
+
+
+@pytest.mark.parametrize("scene", ["ball", "teams", "masked", "hybrid", "camera", "sorter"])
+def test_the_same_specs_as_unity_group_env(scene):
+    _, ours = wrapped(scene, areas=1)
+    check_env_specs(ours)
+    with UnityGroupEnv(LocalEnvironment(scene, areas=1), areas=1, group_map=ALL) as direct:
+        extra = {
+            ("agents", "agent_id"),
+            ("agents", "group_id"),
+            ("agents", "info", "posthumous_reward"),
+        }
+        for part in ("observation", "action", "reward", "done"):
+            a, b = (getattr(env, f"full_{part}_spec_unbatched") for env in (ours, direct))
+            shown = [
+                {
+                    k: (type(s), s.shape, s.dtype)
+                    for k, s in spec.items(True, True)
+                    if k not in extra
+                }
+                for spec in (a, b)
+            ]
+            assert shown[0] == shown[1]
+
+
+def test_sensors_match_by_position():
+    unity, env = wrapped("teams")
+    assert list(env.group_map) == ["agents"]
+    observation = env.reset()["agents", "observation"]
+    for behavior in unity.behavior_specs:
+        decisions, _ = unity.get_steps(behavior)
+        rows = [env.group_map["agents"].index(f"agent_{agent}") for agent in decisions.agent_id]
+        assert observation[rows].equal(torch.cat([torch.tensor(obs) for obs in decisions.obs], -1))
+
+
+@pytest.mark.parametrize("batch", [(), (2,)])
+def test_each_rank_of_sensor(batch):
+    own = {
+        "z": Unbounded(2),
+        "camera": {"hwc": Unbounded((5, 4, 3))},
+        "a": Unbounded((), dtype=torch.float64),
+        "others": Unbounded((3, 2)),
+        "chw": Unbounded((1, 4, 4)),
+        "level": Categorical(9),
+        "info": {"speed": Unbounded(1)},
+    }
+    base = samples(
+        {"p": own, "q": own}, batch=batch, reward={n: {"reward": Unbounded(1)} for n in "pq"}
+    )
+    env = as_vmas(base)
+    check_env_specs(env)
+    data = env.reset()
+    shown, given = data["team"][..., 1], base.given["team", "q"]
+    assert shown["observation"].equal(torch.cat([given["z"], given["a"][..., None].float()], -1))
+    assert shown["pixels"].equal(given["camera", "hwc"].movedim(-1, -3))
+    for key, source in [
+        ("pixels_1", "chw"),
+        ("entities", "others"),
+        ("level",) * 2,
+        (("info", "speed"),) * 2,
+    ]:
+        assert shown[key].equal(given[source])
+    assert env.sensor_shapes == {"team": [(2,), (3, 5, 4), (1,), (3, 2), (1, 4, 4)]}
+    env.rand_step(data)
+    assert base.taken["team", "q", "camera", "hwc"].equal(given["camera", "hwc"])
+    assert base.taken["team", "q", "z"].equal(given["z"])
+
+
+@pytest.mark.parametrize(
+    ("own", "action", "received"),
+    [
+        ({"x": Categorical(3)}, 2, {"x": 2}),
+        ({"x": OneHot(3)}, 2, {"x": [0, 0, 1]}),
+        ({"x": MultiOneHot([2, 3])}, [1, 0], {"x": [0, 1, 1, 0, 0]}),
+        ({"x": MultiCategorical([3], dtype=torch.int32)}, 1, {"x": [1]}),
+        ({"x": Binary(2), "y": Categorical(5)}, [1, 0, 4], {"x": [1, 0], "y": 4}),
+        (
+            {"x": Bounded(0, 9, (1,)), "y": Unbounded((2, 1))},
+            [1.0, 2.0, 3.0],
+            {"x": [1], "y": [[2], [3]]},
+        ),
+    ],
+)
+def test_actions_reach_the_env_in_its_own_form(own, action, received):
+    base = samples(SEES, {"a": own, "b": own})
+    env = as_vmas(base)
+    data = env.rand_action(env.reset())
+    data["team", "action"][1] = torch.tensor(action)
+    env.step(data)
+    for key, value in received.items():
+        assert base.taken["team", "b", key].tolist() == value
+        assert base.taken["team", "b", key].dtype == own[key].dtype
+
+
+@pytest.mark.parametrize("categorical", [False, True])
+@pytest.mark.parametrize("scene", ["masked", "hybrid"])
+def test_actions_reach_unitys_agents(scene, categorical):
+    unity, env = wrapped(scene, categorical=categorical, areas=2)
+    actions = env.rollout(4, break_when_any_done=False)["agents", "action"]
+    discrete = actions if scene == "masked" else actions["discrete"][..., None]
+    messages = sorted({d.message for d in unity.ledger.decisions})
+    assert len(unity.ledger.decisions) == 16
+    for d in unity.ledger.decisions:
+        place = messages.index(d.message), env.group_map["agents"].index(f"agent_{d.agent_id}")
+        assert discrete[place].tolist() == list(d.discrete)
+        if scene == "hybrid":
+            assert actions["continuous"][place].tolist() == pytest.approx(list(d.continuous))
+    assert unity.ledger.illegal_actions == 0
+
+
+@pytest.mark.parametrize(
+    "around",
+    [
+        lambda env: chain(env, ActionMask(("agents", "action"), ("agents", "action_mask"))),
+        lambda env: env.append_transform(UnstackAgents()),
+    ],
+)
+def test_masks_reach_the_data_and_later_transforms(around):
+    unity, env = wrapped("masked", areas=2)
+    mask = env.reset()["agents", "action_mask"]
+    decisions, _ = unity.get_steps(next(iter(unity.behavior_specs)))
+    assert not mask.all()
+    assert mask.equal(~torch.cat([torch.tensor(m) for m in decisions.action_mask], -1))
+    around(env).rollout(20, break_when_any_done=False)
+    assert unity.ledger.illegal_actions == 0
+
+
+def test_a_mask_in_the_data_is_never_all_false():
+    class Stuck(Samples):
+        def _reset(self, tensordict, **kwargs):
+            data = super()._reset(tensordict)
+            data["a", "action_mask"] = torch.tensor([False, True, True])
+            return data.set(("b", "action_mask"), torch.zeros(3, dtype=torch.bool))
+
+    sees = Composite(
+        {n: {"obs": Unbounded(1), "action_mask": Binary(3, dtype=torch.bool)} for n in "ab"}
+    )
+    env = as_vmas(Stuck(sees, Composite({name: {"act": Categorical(3)} for name in "ab"})))
+    assert env.reset()["agents", "action_mask"].int().tolist() == [[0, 1, 1], [1, 0, 0]]
+
+
+def test_reward_is_the_sum_of_its_parts():
+    unity, env = wrapped("teams")
+    after = env.rollout(30, break_when_any_done=False)["next", "agents"]
+    own, shared = after["info", "individual_reward"], after["info", "group_reward"]
+    assert after["reward"].equal(own + shared)
+    paid = {t.next_serial: (t.reward, t.group_reward) for t in unity.ledger.transitions}
+    earning = (after["reward"] != 0).squeeze(-1)
+    assert shared.any()
+    for serial, *parts in zip(
+        after["observation"][earning][:, 2], own[earning], shared[earning], strict=True
+    ):
+        assert paid[int(serial)] == tuple(parts)
+
+
+def test_a_root_reward_is_everyones_group_reward():
+    base = samples(SEES)
+    base.reward_spec = Unbounded(1)
+    env = as_vmas(base)
+    data = env.rand_step(env.reset())
+    assert env.reward_keys == [("team", "reward")]
+    assert data["next", "team", "info", "group_reward"].equal(base.given["reward"].expand(2, 1))
+
+
+def test_waiting_for_all_pays_nothing_after_an_ending():
+    env = chain(as_vmas(Clocks(2, ends={0: 1, 1: 3}), done="all"), RewardSum())
+    data = env.rollout(5)
+    assert data["next", "team", "episode_reward"].squeeze(-1).tolist() == [[1, 2], [1, 4], [1, 6]]
+    assert data["team", "mask"].int().tolist() == [[1, 1], [0, 1], [0, 1]]
+    assert data["next", "terminated"][-1]
+
+
+def test_only_the_finished_env_of_a_batch_is_reset():
+    env = as_vmas(SerialEnv(2, [lambda: Clocks(ends={1: 2}), Clocks]))
+    clocks = env.rollout(4, break_when_any_done=False)["team", "observation"][..., 0, 1]
+    assert clocks.tolist() == [[0, 1, 0, 1], [0, 1, 2, 3]]
+
+
+def test_a_later_cut_sets_only_root_flags():
+    data = chain(as_vmas(Clocks()), StepCounter(2)).rollout(4)
+    assert data["next", "truncated"].flatten().tolist() == [False, True]
+    assert not data["next", "team", "done"].any()
+
+
+def test_an_agent_that_was_not_asked_is_normalised_once():
+    unity, env = wrapped(Probe([Team(size=2, periods=(1, 3))], areas=1))
+    env = chain(env, ObservationNorm(0, 2, [("agents", "observation")]))
+    serials = env.rollout(3)["agents", "observation"][:, 1, 2] / 2
+    assert serials.tolist() == [next(d.serial for d in unity.ledger.decisions if d.body == 1)] * 3
+
+
+def test_vmas_keeps_its_numbers():
+    def play(env):
+        env.set_seed(0)
+        action = torch.linspace(-1, 1, 12).reshape(2, 3, 2)
+        return env.rollout(4, lambda td: td.set(("agents", "action"), action))["next"]
+
+    theirs = play(VmasEnv("balance", num_envs=2, max_steps=3))
+    for own_groups in (ALL, EACH):
+        ours = play(as_vmas(VmasEnv("balance", num_envs=2, max_steps=3, group_map=own_groups), ALL))
+        for key in theirs.keys(True, True):
+            assert ours[key].equal(theirs[key])
+        assert ours["agents", "terminated"][:, :, 0].equal(theirs["terminated"])
+
+
+@pytest.mark.parametrize("continuous", [False, True])
+def test_padded_particle_agents(continuous):
+    env = as_vmas(mpe("simple_speaker_listener_v4", continuous_actions=continuous), ALL, pad=True)
+    check_env_specs(env)
+    team = chain(env, RewardSum()).rollout(20)["agents"]
+    assert team["valid", "observation"][0].sum(-1).tolist() == [3, 11]
+    real = team["valid", "action"] if continuous else team["action_mask"]
+    assert real[0].sum(-1).tolist() == [3, 5]
+
+
+def test_groups_follow_the_order_of_reward_keys():
+    env = as_vmas(Clocks(), {"z": ["agent_0"], "a": ["agent_2", "agent_1"]})
+    env = pickle.loads(pickle.dumps(chain(env, RewardSum())))
+    assert [(group, "reward") for group in env.group_map] == env.reward_keys
+    assert env.n_agents == 3
+    assert env.reset()["a", "observation"][:, 0].tolist() == [2, 1]
+
+
+def test_an_env_that_has_transforms_already():
+    env = as_vmas(chain(Clocks(), StepCounter()))
+    assert env.rollout(2)["next", "team", "step_count"].flatten().tolist() == [1, 1, 1, 2, 2, 2]
+
+
+@pytest.mark.parametrize(
+    ("action", "message"),
+    [
+        ([0, 3], "is 3 for b, in a branch of 3 choices"),
+        ([0.5, 1], "is 0.5 for a"),
+        ([[0], [1]], r"has shape \[2, 1\]"),
+    ],
+)
+def test_bad_actions(action, message):
+    env = as_vmas(samples(SEES, {name: {"act": OneHot(3)} for name in "ab"}))
+    with pytest.raises(DataError, match=message):
+        env.step(TensorDict({("team", "action"): torch.tensor(action)}))
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: as_vmas(Clocks(), done=None), "need root done flags"),
+        (lambda: as_vmas(LocalEnvironment("ball")), "Wrap it first"),
+        (lambda: as_vmas(samples({"a": {"x": Unbounded((1, 1, 1, 1))}})), "ranks 1 to 3"),
+        (
+            lambda: as_vmas(samples({"a": {"x": Unbounded(1), "observation": Categorical(3)}})),
+            "use that name",
+        ),
+        (
+            lambda: as_vmas(samples(SEES, reward={n: {"r": Unbounded(2)} for n in "ab"})),
+            "not of size 1",
+        ),
+        (
+            lambda: as_vmas(Clocks(action=lambda k: Unbounded(1, dtype=torch.int64))),
+            "floats and choices",
+        ),
+    ],
+)
+def test_envs_that_do_not_fit(make, message):
+    with pytest.raises(LayoutError, match=message):
+        make()
