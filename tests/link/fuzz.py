@@ -3,7 +3,7 @@
     pip install atheris
     python -m tests.link.fuzz FOLDER -max_total_time=300 -timeout=10 -rss_limit_mb=1024
 
-FOLDER keeps the corpus. Add any input that fails to FINDINGS in test_fuzz.py.
+FOLDER keeps the corpus. Turn any input that fails into a test in test_fuzz.py.
 """
 
 import struct

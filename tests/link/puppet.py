@@ -30,7 +30,7 @@ class Puppet:
 
     def __init__(self, port, *script, handshake=None, host="127.0.0.1"):
         self.channel, self._exchange = dial(port, host)
-        self._replies = queue.SimpleQueue()
+        self._replies = queue.Queue()
         script = [*(handshake or (hello(), EMPTY)), *script]
         self._thread = threading.Thread(target=self._play, args=[script], daemon=True)
         self._thread.start()

@@ -2,11 +2,21 @@
 
 from random import Random
 
+import numpy as np
+
 from tests.link.fuzz import HTTP2, check, mutate_inside, seeds
+from tests.link.messages import NAME, around, field, first
+from tests.link.oracle import decode
 
 
 def test_every_seed_is_read():
     assert all(map(check, seeds()))
+
+
+def test_a_reward_of_minus_zero():
+    """Found by atheris. We keep the sign, as C++ protobuf does; pure-Python protobuf drops it."""
+    body = b"\x3d\0\0\0\x80"
+    assert np.signbit(decode(first([]) + around(field(1, body))).steps[NAME][0].reward).all()
 
 
 def test_changed_seeds():

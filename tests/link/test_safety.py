@@ -214,7 +214,7 @@ def test_a_paused_editor_is_waited_for(connect, monkeypatch):
     assert len(env.get_steps(NAME)[0]) == 0
 
 
-@pytest.mark.parametrize("seconds", [0.2, 0, -1])
+@pytest.mark.parametrize("seconds", [0.2, 1e-9, 0, -1])
 def test_timeout_wait_can_be_lowered(connect, nothing_left, seconds):
     env, _ = connect(first(ONE))
     env.reset()
@@ -222,6 +222,14 @@ def test_timeout_wait_can_be_lowered(connect, nothing_left, seconds):
     with pytest.raises(PlayerError, match=r"sent nothing .* agent is enabled"):
         env.step()
     nothing_left()
+
+
+def test_the_shortest_wait_ends(free_port):
+    """`queue.SimpleQueue` would hang here, as its timeout runs out between two of its steps."""
+    for _ in range(20):
+        link = server.Server("127.0.0.1", free_port, 100)
+        assert link.receive(1e-9) is None
+        link.close(0)
 
 
 @pytest.mark.parametrize("when", ["in its call", "between calls"])

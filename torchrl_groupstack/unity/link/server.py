@@ -10,7 +10,7 @@ import socket
 import threading
 import weakref
 from contextlib import suppress
-from queue import Empty, SimpleQueue
+from queue import Empty, Queue
 
 from torchrl_groupstack.errors import GroupStackError
 from torchrl_groupstack.unity.link.calls import Calls
@@ -40,7 +40,8 @@ class Server:
         self._callers: dict[socket.socket, Calls] = {}
         self._player: socket.socket | None = None
         self._buffer = memoryview(bytearray(_READ_BYTES))
-        self._inbox: SimpleQueue[memoryview | Exception] = SimpleQueue()
+        # Not SimpleQueue, whose `get` can block for ever on a short timeout.
+        self._inbox: Queue[memoryview | Exception] = Queue()
         self._goodbye: bytes | None = None
         self._gone = threading.Event()
         self._closing = False
