@@ -12,11 +12,12 @@ _GRACE = 5.0  # Seconds.
 
 
 def call_on_exit(owner: object, cleanup: Callable[[], None]) -> None:
-    """Call `cleanup` when `owner` is collected or this process ends, by SIGTERM too in a worker.
-
-    `atexit` is not enough: forked workers skip it, and TorchRL ends workers with SIGTERM.
-    """
+    """Call `cleanup` when `owner` is collected or the process ends. Forks would skip `atexit`."""
     Finalize(owner, cleanup, exitpriority=0)
+
+
+def unwind_on_sigterm() -> None:
+    """TorchRL ends its workers with SIGTERM, which by default lets nothing clean up."""
     in_worker = multiprocessing.parent_process() is not None
     may_handle = threading.current_thread() is threading.main_thread()
     if in_worker and may_handle and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:

@@ -9,6 +9,7 @@ from contextlib import suppress
 from copy import deepcopy
 from typing import TYPE_CHECKING, Any
 
+from torchrl_groupstack.errors import PlayerError
 from torchrl_groupstack.parallel.command import CommandLink
 from torchrl_groupstack.unity.link.environment import FastUnityEnvironment
 from torchrl_groupstack.unity.link.failures import PortTakenError
@@ -43,8 +44,9 @@ class WorkerPlayer(Player):
             channel.message_queue = list(messages)
         try:
             super().start(parameters)
-        except Exception:
-            self.failed = True
+        except BaseException as error:
+            self.failed |= isinstance(error, PlayerError)
+            self.discard_logs()
             raise
 
     def discard_logs(self) -> None:

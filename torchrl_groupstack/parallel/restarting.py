@@ -9,7 +9,7 @@ import numpy as np
 from tensordict import TensorDictBase
 
 from torchrl_groupstack.errors import PlayerError
-from torchrl_groupstack.parallel.exits import call_on_exit
+from torchrl_groupstack.parallel.exits import call_on_exit, unwind_on_sigterm
 from torchrl_groupstack.parallel.player import WorkerPlayer
 from torchrl_groupstack.unity.env import UnityGroupEnv
 from torchrl_groupstack.unity.layout import Layout
@@ -32,6 +32,7 @@ class RestartingEnv(UnityGroupEnv):
         self, source: Any = None, *, max_restarts: int, layout: Layout | None = None, **options: Any
     ) -> None:
         self._max_restarts, self.layout = max_restarts, layout
+        unwind_on_sigterm()
         super().__init__(source, **options)
 
     @property
@@ -102,9 +103,9 @@ class RestartingEnv(UnityGroupEnv):
                     return self._adopt(self._new_scene(layout=self.layout))
                 except PlayerError as error:
                     cause = error
+            limit = f", and has used its max_restarts={player.restarts}" if player.restarts else ""
             raise PlayerError(
-                f"Unity worker {player.worker_id} lost its player, and has used its "
-                f"max_restarts={self._max_restarts}. {cause}"
+                f"Unity worker {player.worker_id} lost its player{limit}. {cause}"
             ) from None
         except BaseException:
             self.close()

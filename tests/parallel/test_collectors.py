@@ -1,0 +1,58 @@
+import multiprocessing
+import pickle
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+from tensordict import TensorDict
+from torchrl.collectors import MultiAsyncCollector, MultiSyncCollector
+
+from tests.parallel.arena import launch
+from torchrl_groupstack.parallel import unity_factories
+
+
+@pytest.fixture
+def start_method(request):
+    before = multiprocessing.get_start_method(allow_none=True)
+    sharing = torch.multiprocessing.get_sharing_strategy()
+    multiprocessing.set_start_method(request.param, force=True)
+    yield
+    multiprocessing.set_start_method(before, force=True)
+    torch.multiprocessing.set_sharing_strategy(sharing)
+
+
+@pytest.mark.parametrize(
+    ("kind", "start_method"),
+    [(MultiSyncCollector, "spawn"), (MultiAsyncCollector, "fork")],
+    indirect=["start_method"],
+)
+def test_multi_process_collectors_get_true_data_through_crashes(arena, kind, start_method):
+    factories = unity_factories(arena.command(areas=3, crash_after=40), 2, max_restarts=100)
+    collector = kind(pickle.loads(pickle.dumps(factories)), frames_per_batch=60)
+    wanted, seen, batches = {launch(0, 1), launch(1, 1)}, set(), []
+    try:
+        for batch in collector:
+            batches.append(batch.clone().reshape(-1))
+            seen.update((batch["agents", "agent_id"] >> 32).unique().tolist())
+            if wanted <= seen:
+                break
+    finally:
+        collector.shutdown()
+    true, cut = arena.audit(torch.cat(batches))
+    assert {0, 1, *wanted} <= true.keys()
+    assert 0 < cut[0] + cut[1] <= 6
+
+
+def test_rays_collector_gets_true_data_from_two_workers_through_a_crash(arena):
+    # Ray's socket paths are too long for pytest's folders.
+    with tempfile.TemporaryDirectory(dir="/tmp") as ray_folder:
+        job = [sys.executable, "-m", "tests.parallel.ray_job", arena.folder, ray_folder]
+        subprocess.run(job, cwd=Path(__file__).parents[2], check=True, timeout=280)
+    data = TensorDict(torch.load(arena.folder / "collected.pt"), batch_size=[2, 3, 40])
+    true, cut = arena.audit(data)
+    (lost,) = cut
+    assert cut[lost] == 3
+    assert true == {lost: 60, launch(lost, 1): 57, 1 - lost: 120}

@@ -1,0 +1,183 @@
+import copy
+import socket
+import threading
+from contextlib import ExitStack, suppress
+
+import pytest
+import torch
+from mlagents_envs.side_channel.engine_configuration_channel import EngineConfigurationChannel
+from torchrl.collectors import Collector
+from torchrl.envs import ActionMask, ParallelEnv, RewardSum, check_env_specs
+
+from torchrl_groupstack import UnityGroupEnv, _torchrl, parallel_unity
+from torchrl_groupstack.errors import DataError, LayoutError, PlayerError
+from torchrl_groupstack.standin import LocalEnvironment, write_build
+
+
+def forked(source, n=2, **options):
+    return parallel_unity(source, n, mp_start_method="fork", **options)
+
+
+def two_free_ports():
+    while True:
+        with ExitStack() as held, suppress(OSError, OverflowError):
+            first = held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
+            held.enter_context(socket.create_server(("127.0.0.1", first + 1)))
+            return first
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_each_row_holds_its_own_players_transitions(arena, method):
+    options = {"areas": lambda behavior, team, agent, group: agent % 3, "seed": 40}
+    with parallel_unity(arena.command(areas=3), 2, mp_start_method=method, **options) as env:
+        assert isinstance(env, ParallelEnv)
+        assert env.batch_size == (2, 3)
+        check_env_specs(env)
+        data = env.rollout(40, break_when_any_done=False)
+    assert data["next", "done"].any()
+    assert arena.audit(data, seed=40) == ({0: 120, 1: 120}, {})
+    assert [(row >> 32).unique().tolist() for row in data["agents", "agent_id"]] == [[0], [1]]
+    assert not list(arena.folder.glob("unity-logs-*"))
+
+
+def test_a_builds_workers_count_up_from_the_port_the_seed_and_the_worker_id(arena):
+    port = two_free_ports()
+    build = write_build("teams", arena.folder, ledger=arena.folder / "ledger-{pid}.jsonl")
+    logs = arena.folder / "logs"
+    with forked(build, base_port=port - 3, worker_id=3, seed=10, log_folder=logs) as env:
+        groups = env.reset()["SoccerTwos_0", "group_id"]
+        with UnityGroupEnv(LocalEnvironment("teams")) as one:
+            assert (env.n_agents, env.group_map) == (4, one.group_map)
+            assert env.sensor_shapes == one.sensor_shapes
+    assert [(row >> 32).unique().tolist() for row in groups] == [[3], [4]]
+    for k in range(2):
+        log = (logs / f"Player-{3 + k}.log").read_text()
+        assert f"Connected to port {port + k}." in log
+        assert f"Seed {13 + k}," in log
+        socket.create_server(("127.0.0.1", port + k)).close()
+
+
+def test_workers_fork_from_a_process_that_has_a_running_player(arena):
+    with forked(arena.command(areas=2), 1, worker_id=5) as first:
+        with UnityGroupEnv(write_build("ball", arena.folder), base_port=two_free_ports()) as own:
+            with forked(arena.command(areas=2)) as second:
+                data = second.rollout(5, break_when_any_done=False)
+            assert own.rollout(3, break_when_any_done=False).shape == (12, 3)
+        assert arena.audit(first.rollout(5, break_when_any_done=False)) == ({5: 10}, {})
+    assert arena.audit(data) == ({0: 10, 1: 10}, {})
+
+
+def test_a_collector_with_transforms_logs_the_returns_that_the_games_counted(arena):
+    env = forked(arena.command(areas=3))
+    summed = env.append_transform(RewardSum(env.reward_keys, [("agents", "return")], ["_reset"]))
+    assert summed.n_agents == 1
+    collector = Collector(summed, frames_per_batch=240, total_frames=240)
+    (data,) = (batch.clone() for batch in collector)
+    collector.shutdown()
+    for k, after in enumerate(data["next"]):
+        returns = after["agents", "return"][after["done"]].flatten().tolist()
+        assert len(returns) > 5
+        assert sorted(returns) == sorted(each.reward for each in arena.ledgers()[k].episodes)
+
+
+def test_random_actions_are_legal(arena):
+    with forked(arena.command("masked", areas=4)) as env:
+        data = env.rollout(20, break_when_any_done=False)
+        masked = env.append_transform(ActionMask(("agents", "action"), ("agents", "action_mask")))
+        masked.rollout(10, break_when_any_done=False)
+    assert not data["agents", "action_mask"].all()
+    for ledger in arena.ledgers().values():
+        assert (len(ledger.decisions), ledger.illegal_actions) == (30 * env.batch_size[1], 0)
+
+
+def test_settings_reach_every_player_and_statistics_are_merged(arena):
+    engine = EngineConfigurationChannel()
+    engine.set_configuration_parameters(time_scale=7.0)
+    endings = [[22, "end", 0], [42, "end", 1], [62, "end", 1]]
+    command = arena.command("probe", areas=3, events=endings, statistics=True)
+    with forked(command, environment_parameters={"wind": 1.0}, side_channels=[engine]) as env:
+        with pytest.raises(DataError, match="finite number"):
+            env.set_environment_parameters({"wind": float("nan")})
+        env.set_environment_parameters({"wind": 3.0})
+        env.rollout(30, break_when_any_done=False)
+        stats = env.pop_stats()
+        assert env.pop_stats() == {}
+    assert stats == {"Parameter/wind": 3.0, "Probe/Endings": 6.0}
+    for seed, ledger in arena.ledgers().items():
+        told = [(each.name, each.value) for each in ledger.settings]
+        assert told == [("seed", seed), ("time_scale", 7.0), ("wind", 1.0), ("wind", 3.0)]
+
+
+def test_misuse_raises_and_leaves_the_players_running(arena):
+    with forked(arena.command("masked", areas=1)) as env:
+        state = env.rand_action(env.reset())
+        action = state["agents", "action"]
+        wrong = {
+            "is missing": state.exclude(("agents", "action")),
+            r"has shape \[2, 2, 1, 1\]": state.clone().set(("agents", "action"), action[..., :1]),
+            "float32": state.clone().set(("agents", "action"), action + 0.5),
+            "partial '_step'": state.clone().set("_step", torch.eye(2, dtype=torch.bool)),
+        }
+        for words, given in wrong.items():
+            for step in (env.step, env.step_and_maybe_reset):
+                with pytest.raises(DataError, match=words):
+                    step(given.clone())
+        assert not hasattr(env, "n_agent")
+        with pytest.raises(TypeError, match="unity_factories"):
+            copy.deepcopy(env)
+        env.step(state)
+    assert [len(ledger.decisions) for ledger in arena.ledgers().values()] == [2, 2]
+    env.close()
+    for call in (env.reset, env.pop_stats, lambda: env.step(state), lambda: env.set_seed(1)):
+        with pytest.raises(PlayerError, match="is closed"):
+            call()
+
+
+def test_a_workers_error_reaches_the_caller_and_is_no_reason_to_restart(arena):
+    env = forked(arena.command(nan_after=8))
+    with pytest.raises(DataError, match=r"Unity worker \d: .*NaN"):
+        env.rollout(20, break_when_any_done=False)
+    assert env.restarts == [0, 0]
+
+
+def test_a_taken_port_stops_the_workers_that_did_start(arena):
+    port = two_free_ports()
+    with (
+        socket.create_server(("127.0.0.1", port + 1)),
+        pytest.raises(PlayerError, match=f"Unity worker 1: Port {port + 1} is in use"),
+    ):
+        forked(arena.command(), base_port=port)
+
+
+def test_a_worker_that_is_killed_gives_an_error_and_not_a_hang(arena):
+    env = forked(arena.command(step_seconds=0.02))
+    killer = threading.Timer(0.3, _torchrl.worker_processes(env)[1].kill)
+    killer.start()
+    with pytest.raises(PlayerError, match="Python process ended with code -9"):
+        env.rollout(10_000, break_when_any_done=False)
+    killer.join()
+    arena.assert_empty(patience=20)
+
+
+@pytest.mark.parametrize(
+    ("source", "n", "options", "error", "words"),
+    [
+        (None, 2, {}, LayoutError, "cannot launch the editor"),
+        ([], 2, {}, LayoutError, r"cannot launch \[\]"),
+        (["game", 3], 2, {}, LayoutError, "list of words"),
+        ("game", 0, {}, LayoutError, "n=0 must be"),
+        ("game", 2.0, {}, LayoutError, "n=2.0 must be"),
+        ("game", 2, {"max_restarts": -1}, LayoutError, "max_restarts=-1"),
+        ("game", 2, {"max_restarts": 1 << 15}, LayoutError, "from 0 to 32767"),
+        ("game", 2, {"base_port": 65535}, LayoutError, "from 1 to 65534"),
+        ("game", 2, {"mp_start_method": "frok"}, LayoutError, "'frok' is not one of"),
+        ("game", 2, {"aeras": 2}, TypeError, "aeras"),
+        ("game", 2, {"areas": 0}, LayoutError, "areas=0"),
+        ("no/such/game", 2, {}, PlayerError, "Cannot start 'no/such/game'"),
+        (["no/such/game"], 2, {}, PlayerError, "Cannot run 'no/such/game'"),
+    ],
+)
+def test_bad_arguments_are_refused(arena, source, n, options, error, words):
+    with pytest.raises(error, match=words):
+        parallel_unity(source, n, **options)
+    assert not list(arena.folder.iterdir())
