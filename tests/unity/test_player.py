@@ -118,6 +118,13 @@ def test_a_player_can_be_started_again_with_its_settings_and_new_ids(tmp_path, p
     assert launches == [1, 65537]
 
 
+def test_a_bare_name_is_a_build_in_the_current_folder(tmp_path, port, monkeypatch):
+    write_build("solo", tmp_path, name="Solo", areas=3)
+    monkeypatch.chdir(tmp_path)
+    with UnityGroupEnv("Solo", base_port=port) as env:
+        assert repr(env).startswith("UnityGroupEnv('Solo', batch_size=[3]")
+
+
 def test_a_wrong_path(tmp_path, port):
     with pytest.raises(PlayerError, match=r"nowhere.*path of a Unity build"):
         UnityGroupEnv(tmp_path / "nowhere", base_port=port)
