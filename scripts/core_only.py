@@ -41,6 +41,14 @@ class Echo(EnvBase):
         pass
 
 
+def refusal(name):
+    try:
+        getattr(groupstack, name)
+    except MissingExtraError as error:
+        return str(error)
+    return ""
+
+
 def main():
     assert not any(map(find_spec, ("mlagents_envs", "grpc", "onnx", "ray")))
     check_round_trip(Echo())
@@ -49,12 +57,7 @@ def main():
     assert data["agents", "observation"].tolist() == [[[0.0], [1.0]]] * 3
     assert torch.equal(data["next", "agents", "reward"], data["agents", "action"])
     for name in ("UnityGroupEnv", "parallel_unity"):
-        try:
-            getattr(groupstack, name)
-        except MissingExtraError as error:
-            assert "[unity]" in str(error)
-        else:
-            raise AssertionError(f"{name} loaded without mlagents-envs.")
+        assert "[unity]" in refusal(name)
 
 
 if __name__ == "__main__":
