@@ -17,6 +17,7 @@ import grpc
 import numpy as np
 import psutil
 import pytest
+from h2.settings import SettingCodes
 from mlagents_envs import exception
 from mlagents_envs.side_channel.raw_bytes_channel import RawBytesChannel
 
@@ -24,6 +25,7 @@ from tests.link.messages import (
     EMPTY,
     GOODBYE,
     NAME,
+    Client,
     around,
     field,
     first,
@@ -139,6 +141,20 @@ def test_a_reply_larger_than_the_sockets_buffers(connect):
     assert puppet.replies(3)[-1].unity_input.rl_input.side_channel[20:] == words
 
 
+def test_a_large_reply_to_a_client_that_says_nothing_more(free_port):
+    client, link = Client(), server.Server("127.0.0.1", free_port, 100)
+    client.h2.update_settings({SettingCodes.INITIAL_WINDOW_SIZE: 1 << 30})
+    client.h2.increment_flow_control_window(1 << 30)
+    with socket.create_connection(("127.0.0.1", free_port), 30) as player:
+        player.sendall(client.call(b"rows"))
+        assert link.receive(30) == b"rows"
+        time.sleep(0.1)  # So that the link's thread is asleep, and must be woken to write.
+        link.send(bytes(32 << 20))
+        with player.makefile("rb") as replies:
+            assert len(replies.read(32 << 20)) == 32 << 20
+    link.close(0)
+
+
 def test_a_message_over_four_mebibytes(connect):
     values = np.arange(16 * 65_536, dtype=np.float32).reshape(16, -1)
     sensors = [field(1, b"\x80\x80\4") + field(4, field(1, each.tobytes())) for each in values]
@@ -225,11 +241,12 @@ def test_timeout_wait_can_be_lowered(connect, nothing_left, seconds):
 
 
 def test_the_shortest_wait_ends(free_port):
-    """`queue.SimpleQueue` would hang here, as its timeout runs out between two of its steps."""
-    for _ in range(20):
-        link = server.Server("127.0.0.1", free_port, 100)
-        assert link.receive(1e-9) is None
-        link.close(0)
+    """With a `queue.SimpleQueue`, about one of these in a few thousand would hang."""
+    link = server.Server("127.0.0.1", free_port, 100)
+    for _ in range(20_000):
+        link._inbox.put(b"message")
+        assert (link.receive(1e-9), link.receive(1e-9)) == (b"message", None)
+    link.close(0)
 
 
 @pytest.mark.parametrize("when", ["in its call", "between calls"])
