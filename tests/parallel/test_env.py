@@ -68,7 +68,8 @@ def test_workers_fork_from_a_process_that_has_a_running_player(arena):
 
 
 def test_a_collector_with_transforms_logs_the_returns_that_the_games_counted(arena):
-    env = forked(arena.command(areas=3))
+    env = forked(arena.command(areas=3), device="cpu")
+    assert env.device == torch.device("cpu")
     summed = env.append_transform(RewardSum(env.reward_keys, [("agents", "return")], ["_reset"]))
     assert summed.n_agents == 1
     collector = Collector(summed, frames_per_batch=240, total_frames=240)
@@ -181,3 +182,11 @@ def test_bad_arguments_are_refused(arena, source, n, options, error, words):
     with pytest.raises(error, match=words):
         parallel_unity(source, n, **options)
     assert not list(arena.folder.iterdir())
+
+
+def test_torchrl_still_has_the_private_names_that_are_used(arena):
+    assert {"_start_workers", "_wait_for_workers", "_shutdown_workers"} <= vars(ParallelEnv).keys()
+    with forked(arena.command(areas=1)) as env:
+        workers = _torchrl.worker_processes(env)
+        assert [worker.is_alive() for worker in workers] == [True, True]
+        assert _torchrl.busy_workers(env, [1]) == workers[1:]  # Until it flags an answer.

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from torchrl_groupstack.errors import PlayerError
+from torchrl_groupstack.unity import _mlagents
 from torchrl_groupstack.unity.link.environment import FastUnityEnvironment
 
 
@@ -24,7 +25,7 @@ class CommandLink(FastUnityEnvironment):
         super().__init__(None, **options)
 
     def _send_academy_parameters(self, init_parameters: Any) -> Any:
-        self._process = _run([*self._command, "--mlagents-port", str(self.port)])
+        _mlagents.adopt_process(self, _run([*self._command, "--mlagents-port", str(self.port)]))
         return super()._send_academy_parameters(init_parameters)
 
 

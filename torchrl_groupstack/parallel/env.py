@@ -61,7 +61,7 @@ def parallel_unity(
         raise LayoutError(f"mp_start_method={mp_start_method!r} is not one of {methods}.")
     device = options.pop("device", None)
     factories = unity_factories(source, n, max_restarts=max_restarts, **options)
-    return ParallelUnityEnv(factories, device, mp_start_method)
+    return ParallelUnityEnv(factories, device=device, start_method=mp_start_method)
 
 
 class ParallelUnityEnv(ParallelEnv):
@@ -70,7 +70,7 @@ class ParallelUnityEnv(ParallelEnv):
     rand_action = LegalRandAction()
 
     def __init__(
-        self, factories: Sequence[partial], device: torch.device | None, start_method: str | None
+        self, factories: Sequence[partial], *, device: torch.device | None, start_method: str | None
     ) -> None:
         # The workers' shared buffers need the specs, which only a running player can tell.
         with factories[0]() as first:
@@ -195,14 +195,14 @@ class ParallelUnityEnv(ParallelEnv):
     def _read_reports(self) -> Exception | None:
         """Log the restarts that the workers have reported, and give the first error."""
         errors = []
-        for pipe in wait([pipe for pipe in self._reports if not pipe.closed], 0):
+        ready = wait([pipe for pipe in self._reports if not pipe.closed], 0)
+        for worker, pipe in enumerate(self._reports):
             with suppress(EOFError, OSError):
-                while pipe.poll():  # type: ignore[union-attr]
-                    report = pipe.recv()  # type: ignore[union-attr]
-                    if isinstance(report, Exception):
+                while pipe in ready and pipe.poll():
+                    if isinstance(report := pipe.recv(), Exception):
                         errors.append(report)
                     else:
-                        self.restarts[self._reports.index(pipe)] += 1
+                        self.restarts[worker] += 1
                         log.warning("%s", report)
         return errors[0] if errors else None
 

@@ -68,7 +68,7 @@ class WorkerPlayer(Player):
 
     def _link(self, port: int) -> FastUnityEnvironment:
         offset = self.worker_id + self.restarts * _SEEDS_PER_RESTART
-        options = self._options | {
+        options: dict[str, Any] = self._options | {
             "base_port": port,
             "seed": (self._options.get("seed", 0) + offset) % _SEEDS,
             "additional_args": self._arguments(),

@@ -46,7 +46,7 @@ class RestartingEnv(UnityGroupEnv):
     def _open_scene(self, player: Player, *arguments: Any) -> Scene:
         self._player = cast(WorkerPlayer, player)
         call_on_exit(self, partial(_dismiss, self._player))
-        self._new_scene = partial(Scene, player, *arguments)
+        self._new_scene: Callable[..., Scene] = partial(Scene, player, *arguments)
         scene = self._new_scene(layout=self.layout)
         self.layout = scene.layout
         return scene
