@@ -17,7 +17,7 @@ import grpc
 import numpy as np
 import psutil
 import pytest
-from h2.settings import SettingCodes
+from h2.events import PingAckReceived
 from mlagents_envs import exception
 from mlagents_envs.side_channel.raw_bytes_channel import RawBytesChannel
 
@@ -141,17 +141,16 @@ def test_a_reply_larger_than_the_sockets_buffers(connect):
     assert puppet.replies(3)[-1].unity_input.rl_input.side_channel[20:] == words
 
 
-def test_a_large_reply_to_a_client_that_says_nothing_more(free_port):
+def test_pings_are_answered_while_python_is_busy(free_port):
     client, link = Client(), server.Server("127.0.0.1", free_port, 100)
-    client.h2.update_settings({SettingCodes.INITIAL_WINDOW_SIZE: 1 << 30})
-    client.h2.increment_flow_control_window(1 << 30)
     with socket.create_connection(("127.0.0.1", free_port), 30) as player:
         player.sendall(client.call(b"rows"))
         assert link.receive(30) == b"rows"
-        time.sleep(0.1)  # So that the link's thread is asleep, and must be woken to write.
-        link.send(bytes(32 << 20))
-        with player.makefile("rb") as replies:
-            assert len(replies.read(32 << 20)) == 32 << 20
+        client.h2.ping(b"12345678")
+        player.sendall(client.h2.data_to_send())
+        heard = []
+        while PingAckReceived not in map(type, heard):
+            heard = client.h2.receive_data(player.recv(1024))  # It times out with no answer.
     link.close(0)
 
 
@@ -238,15 +237,6 @@ def test_timeout_wait_can_be_lowered(connect, nothing_left, seconds):
     with pytest.raises(PlayerError, match=r"sent nothing .* agent is enabled"):
         env.step()
     nothing_left()
-
-
-def test_the_shortest_wait_ends(free_port):
-    """With a `queue.SimpleQueue`, about one of these in a few thousand would hang."""
-    link = server.Server("127.0.0.1", free_port, 100)
-    for _ in range(20_000):
-        link._inbox.put(b"message")
-        assert (link.receive(1e-9), link.receive(1e-9)) == (b"message", None)
-    link.close(0)
 
 
 @pytest.mark.parametrize("when", ["in its call", "between calls"])
@@ -347,6 +337,23 @@ def test_ctrl_c_while_waiting_to_connect(tmp_path, free_port, nothing_left, file
     with pytest.raises(KeyboardInterrupt):
         FastUnityEnvironment(build, base_port=free_port)
     nothing_left()
+
+
+@posix
+@pytest.mark.parametrize("closer", ["signal handler", "thread"])
+def test_closing_during_a_wait(connect, closer):
+    def interrupt(_):
+        time.sleep(0.1)
+        env.close() if closer == "thread" else os.kill(os.getpid(), signal.SIGUSR1)
+
+    env, _ = connect(first(ONE), interrupt)
+    env.reset()
+    usual = signal.signal(signal.SIGUSR1, lambda *_: env.close())
+    try:
+        with pytest.raises(PlayerError, match="disconnected"):
+            env.step()
+    finally:
+        signal.signal(signal.SIGUSR1, usual)
 
 
 @posix

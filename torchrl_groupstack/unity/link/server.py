@@ -8,9 +8,9 @@ import os
 import selectors
 import socket
 import threading
+import time
 import weakref
 from contextlib import suppress
-from queue import Empty, Queue
 
 from torchrl_groupstack.errors import GroupStackError
 from torchrl_groupstack.unity.link.calls import Calls
@@ -20,6 +20,7 @@ from torchrl_groupstack.unity.link.listening import listen
 _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 _MOST_CALLERS = 16
 _READ_BYTES = 1 << 18
+_IDLE_SECONDS = 0.05
 
 _servers: "weakref.WeakSet[Server]" = weakref.WeakSet()
 
@@ -27,26 +28,27 @@ _servers: "weakref.WeakSet[Server]" = weakref.WeakSet()
 class Server:
     """Serves one player, whose messages alternate with our replies: `receive`, then `send`.
 
-    A thread does the reading, so that HTTP/2's pings are answered while Python trains. The player
-    is the first connection to make a call; any other is dropped, and cannot disturb it.
+    `receive` reads the socket itself, since a hand-over between threads is slow. In between, a
+    thread looks in now and then, so that HTTP/2's pings are answered while Python trains. The
+    player is the first connection to make a call; any other is dropped, and cannot disturb it.
     """
 
     def __init__(self, host: str, port: int, max_message_bytes: int) -> None:
         self._limit = max_message_bytes
         self._listeners = listen(host, port)
-        self._bell, self._ear = socket.socketpair()
-        for each in (*self._listeners, self._bell):
-            each.setblocking(False)
+        self._selector = _Selector()
+        for listener in self._listeners:
+            listener.setblocking(False)
+            self._selector.register(listener, selectors.EVENT_READ, listener)
         self._callers: dict[socket.socket, Calls] = {}
         self._player: socket.socket | None = None
         self._buffer = memoryview(bytearray(_READ_BYTES))
-        # Not SimpleQueue, whose `get` can block for ever on a short timeout.
-        self._inbox: Queue[memoryview | Exception] = Queue()
+        self._message: memoryview | None = None
+        self._failure: Exception | None = None
         self._goodbye: bytes | None = None
-        self._gone = threading.Event()
-        self._closing = False
-        self._lock = threading.Lock()
-        self._thread = threading.Thread(target=self._serve, name="unity-link", daemon=True)
+        self._closing = threading.Event()
+        self._lock = threading.RLock()  # A signal's handler may close us during `receive`.
+        self._thread = threading.Thread(target=self._look_in, name="unity-link", daemon=True)
         _servers.add(self)
         self._thread.start()
 
@@ -56,13 +58,12 @@ class Server:
 
     def receive(self, seconds: float) -> memoryview | None:
         """Give the next message, or None if none came in time. A hang-up is a `ConnectionError`."""
-        try:
-            message = self._inbox.get(timeout=seconds)
-        except Empty:
-            return None
-        if isinstance(message, Exception):
-            raise message
-        return message
+        with self._lock:
+            self._serve(seconds)
+            message, self._message = self._message, None
+            if message is None and self._failure:
+                raise self._failure
+            return message
 
     def send(self, reply: bytes) -> None:
         """Answer the player's open call. If the player has gone, `receive` will say so."""
@@ -72,68 +73,62 @@ class Server:
     def say_goodbye(self, goodbye: bytes) -> None:
         """Answer the open call with this, or else the next one."""
         with self._lock:
-            self._goodbye = goodbye
+            self._goodbye, self._message = goodbye, None
             self._answer(goodbye)
 
     def close(self, seconds: float) -> None:
         """Give the player `seconds` to read what was sent and hang up, then close everything."""
-        try:
-            with self._lock, suppress(OSError):
+        self._closing.set()
+        with self._lock:
+            try:
+                self._thread.join()
                 if self._player:
-                    self._player.shutdown(socket.SHUT_WR)
-            if self._player:
-                self._gone.wait(seconds)
-        finally:
-            self._closing = True
-            self._ring()
-            self._thread.join()
-            self.drop_sockets()
+                    with suppress(OSError):
+                        self._player.shutdown(socket.SHUT_WR)
+                    self._serve(seconds)
+            finally:
+                self._fail(ConnectionAbortedError("it was closed"))
+                self.drop_sockets()
 
     def drop_sockets(self) -> None:
         _servers.discard(self)
-        for each in (*self._listeners, *self._callers, self._bell, self._ear):
+        for each in (*self._listeners, *self._callers):
             each.close()
 
     def _answer(self, reply: bytes) -> None:
         player = self._player
-        if player is None or self._gone.is_set() or not self._callers[player].awaits_reply:
+        if player and not self._failure and self._callers[player].awaits_reply:
+            try:
+                self._callers[player].reply(reply)
+                self._write(player)
+            except Exception as error:
+                self._fail(error)
+
+    def _fail(self, error: Exception) -> None:
+        """Keep it for `receive` to raise. Nothing more is read or written."""
+        self._failure = ConnectionError(error) if isinstance(error, OSError) else error
+
+    def _look_in(self) -> None:
+        while not self._closing.wait(_IDLE_SECONDS):
+            if self._lock.acquire(blocking=False):
+                self._poll(0)
+                self._lock.release()
+
+    def _serve(self, seconds: float) -> None:
+        """Go on until there is a message or a failure, or the time is up."""
+        deadline = time.monotonic() + seconds
+        while self._message is None and not self._failure and seconds >= 0:
+            self._poll(seconds)
+            seconds = deadline - time.monotonic()
+
+    def _poll(self, seconds: float) -> None:
+        if self._failure:
             return
-        calls = self._callers[player]
         try:
-            calls.reply(reply)
-            _write(player, calls)
-        except OSError as error:
-            self._lose(error)
-        if calls.outgoing:
-            self._ring()
-
-    def _ring(self) -> None:
-        """Have the thread look again at what there is to do."""
-        with suppress(BlockingIOError):
-            self._bell.send(b"!")
-
-    def _lose(self, error: Exception) -> None:
-        self._gone.set()
-        self._inbox.put(ConnectionError(error) if isinstance(error, OSError) else error)
-
-    def _serve(self) -> None:
-        try:
-            while not self._closing and not self._gone.is_set():
-                for ready in self._wait():
-                    with self._lock:
-                        self._attend(ready)
+            for key, _ in self._selector.select(seconds):
+                self._attend(key.data)
         except Exception as error:
-            self._lose(error)
-
-    def _wait(self) -> list[socket.socket]:
-        with _Selector() as selector:
-            for each in (self._ear, *self._listeners):
-                selector.register(each, selectors.EVENT_READ, each)
-            for caller, calls in self._callers.items():
-                # A caller that does not read is not read from, so it cannot fill our memory.
-                event = selectors.EVENT_WRITE if calls.outgoing else selectors.EVENT_READ
-                selector.register(caller, event, caller)
-            return [key.data for key, _ in selector.select()]
+            self._fail(error)
 
     def _attend(self, ready: socket.socket) -> None:
         if ready in self._callers:
@@ -144,8 +139,6 @@ class Server:
                     self._player = ready
                     raise
                 self._dismiss(ready)
-        elif ready is self._ear:
-            self._ear.recv(4096)
         elif ready in self._listeners:
             self._accept(ready)
 
@@ -161,12 +154,13 @@ class Server:
             self._dismiss(next(iter(self._callers)))
         self._callers[caller] = Calls(self._limit)
         caller.setblocking(False)
+        self._selector.register(caller, selectors.EVENT_WRITE, caller)
         with suppress(OSError):
             caller.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     def _converse(self, caller: socket.socket, calls: Calls) -> None:
         if calls.outgoing:
-            _write(caller, calls)
+            self._write(caller)
             return
         try:
             size = caller.recv_into(self._buffer)
@@ -179,21 +173,25 @@ class Server:
             self._player = caller
             for other in self._callers.keys() - {caller}:
                 self._dismiss(other)
-        _write(caller, calls)
+        self._write(caller)
         if message is not None and self._goodbye:
             self._answer(self._goodbye)
         elif message is not None:
-            self._inbox.put(message)
+            self._message = message
+
+    def _write(self, caller: socket.socket) -> None:
+        outgoing = self._callers[caller].outgoing
+        if outgoing:
+            with suppress(BlockingIOError):
+                del outgoing[: caller.send(outgoing)]
+            # A caller that does not read is not read from, so it cannot fill our memory.
+            event = selectors.EVENT_WRITE if outgoing else selectors.EVENT_READ
+            self._selector.modify(caller, event, caller)
 
     def _dismiss(self, caller: socket.socket) -> None:
         del self._callers[caller]
+        self._selector.unregister(caller)
         caller.close()
-
-
-def _write(caller: socket.socket, calls: Calls) -> None:
-    if calls.outgoing:
-        with suppress(BlockingIOError):
-            del calls.outgoing[: caller.send(calls.outgoing)]
 
 
 def _disown() -> None:
