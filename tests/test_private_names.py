@@ -2,7 +2,7 @@
 
 import torch
 from tensordict import TensorDict, lazy_stack
-from torchrl.data import Bounded, Composite
+from torchrl.data import Bounded, Choice, Composite
 from torchrl.envs import UnityMLAgentsWrapper
 
 from torchrl_groupstack import _tensordict, _torchrl
@@ -27,6 +27,11 @@ def test_exact_bounds_override_what_composite_calls():
     high = torch.tensor([1e-9, 2e-9])
     spec = Composite(x=_torchrl.ExactBounded(0 * high, high), shape=(2,)).clone()
     assert spec["x"].high.equal(high)
+
+
+def test_the_options_of_a_choice():
+    options = [Bounded(0, 1, (1,)), Bounded(2, 3, (1,))]
+    assert _torchrl.options_of(Choice(options)) == options
 
 
 def test_unitys_wrapper():

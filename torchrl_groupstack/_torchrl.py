@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-from torchrl.data import Bounded
+from torchrl.data import Bounded, Choice
 from torchrl.envs import ParallelEnv, UnityMLAgentsWrapper
 
 
@@ -21,6 +21,10 @@ def busy_workers(env: ParallelEnv, workers: Iterable[int]) -> list[BaseProcess]:
     """Give the processes of those workers that have yet to finish their command."""
     places = vars(env).get("_worker_indices", range(env.num_workers))  # For a view, `env[1:]`.
     return [env._workers[i] for i in workers if not env._shm_done_flags[places[i]]]
+
+
+def options_of(spec: Choice) -> list[Any]:
+    return spec._choices
 
 
 def unity_beneath(env: UnityMLAgentsWrapper) -> Any:

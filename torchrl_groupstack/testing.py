@@ -166,7 +166,7 @@ class _SpecRows:
         self._spec, self._dim = spec, dim
         self._rows: dict[Path, list[TensorSpec]] = {}
 
-    def get(self, path: Path, row: int | None, key: Path) -> TensorSpec | None:
+    def get(self, path: Path, row: int | None, key: Path) -> Any:
         node = self._spec.get(path, None)
         if node is not None and row is not None:
             if path not in self._rows:

@@ -97,12 +97,17 @@ def check_properties(env, pad):
     for part in ("observation", "action"):
         own = getattr(env, f"full_{part}_spec")
         stacked = getattr(stack, f"transform_{part}_spec")(own)
-        assert getattr(stack.reverse(), f"transform_{part}_spec")(stacked) == own
+        back = getattr(stack.reverse(), f"transform_{part}_spec")(stacked)
+        assert set(back.keys(True)) == set(own.keys(True))
+        for key, spec in own.items(True, True):
+            # A stacked NonTensor spec has room for one example only.
+            assert back[key] == spec or type(back[key]) is type(spec) is NonTensor, key
         sample = own.rand()
         data = stack(sample)
         for key, spec in stacked.items(True, True):
             assert data.get(key).shape == spec.shape
-            assert spec.is_in(data.get(key)), key
+            # A Choice holds only tensors whose rows all took the same option.
+            assert isinstance(spec, Choice) or spec.is_in(data.get(key)), key
         assert_same(stack.inv(data), sample)
     check_round_trip(env, stack, steps=2)
 

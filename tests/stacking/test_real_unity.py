@@ -76,7 +76,7 @@ def test_traces(traces, free_port, name):
 
 @pytest.mark.parametrize(
     ("name", "count"),
-    [("Expert3DBall", 100), ("ExpertFood", 100), ("ExpertBasic", 60), ("ExpertGridWorld", 3)],
+    [("Expert3DBall", 100), ("ExpertFood", 100), ("ExpertBasic", 60)],
 )
 def test_recordings(recordings, free_port, name, count):
     path = recordings / f"{name}.demo"

@@ -9,6 +9,7 @@ from torchrl.data import (
     Binary,
     Bounded,
     Categorical,
+    Choice,
     Composite,
     MultiCategorical,
     MultiOneHot,
@@ -19,6 +20,8 @@ from torchrl.data import (
     TensorSpec,
     Unbounded,
 )
+
+from torchrl_groupstack._torchrl import options_of
 
 Path = tuple[str, ...]
 Shape = tuple[int, ...]
@@ -119,4 +122,7 @@ def unbind_spec(spec: TensorSpec, dim: int, n_rows: int) -> list[TensorSpec]:
         return [Composite(row, shape=shape, device=spec.device) for row in rows]
     if isinstance(spec, Binary):
         return [Binary(shape=shape, dtype=spec.dtype, device=spec.device) for _ in range(n_rows)]
+    if isinstance(spec, Choice):
+        options = (unbind_spec(option, dim, n_rows) for option in options_of(spec))
+        return [Choice(list(row)) for row in zip(*options, strict=True)]
     return list(spec.unbind(dim))

@@ -4,6 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import count
+from typing import TypeAlias
 
 from torchrl.data import Composite
 from torchrl.envs import EnvBase, MarlGroupMapType
@@ -19,7 +20,7 @@ from torchrl_groupstack.grouping.agents import (
 )
 from torchrl_groupstack.grouping.kinds import Kind, Path, widen
 
-GroupMap = MarlGroupMapType | Mapping[str, Iterable[str]] | Callable[[str], str] | None
+GroupMap: TypeAlias = MarlGroupMapType | Mapping[str, Iterable[str]] | Callable[[str], str] | None
 Groups = dict[str, list[Agent]]
 Kinds = dict[Path, Kind]
 
@@ -27,7 +28,7 @@ logger = logging.getLogger("torchrl_groupstack")
 
 
 def resolve_group_map(
-    source: EnvBase | Mapping[str, Composite], group_map: GroupMap = None, *, pad: bool = False
+    source: EnvBase | Mapping[str, Composite], group_map: GroupMap: TypeAlias = None, *, pad: bool = False
 ) -> dict[str, list[str]]:
     """Say which agent takes which row of which group.
 

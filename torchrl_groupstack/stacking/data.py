@@ -14,16 +14,16 @@ from torchrl_groupstack.stacking.layout import Block, Leaf, Route
 from torchrl_groupstack.stacking.mover import Entries, Mover
 
 
-def move_data(data: TensorDictBase, route: Route, for_env: bool = False) -> TensorDict:
-    mover = _DataMover(data, for_env)
+def move_data(
+    data: TensorDictBase, route: Route, for_env: bool = False, skips_flags: bool = False
+) -> TensorDict:
+    mover = _DataMover(data, for_env, skips_flags)
     return mover.node(mover.move(data, route), mover.batch)
 
 
 class _DataMover(Mover):
-    entries = staticmethod(_tensordict.entries)
-
-    def __init__(self, data: TensorDictBase, for_env: bool) -> None:
-        super().__init__(data.batch_size, for_env)
+    def __init__(self, data: TensorDictBase, for_env: bool, skips_flags: bool) -> None:
+        super().__init__(data.batch_size, for_env, skips_flags)
         self.device, self.names = data.device, _tensordict.dimension_names(data)
 
     def is_node(self, value: Any) -> bool:
@@ -31,15 +31,21 @@ class _DataMover(Mover):
             return False
         return isinstance(value, TensorDictBase) and not isinstance(value, NonTensorStack)
 
+    def entries(self, node: TensorDictBase) -> Entries:
+        return _tensordict.entries(node)
+
     def node(self, entries: Entries, shape: torch.Size) -> TensorDict:
         names = self.names and [*self.names, *[None] * (len(shape) - self.dim)]
         return _tensordict.assemble(entries, shape, self.device, names)
+
+    def agent_nodes(self, rows: list[Entries]) -> list[TensorDict]:
+        return _tensordict.assemble_many(rows, self.batch, self.device, self.names)
 
     def stack(self, values: list[Any], leaf: Leaf | None, block: Block, key: Path) -> Any:
         if leaf and leaf.padding:
             self.refuse_gaps(values, leaf, block, key)
             rows = zip(block.agents, values, leaf.padding.kinds, strict=True)
-            fitted = [kind and self._fit(v, kind.shape, name, block, key) for name, v, kind in rows]
+            fitted = [self._fit(v, k.shape, name, block, key) if k else None for name, v, k in rows]
             return leaf.padding.pad(fitted, self.dim)
         try:
             stacked = torch.stack(values, self.dim)
@@ -50,29 +56,19 @@ class _DataMover(Mover):
         else:
             if leaf is None or leaf.shape is None or type(stacked) is not Tensor:
                 return stacked
-            if stacked.shape[self.dim + 1 :] == leaf.shape or -1 in leaf.shape:
+            if tuple(stacked.shape)[self.dim + 1 :] == leaf.shape or -1 in leaf.shape:
                 return stacked
             # A replay buffer may hold observations that other transforms have reshaped.
             reshaped = stacked.shape[self.dim + 1 :].numel() != torch.Size(leaf.shape).numel()
             if reshaped and not (leaf.is_action or self.for_env):
                 return stacked
-        rows = zip(block.agents, values, strict=True)  # type: ignore[assignment]
-        return torch.stack([self._fit(v, leaf.shape, n, block, key) for n, v in rows], self.dim)
+        named = zip(block.agents, values, strict=True)
+        return torch.stack([self._fit(v, leaf.shape, n, block, key) for n, v in named], self.dim)
 
     def unstack(self, value: Any, leaf: Leaf | None, block: Block, key: Path) -> Any:
         rows = (*self.batch, len(block.agents))
-        is_strict = leaf and (
-            leaf.is_action or leaf.padding or (self.for_env and not leaf.is_input)
-        )
-        own = leaf.shape if leaf and is_strict and isinstance(value, Tensor) else None
-        if not (value.shape[: self.dim + 1] == rows and _agrees(value.shape[self.dim + 1 :], own)):
-            expected = [*rows, *(own if own is not None else ["..."])]
-            raise DataError(
-                f"Cannot unstack group {block.path[-1]!r} ({listing(block.agents)}): "
-                f"{show_key(key)} has shape {list(value.shape)}, but must have shape "
-                f"[{listing(expected)}]. Give it one row for each agent, after the "
-                f"tensordict's batch size of {list(self.batch)}."
-            )
+        if not (leaf and leaf.shape is not None and value.shape == rows + leaf.shape):
+            self._check_rows(value, rows, leaf, block, key)
         # An env may edit its input in place, or reuse its output: give nobody a view of either.
         if not self.for_env or (leaf and leaf.is_input):
             value = value.clone()
@@ -94,6 +90,21 @@ class _DataMover(Mover):
     def valid(self, marks: Tensor) -> Tensor:
         shape = (*self.batch, *marks.shape)
         return torch.empty(shape, dtype=torch.bool, device=self.device).copy_(marks)
+
+    def _check_rows(
+        self, value: Any, rows: Shape, leaf: Leaf | None, block: Block, key: Path
+    ) -> None:
+        """Let a shape other than the spec's pass only where that can do no harm."""
+        strict = leaf and (leaf.is_action or leaf.padding or (self.for_env and not leaf.is_input))
+        own = leaf.shape if leaf and strict and isinstance(value, Tensor) else None
+        if not (value.shape[: self.dim + 1] == rows and _agrees(value.shape[self.dim + 1 :], own)):
+            expected = [*rows, *(own if own is not None else ["..."])]
+            raise DataError(
+                f"Cannot unstack group {block.path[-1]!r} ({listing(block.agents)}): "
+                f"{show_key(key)} has shape {list(value.shape)}, but must have shape "
+                f"[{listing(expected)}]. Give it one row for each agent, after the "
+                f"tensordict's batch size of {list(self.batch)}."
+            )
 
     def _fit(self, value: Any, own: Shape, agent: str, block: Block, key: Path) -> Tensor:
         """Give a value its spec's shape, if only dimensions of size 1 differ, as TorchRL allows."""

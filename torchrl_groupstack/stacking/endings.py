@@ -1,15 +1,16 @@
 """Root done flags, for an env that has only nested ones."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import reduce
 from typing import Any
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 from tensordict.utils import expand_right
 from torch import Tensor
 from torchrl.data import Categorical, Composite
 
+from torchrl_groupstack._tensordict import entries
 from torchrl_groupstack.errors import LayoutError
 from torchrl_groupstack.grouping.kinds import Path, leaves
 
@@ -42,21 +43,23 @@ def add_mask_specs(observation_spec: Composite, groups: Collection[str]) -> None
         group["mask"] = mask
 
 
-def add_root_flags(data: TensorDictBase, nodes: Collection[Path], wait_for_all: bool) -> None:
+def add_root_flags(data: TensorDict, nodes: Collection[Path], wait_for_all: bool) -> None:
     """The episode is terminated only if everyone is. Any other ending is a truncation."""
-    ended, finished = [], []
+    ended, finished, dim = [], [], data.batch_dims
     for path in nodes:
-        node = data.get(path)
-        done, terminated = node.get("done", None), node.get("terminated", None)
+        flags = entries(data)
+        for key in path:
+            flags = entries(flags[key])
+        done, terminated = flags.get("done"), flags.get("terminated")
         if done is None:
-            done = terminated | node.get("truncated", False)
+            done = terminated | flags.get("truncated", False)
         if terminated is None:
-            terminated = done & ~node.get("truncated", torch.zeros_like(done))
-        ended.append((torch.all if wait_for_all else torch.any)(_flat(done, data), -1, True))
-        finished.append(_flat(terminated, data).all(-1, True))
+            terminated = done > flags.get("truncated", False)
+        ended.append(_over_agents(torch.all if wait_for_all else torch.any, done, dim))
+        finished.append(_over_agents(torch.all, terminated, dim))
     done = reduce(torch.logical_and if wait_for_all else torch.logical_or, ended)
     terminated = reduce(torch.logical_and, finished)
-    data.set("done", done).set("terminated", terminated).set("truncated", done & ~terminated)
+    entries(data).update(done=done, terminated=terminated, truncated=done > terminated)
 
 
 def spread_reset(data: TensorDictBase, nodes: dict[Path, tuple[int, ...]]) -> None:
@@ -87,7 +90,7 @@ def hold_flags(
 def add_masks(data: TensorDictBase, groups: Collection[str]) -> None:
     for name in groups:
         group = data.get(name)
-        playing = ~_flat(group.get("done"), group).any(-1)
+        playing = ~group.get("done").reshape(*group.shape, -1).any(-1)
         group.set("mask", playing & group.get("mask", True))
 
 
@@ -98,5 +101,8 @@ def _reset_of(resets: TensorDictBase, path: Path, like: Tensor) -> Tensor:
     return resets.get((*path, "_reset"), torch.ones_like(like))
 
 
-def _flat(flag: Tensor, node: TensorDictBase) -> Tensor:
-    return flag.reshape(*node.shape, -1)
+def _over_agents(judge: Callable[..., Tensor], flag: Tensor, dim: int) -> Tensor:
+    """Reduce a flag to `[*batch, 1]`."""
+    if flag.ndim != dim + 2 or flag.shape[-1] != 1:
+        flag = flag.reshape(*flag.shape[:dim], -1, 1)
+    return judge(flag, dim)

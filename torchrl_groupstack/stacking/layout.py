@@ -20,6 +20,7 @@ class Leaf:
     is_action: bool
     is_input: bool
     padding: Padding | None = None
+    is_flag: bool = False
 
 
 @dataclass
@@ -41,12 +42,13 @@ class Block:
         block = cls(path, tuple(agents), None, lazy)
         for key, parts, kinds in _columns(list(agents.values())):
             distinct = set(kinds)
-            shapes = {kind and kind.shape for kind in distinct}
+            shapes = {kind.shape if kind else None for kind in distinct}
             padding = Padding(kinds) if len(distinct) > 1 and not lazy else None
             shape = padding.whole.shape if padding else shapes.pop() if len(shapes) == 1 else None
             leaf = Leaf(
                 shape, "action" in parts, not parts.isdisjoint({"action", "state"}), padding
             )
+            leaf.is_flag = parts == {"done"}
             node = block.tree
             for name in key[:-1]:
                 node = node.setdefault(name, {})

@@ -24,8 +24,13 @@ class Mover(ABC):
 
     error: type[GroupStackError] = DataError
 
-    def __init__(self, batch: torch.Size, for_env: bool = False) -> None:
-        self.batch, self.dim, self.for_env = batch, len(batch), for_env
+    def __init__(self, batch: torch.Size, for_env: bool = False, skips_flags: bool = False) -> None:
+        self.batch, self.dim, self.for_env, self.skips_flags = (
+            batch,
+            len(batch),
+            for_env,
+            skips_flags,
+        )
 
     @abstractmethod
     def is_node(self, value: Any) -> bool: ...
@@ -52,6 +57,9 @@ class Mover(ABC):
     @abstractmethod
     def valid(self, marks: torch.Tensor) -> Any:
         """The entry that marks a leaf's real elements, or None if this tree holds no such entry."""
+
+    def agent_nodes(self, rows: list[Entries]) -> list[Any]:
+        return [self.node(row, self.batch) for row in rows]
 
     def move(self, tree: Any, route: Route) -> Entries:
         root = dict(self.entries(tree))
@@ -117,13 +125,14 @@ class Mover(ABC):
         return self._close(dict(self._view(node)), self.batch)
 
     def _put_agents(self, root: Entries, block: Block, rows: Entries) -> None:
-        if not any(name in rows for name in block.agents):
-            return
-        parent, node, batch = self._open(root, block.path), self.node, self.batch
-        for name, key in zip(block.agents, block.keys or (), strict=True):
-            if (row := rows.get(name)) is not None:
-                agent = node(row, batch)
-                parent[key] = self._join(agent, parent[key]) if key in parent else agent
+        homes = zip(block.keys or (), block.agents, strict=True)
+        present = {key: rows[name] for key, name in homes if name in rows}
+        if present:
+            parent = self._open(root, block.path)
+            agents = dict(zip(present, self.agent_nodes(list(present.values())), strict=True))
+            for key in [key for key in parent if key in agents]:
+                agents[key] = self._join(agents[key], parent[key])
+            parent.update(agents)
 
     def _put_group(self, root: Entries, block: Block, rows: Entries) -> None:
         if not any(name in rows for name in block.agents):
@@ -134,7 +143,9 @@ class Mover(ABC):
             group = self.stack_lazily([self.node(row, self.batch) for row in members])
         else:
             entries = self._gather(members, block.tree, block)
-            group = self.node(entries | self._marks(block, shape), shape)
+            group = self.node(
+                entries | self._marks(block, shape) if block.padded else entries, shape
+            )
         parent, key = self._open(root, block.path[:-1]), block.path[-1]
         parent[key] = self._join(group, parent[key]) if parent.get(key) is not None else group
 
@@ -143,8 +154,12 @@ class Mover(ABC):
         for key in dict.fromkeys(chain.from_iterable(rows)):
             if (known := tree.get(key)) is None and self.for_env:
                 continue
-            values = [row.get(key) for row in rows]
-            first = next(value for value in values if value is not None)
+            try:
+                values = [row[key] for row in rows]
+                first = values[0]
+            except KeyError:
+                values = [row.get(key) for row in rows]
+                first = next(value for value in values if value is not None)
             if self.is_node(first):
                 below = [{} if value is None else self.entries(value) for value in values]
                 entries = self._gather(below, _subtree(known), block, (*path, key))
@@ -159,14 +174,15 @@ class Mover(ABC):
     ) -> list[Entries]:
         rows: list[Entries] = [{} for _ in block.agents]
         for key, value in entries.items():
-            if (known := tree.get(key)) is None and self.for_env:
+            known = tree.get(key)
+            if (known is None and self.for_env) or (self.skips_flags and _is_flag(known)):
                 continue
             if self.is_node(value):
                 below = self._scatter(self.entries(value), _subtree(known), block, (*path, key))
                 shape = self.batch + value.shape[self.dim + 1 :]
                 column = [self.node(r, shape) if r or not block.padded else None for r in below]
             else:
-                column = self._try(self.unstack, value, known, block, (*path, key)) or ()
+                column = self._try(self.unstack, value, known, block, (*path, key)) or []
             for row, own in zip(rows, column, strict=False):
                 if own is not None:
                     row[key] = own
@@ -243,6 +259,8 @@ class Mover(ABC):
 
     def _close(self, entries: Entries, shape: torch.Size) -> Entries:
         """Turn opened nodes back into nodes, and drop those that the move has emptied."""
+        if dict not in map(type, entries.values()):
+            return entries
         for key in [key for key, value in entries.items() if type(value) is dict]:
             if below := self._close(entries[key], shape):
                 entries[key] = self.node(below, shape)
@@ -253,3 +271,7 @@ class Mover(ABC):
 
 def _subtree(known: Any) -> Tree:
     return known if isinstance(known, dict) else {}
+
+
+def _is_flag(known: Any) -> bool:
+    return type(known) is Leaf and known.is_flag

@@ -24,6 +24,10 @@ def transforms_in(transform: Transform) -> Iterator[Transform]:
         yield transform
 
 
+def is_first_in(parent: TransformedEnv) -> bool:
+    return next(transforms_in(parent.transform), None) is None
+
+
 def refuse_misplaced(parent: TransformedEnv, route: Route, name: str) -> None:
     """Refuse earlier transforms that look their keys up in the specs of the whole env."""
     for transform in transforms_in(parent.transform):

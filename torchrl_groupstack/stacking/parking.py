@@ -5,6 +5,7 @@ Earlier transforms read their state from it in the env's layout, and later ones 
 """
 
 from collections.abc import Collection
+from typing import Any
 
 from tensordict import TensorDict, TensorDictBase, is_leaf_nontensor
 
@@ -15,7 +16,8 @@ def keep_both(
     outer: TensorDictBase, inner: TensorDict, inner_roots: Collection[str], spot: str
 ) -> TensorDict:
     """Add the outer layout to the inner one. Entries whose keys clash are parked at `spot`."""
-    both, parked = dict(entries(inner)), {}
+    both = dict(entries(inner))
+    parked: dict[str, Any] = {}
     for key, value in entries(outer).items():
         if both.get(key) is not value:
             (parked if key in both or key in inner_roots else both)[key] = value
@@ -31,9 +33,8 @@ def keep_both(
 
 
 def unpark(data: TensorDictBase, spot: str) -> None:
-    parked = data.pop(spot, None)
-    if parked is not None:
-        for key, value in parked.items():
+    if spot in entries(data):
+        for key, value in data.pop(spot).items():
             data.set(key, value)
 
 

@@ -6,19 +6,22 @@ from typing import Any
 
 from tensordict import TensorDictBase
 from torchrl.data import Composite
-from torchrl.envs import EnvBase, Transform
+from torchrl.envs import EnvBase, Transform, TransformedEnv
 
+from torchrl_groupstack._tensordict import entries
 from torchrl_groupstack.errors import DataError, LayoutError
 from torchrl_groupstack.grouping.agents import listing
 from torchrl_groupstack.stacking import parking
 from torchrl_groupstack.stacking.data import move_data
 from torchrl_groupstack.stacking.masks import Masks, copy_masks
 from torchrl_groupstack.stacking.neighbours import (
+    is_first_in,
     keeper_of_masks,
     refuse_misplaced,
     transforms_in,
 )
 from torchrl_groupstack.stacking.plan import Plan
+from torchrl_groupstack.stacking.shortcut import Shortcut
 from torchrl_groupstack.stacking.specs import move_spec
 from torchrl_groupstack.stacking.unity_wrapper import UnityWrapperCare
 
@@ -32,12 +35,14 @@ class _Attachment:
         parent = transform.parent
         self.masks = Masks(parent.full_action_spec, plan.forward)
         self.shown_actions = self.masks.moved
+        self.shortcut = Shortcut.if_possible(plan.forward)
         self.state_keys = parent.state_keys
         self.unity = UnityWrapperCare.if_needed(parent)
         chain = transforms_in(transform.container.transform)
         earlier = [
             t for t in takewhile(lambda t: t is not transform, chain) if isinstance(t, Regroup)
         ]
+        self.is_first = is_first_in(parent) and not isinstance(parent.base_env, TransformedEnv)
         self._earlier = earlier[-1] if earlier else None
         self._keeper = keeper_of_masks(parent.base_env, (Regroup,))
 
@@ -93,7 +98,7 @@ class Regroup(Transform):
         self.empty_cache()
         # Fail on the line that appends. Earlier transforms may not be ready to give specs yet.
         first_time = self._plan is None and self._is_in_env()
-        if first_time and not any(True for _ in transforms_in(self.parent.transform)):
+        if first_time and is_first_in(self.parent):
             self._planned()
 
     def empty_cache(self) -> None:
@@ -123,26 +128,36 @@ class Regroup(Transform):
         return move_data(next_tensordict, self._planned().forward)
 
     def _to_inner(self, data: TensorDictBase, for_env: bool = False) -> TensorDictBase:
-        return move_data(data, self._planned().inverse, for_env)
+        if not for_env:
+            return move_data(data, self._planned().inverse)
+        attached = self._attached()
+        # A bare env has no use for its last done flags, which would be most of the work.
+        skips_flags = attached.is_first and "_step" not in entries(data)
+        inner = attached.shortcut and attached.shortcut.unstack_for_env(data, skips_flags)
+        if inner is None:
+            inner = move_data(data, self._planned().inverse, for_env, skips_flags)
+        return inner
 
     def _to_outer(
         self, output: TensorDictBase, data: TensorDictBase, is_reset: bool
     ) -> TensorDictBase:
         """Convert what the env returned for `data`."""
-        return move_data(output, self._planned().forward)
+        shortcut = self._attached().shortcut
+        outer = shortcut and shortcut.stack(output)
+        return move_data(output, self._planned().forward) if outer is None else outer
 
     def _inv_call(self, tensordict: TensorDictBase) -> TensorDictBase:
         if not self._is_in_env():
             return self._convert(tensordict, self._to_inner)
         inner = self._to_inner(tensordict, for_env=True)
-        if (preset := inner.get("next", None)) is not None:
+        if (preset := entries(inner).get("next")) is not None:
             inner.set("next", self._to_inner(preset, for_env=True))
         if unity := self._attached().unity:
             unity.before_step(inner)
         return self._keep_both(tensordict, inner)
 
     def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
-        if tensordict.get("next", None) is None:
+        if "next" not in entries(tensordict):
             return self._finish(tensordict, next_tensordict, is_reset=False)
         parking.carry_preset_state(tensordict, next_tensordict, self._attached().state_keys)
         parking.unpark(tensordict, self._spot)

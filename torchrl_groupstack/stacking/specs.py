@@ -64,7 +64,7 @@ class _SpecMover(Mover):
         return Composite(entries, shape=shape, device=self.device)
 
     def stack(self, values: list[Any], leaf: Leaf | None, block: Block, key: Path) -> TensorSpec:
-        padding = leaf and leaf.padding
+        padding = leaf.padding if leaf else None
         kinds = [None if spec is None else kind_of(spec, self.dim) for spec in values]
         like = next(spec for spec in values if spec is not None)
         if not padding:
@@ -95,7 +95,7 @@ class _SpecMover(Mover):
             )
         if not (leaf and (padding := leaf.padding)):
             return unbind_spec(value, self.dim, len(block.agents))
-        nothing = [None] * len(block.agents)
+        nothing: list[Tensor | None] = [None] * len(block.agents)
         lows = highs = masks = nothing
         if isinstance(value, Bounded):
             lows, highs = padding.cut(value.low, self.dim), padding.cut(value.high, self.dim)
@@ -149,7 +149,7 @@ def _build(
 ) -> TensorSpec:
     common = {"shape": torch.Size((*rows, *kind.shape)), "device": like.device}
     if kind.family == "Bounded":
-        return bounded(*bounds, len(rows), domain=like.domain, **common)
+        return bounded(bounds[0], bounds[1], len(rows), domain=like.domain, **common)
     if kind.family == "NonTensor":
         return NonTensor(example_data=like.example_data, **common)
     common["dtype"] = kind.dtype

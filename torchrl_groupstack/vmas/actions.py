@@ -71,7 +71,7 @@ class Actions:
         """Give the env's own leaves, or nothing if `values` holds no action."""
         if not any(key[0] == "action" for key in values):
             return {}
-        own = {}
+        own: dict[Path, Tensor] = {}
         if self.continuous:
             parts = self._read(values, self.continuous_key).split([*self.continuous.values()], -1)
             own.update(zip(self.continuous, parts, strict=True))
