@@ -34,7 +34,7 @@ def assemble_many(
 
 
 def entries(tensordict: TensorDictBase) -> dict[str, Any]:
-    """The first-level entries. A plain TensorDict gives its own dict, where writes are unchecked."""
+    """The first-level entries. A plain TensorDict gives its own dict: writes are unchecked."""
     return tensordict._tensordict if type(tensordict) is TensorDict else dict(tensordict.items())
 
 

@@ -28,7 +28,7 @@ logger = logging.getLogger("torchrl_groupstack")
 
 
 def resolve_group_map(
-    source: EnvBase | Mapping[str, Composite], group_map: GroupMap: TypeAlias = None, *, pad: bool = False
+    source: EnvBase | Mapping[str, Composite], group_map: GroupMap = None, *, pad: bool = False
 ) -> dict[str, list[str]]:
     """Say which agent takes which row of which group.
 

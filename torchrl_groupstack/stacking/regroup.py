@@ -214,7 +214,7 @@ class Regroup(Transform):
         route = self._planned().forward
         following = data.get("next", None)
         roots = route.source_roots | route.target_roots
-        keys = [*data.keys(), *(() if following is None else following.keys())]
+        keys = list(entries(data)) + ([] if following is None else list(entries(following)))
         if roots and not any(key in roots for key in keys):
             raise DataError(
                 f"Found no agents to move: the tensordict has {listing(keys)}, and none of "
