@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint
+.PHONY: demo test lint matrix
 
 demo: .venv/has-examples
 	$(BIN)/python examples/mappo.py $(ARGS)
@@ -15,10 +15,14 @@ lint: .venv/has-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+matrix:
+	$(PYTHON) scripts/matrix.py $(ARGS)
+
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/has-%: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) torch
 	$(INSTALL) --editable ".[$*]"
+	$(BIN)/python -c "import onnx" 2>/dev/null || $(INSTALL) --no-deps onnx==1.18.0  # Python 3.13
 	touch $@

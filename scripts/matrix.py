@@ -36,16 +36,35 @@ class Cell(NamedTuple):
 
 
 CELLS = {
-    "oldest": Cell("3.10.12", "2.8.0", "0.13.1", "1.1.0"),
-    "py310": Cell("3.10.12", "2.8.0", "0.15.0", "0.28.0", source="git"),
-    "py311": Cell("3.11", "2.13.0", "0.13.3", "0.28.0"),
+    "oldest": Cell("3.10.12", "2.8.0", "0.13.1", "1.1.0", extras="examples"),
+    "py310": Cell("3.10.12", "2.13.0", "0.15.0", "0.28.0", source="git"),
+    "py311": Cell("3.11", "2.13.0", "0.13.3", "0.28.0", extras="ray,onnx"),
     "py311-forced": Cell("3.11", "2.13.0", "0.15.0", "1.1.0"),
     "py312": Cell("3.12", "2.13.0", "0.14.1", "0.28.0", source="git"),
-    "py313": Cell("3.13", "2.10.0", "0.15.0", "0.28.0", extras="unity"),
+    "py313": Cell("3.13", "2.14.1", "0.15.0", "0.28.0", extras="examples"),
 }
 
 # The tests that lean hardest on other libraries' behaviour.
-TESTS = ["tests/unity/test_torchrl.py"]
+TESTS = """
+    tests/test_private_names.py
+    tests/stacking/test_cases.py
+    tests/stacking/test_endings.py
+    tests/stacking/test_real_unity.py
+    tests/training/test_actor.py
+    tests/training/test_advantage.py
+    tests/training/test_export.py
+    tests/training/test_masking.py
+    tests/standin/test_local.py
+    tests/link/test_environment.py
+    tests/link/test_images.py
+    tests/link/test_private_names.py
+    tests/unity/test_steps.py
+    tests/unity/test_torchrl.py
+    tests/parallel/test_env.py::test_torchrl_still_has_the_private_names_that_are_used
+    tests/parallel/test_env.py::test_a_taken_port_stops_the_workers_that_did_start
+    tests/parallel/test_restarts.py::test_players_killed_at_random_cost_only_their_open_episodes
+""".split()  # noqa: SIM905
+RAY_TESTS = ["tests/parallel/test_collectors.py"]
 TEST_TOOLS = ["hypothesis", "psutil", "pytest", "pytest-timeout"]
 
 
@@ -91,7 +110,7 @@ def fresh_python(run, work, cell, name):
         conda = next(filter(shutil.which, ("micromamba", "mamba", "conda")), None)
         if conda is None:
             sys.exit("The matrix needs micromamba, mamba or conda, for its Pythons and torch.")
-        wanted = f"python={cell.python}", f"pytorch={cell.torch}=cpu_generic*", "pip"
+        wanted = f"python={cell.python}", f"pytorch={cell.torch}=cpu_*", "pip"
         run(conda, "create", "-qy", "-p", base, "--override-channels", "-c", "conda-forge", *wanted)
     venv = work / name
     run(
@@ -110,7 +129,7 @@ def stages(run, python, cell, url, tests):
     """Do each stage, after yielding its name."""
     minor = cell.torchrl.rpartition(".")[0]
     pins = [f"torch=={cell.torch}", f"torchrl=={cell.torchrl}", f"tensordict=={minor}.*"]
-    install = [python, "-m", "pip", "install", *pins]
+    install = [python, "-m", "pip", "install", "--no-compile", *pins]
     yield "the core install"
     run(*install, f"torchrl-groupstack @ {url}")
     run(python, "scripts/core_only.py")
@@ -120,11 +139,17 @@ def stages(run, python, cell, url, tests):
     run(*install, f"torchrl-groupstack[{cell.extras}] @ {url}", *unforced)
     if cell.is_forced:
         run(python, "-m", "pip", "install", "--no-deps", "--ignore-requires-python", mlagents)
+    if cell.python == "3.13":  # See docs/install.md.
+        run(python, "-m", "pip", "install", "--no-deps", "onnx==1.18.0")
     yield "the README's example"
     run(python, "first_example.py")
+    if "examples" in cell.extras:
+        yield "the MAPPO example"
+        run(python, "examples/mappo.py", "--iterations", "1")
     yield "the tests"
     run(*install, *TEST_TOOLS)
     run(python, "-m", "pip", "list")
+    tests = tests + RAY_TESTS if "ray" in cell.extras else tests
     run(python, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests)
 
 

@@ -128,6 +128,6 @@ def test_a_crash_gives_the_totals_so_far_and_the_log(capsys, tmp_path):
 
 def test_bad_arguments_give_one_line(capsys):
     assert main(["no/such/build"]) == 1
-    assert "Cannot start 'no/such/build'" in capsys.readouterr().err
+    assert "The check failed. Cannot start" in capsys.readouterr().err
     with pytest.raises(SystemExit, match="2"):
         main(["--steps", "0"])

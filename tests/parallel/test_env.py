@@ -174,7 +174,7 @@ def test_a_worker_that_is_killed_gives_an_error_and_not_a_hang(arena):
         ("game", 2, {"mp_start_method": "frok"}, LayoutError, "'frok' is not one of"),
         ("game", 2, {"aeras": 2}, TypeError, "aeras"),
         ("game", 2, {"areas": 0}, LayoutError, "areas=0"),
-        ("no/such/game", 2, {}, PlayerError, "Cannot start 'no/such/game'"),
+        ("no/such/game", 2, {}, PlayerError, "Cannot start '.*no/such/game'"),
         (["no/such/game"], 2, {}, PlayerError, "Cannot run 'no/such/game'"),
     ],
 )
