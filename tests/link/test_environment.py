@@ -2,7 +2,9 @@
 
 import gc
 import inspect
+import os
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -92,12 +94,15 @@ def test_a_wrong_action_shape_leaves_it_open(connect):
     assert env.get_steps(NAME)[0].agent_id.tolist() == [5]
 
 
+@pytest.mark.skipif(os.name != "posix", reason="needs a shell script as the build")
 def test_a_build_with_side_channels(tmp_path, free_port, nothing_left, monkeypatch):
     build = write_build("solo", tmp_path, statistics=True)
     channels = parameters, statistics = [EnvironmentParametersChannel(), StatsSideChannel()]
     monkeypatch.chdir(tmp_path)
     options = {"side_channels": channels, "log_folder": ".", "no_graphics_monitor": True}
-    with FastUnityEnvironment(tmp_path / build, 1, free_port - 1, **options) as env:
+    with FastUnityEnvironment(
+        Path(build).relative_to(tmp_path), 1, free_port - 1, **options
+    ) as env:
         process = env._process
         assert (env.port, env.pid, env.timeout_wait) == (free_port, process.pid, 60)
         assert "-nographics" in process.args

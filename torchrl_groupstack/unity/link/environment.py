@@ -113,7 +113,8 @@ class FastUnityEnvironment(UnityEnvironment):
         self._was_reset = False
         try:
             super().__init__(
-                None if file_name is None else os.fspath(file_name),
+                # A bare name would be found in this folder, and then launched from PATH.
+                None if file_name is None else os.path.join(os.curdir, file_name),
                 worker_id=worker_id,
                 base_port=base_port,
                 seed=seed,
