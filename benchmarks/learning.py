@@ -7,6 +7,7 @@ Each ends by exporting the policy and playing it through onnxruntime, with no To
 """
 
 import argparse
+import os
 import subprocess
 import sys
 import tempfile
@@ -181,15 +182,21 @@ def compare(scene):
     return panels
 
 
+def clocks():
+    """The time of day, and the CPU time of the processes that have ended."""
+    used = os.times()
+    return np.array([time.perf_counter(), used.children_user + used.children_system])
+
+
 def demo(flags):
     """Run the example once for each seed. Give its references, and its curves."""
     curves = []
     for seed in SEEDS:
         with tempfile.TemporaryDirectory() as folder:
             command = [sys.executable, EXAMPLES / "mappo.py", *flags, f"--seed={seed}"]
-            started = time.perf_counter()
+            started = clocks()
             subprocess.run([*command, f"--out={folder}"], check=True, capture_output=True)
-            seconds = time.perf_counter() - started
+            seconds, busy = clocks() - started
             checkpoint = load_checkpoint(Path(folder))
             model = onnx_policy({None: Path(folder, "agents.onnx")})
         known = checkpoint["references"]["agents"]
@@ -199,9 +206,9 @@ def demo(flags):
         scores = np.array([np.mean(curves[-1][-5:]), exported])
         shares = (scores - known["random"]) / (known["scripted"] - known["random"])
         print(
-            f"{' '.join(flags) or 'default'}, seed {seed}: {seconds:.0f} s; logged and exported "
-            f"returns {row(scores)}, {row(shares, '.0%')} of the way from random "
-            f"{known['random']:.2f} to scripted {known['scripted']:.2f}",
+            f"{' '.join(flags) or 'default'}, seed {seed}: {seconds:.0f} s, {busy:.0f} s of CPU; "
+            f"logged and exported returns {row(scores)}, {row(shares, '.0%')} of the way "
+            f"from random {known['random']:.2f} to scripted {known['scripted']:.2f}",
             flush=True,
         )
     return known, np.array(curves)

@@ -52,7 +52,7 @@ def make_parser() -> argparse.ArgumentParser:
 
     add = parser.add_argument_group("learning").add_argument
     for name, kind, default, meaning in [
-        ("iterations", positive, 40, "batches in the whole run"),
+        ("iterations", positive, 30, "batches in the whole run"),
         ("horizon", positive, 128, "env steps in a batch"),
         ("epochs", positive, 4, "passes over each batch"),
         ("minibatches", positive, 4, "updates in each pass"),

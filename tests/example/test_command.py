@@ -18,7 +18,7 @@ from mappo_records import load_checkpoint
 
 from tests.example import ROOT
 from torchrl_groupstack.errors import DataError, PlayerError
-from torchrl_groupstack.standin import Ledger, write_build
+from torchrl_groupstack.standin import Ledger, launch, write_build
 
 QUICK = ["--iterations=2", "--horizon=30", "--epochs=1", "--width=8"]
 SAMPLE = Path(__file__).parent / "format-1"
@@ -114,6 +114,16 @@ def test_a_build(tmp_path, free_port):
     build = write_build("hybrid", tmp_path / "build")
     checkpoint = run(tmp_path, "--build", build, f"--env-option=base_port={free_port}")
     assert checkpoint["references"]["agents"] == {"random": pytest.approx(0.15, abs=0.05)}
+
+
+def test_the_editor(tmp_path, free_port, capsys):
+    editor = launch("masked", free_port)
+    try:
+        run(tmp_path, "--editor", f"--env-option=base_port={free_port}", "--iterations=1")
+        assert editor.wait(timeout=30) == 0
+    finally:
+        editor.kill()
+    assert "press Play" in capsys.readouterr().err
 
 
 def test_a_resumed_run_keeps_its_options_history_weights_and_optimiser(tmp_path):

@@ -141,3 +141,12 @@ def test_the_critic_ignores_the_order_of_the_seats():
     values = critic(step)["team", "state_value"]
     torch.testing.assert_close(critic(shuffled)["team", "state_value"], values[order])
     assert len(values.unique()) == 3
+
+
+def test_to_a_lone_survivor_the_number_of_absent_seats_is_nothing():
+    small, large = NoiseEnv(batch=(), n=2), NoiseEnv(batch=(), n=6)
+    critic, step = make_critic(small, "team"), large.reset()
+    step["team", "mask"][1:], step["team", "terminated"][1:] = False, True
+    pair = step.clone().set("team", step["team"][:2])
+    values = [critic(x)["team", "state_value"][0] for x in (step, pair)]
+    torch.testing.assert_close(*values)

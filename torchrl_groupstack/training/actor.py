@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import torch
 from tensordict import TensorDictBase
 from tensordict.nn import (
     ProbabilisticTensorDictModule,
