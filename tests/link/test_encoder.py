@@ -45,6 +45,13 @@ def test_generated_actions(actions, side_channel):
         assert ours == theirs.SerializeToString()
 
 
+@pytest.mark.parametrize("choice", [-1, 0, 127, 128, 255, 256, 16_384])
+def test_choices_at_the_edges_of_a_varints_bytes(choice):
+    actions = {"A": ActionTuple(discrete=np.array([[1, 2], [choice, 3]]))}
+    ours = encoder.reply(encoder.step_input(actions, b""))
+    assert ours == stock_reply(actions, b"").SerializeToString()
+
+
 @pytest.mark.parametrize("name", ["solo", "teams", "dungeon", "rates", "switch"])
 def test_the_replies_that_unity_accepted(traces, name):
     replies = [reply for _, reply in read_trace(traces / f"{name}-1.trace") if reply]
