@@ -103,10 +103,18 @@ def test_settings_reach_every_player_and_statistics_are_merged(arena):
         env.rollout(30, break_when_any_done=False)
         stats = env.pop_stats()
         assert env.pop_stats() == {}
+        env.set_environment_parameters({"wind": 5.0})
+        env.reset()
+    assert env.pop_stats() == {"Parameter/wind": 5.0}
+    assert env.pop_stats() == {}
     assert stats == {"Parameter/wind": 3.0, "Probe/Endings": 6.0}
     for seed, ledger in arena.ledgers().items():
         told = [(each.name, each.value) for each in ledger.settings]
-        assert told == [("seed", seed), ("time_scale", 7.0), ("wind", 1.0), ("wind", 3.0)]
+        assert told == [
+            ("seed", seed),
+            ("time_scale", 7.0),
+            *(("wind", value) for value in (1, 3, 5)),
+        ]
 
 
 def test_misuse_raises_and_leaves_the_players_running(arena):
@@ -129,7 +137,7 @@ def test_misuse_raises_and_leaves_the_players_running(arena):
         env.step(state)
     assert [len(ledger.decisions) for ledger in arena.ledgers().values()] == [2, 2]
     env.close()
-    for call in (env.reset, env.pop_stats, lambda: env.step(state), lambda: env.set_seed(1)):
+    for call in (env.reset, lambda: env.step(state), lambda: env.set_seed(1)):
         with pytest.raises(PlayerError, match="is closed"):
             call()
 
@@ -150,11 +158,15 @@ def test_a_taken_port_stops_the_workers_that_did_start(arena):
         forked(arena.command(), base_port=port)
 
 
-def test_a_worker_that_is_killed_gives_an_error_and_not_a_hang(arena):
-    env = forked(arena.command(step_seconds=0.02))
-    killer = threading.Timer(0.3, _torchrl.worker_processes(env)[1].kill)
+@pytest.mark.parametrize("in_a_step", [True, False])
+def test_a_worker_that_is_killed_gives_an_error_and_not_a_hang(arena, in_a_step):
+    env = forked(arena.command(step_seconds=0.05))
+    worker = _torchrl.worker_processes(env)[1]
+    killer = threading.Timer(0.3 * in_a_step, worker.kill)
     killer.start()
-    with pytest.raises(PlayerError, match="Python process ended with code -9"):
+    if not in_a_step:
+        worker.join()
+    with pytest.raises(PlayerError, match="Python process has ended"):
         env.rollout(10_000, break_when_any_done=False)
     killer.join()
     arena.assert_empty(patience=20)

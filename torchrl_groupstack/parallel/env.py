@@ -14,7 +14,7 @@ from tensordict import TensorDictBase
 from torchrl.envs import EnvBase, ParallelEnv
 
 from torchrl_groupstack import _torchrl
-from torchrl_groupstack.errors import DataError, LayoutError, PlayerError
+from torchrl_groupstack.errors import DataError, GroupStackError, LayoutError, PlayerError
 from torchrl_groupstack.parallel.exits import has_ended, stop_workers
 from torchrl_groupstack.parallel.factories import MAX_RESTARTS, Source, unity_factories
 from torchrl_groupstack.parallel.worker import start_worker
@@ -90,6 +90,7 @@ class ParallelUnityEnv(ParallelEnv):
             for each in factories
         ]
         self.create_env_kwargs = [{"reports": sender} for sender in senders]
+        self._last_totals: list[Any] = []
         self._was_started = self._out_of_step = False
         try:
             with self._guard():
@@ -101,11 +102,13 @@ class ParallelUnityEnv(ParallelEnv):
     def set_environment_parameters(self, parameters: Mapping[str, float]) -> None:
         """Set environment parameters in every player, and in those that replace them."""
         check_parameters(parameters)
-        self._call("set_parameters", dict(parameters))
+        if not self.is_closed:
+            self._call("set_parameters", dict(parameters))
 
     def pop_stats(self) -> dict[str, float]:
         """Give the statistics since the last call. Sums add up over players; the rest average."""
-        return merge_stats(self._call("pop_totals"))
+        totals, self._last_totals = self._last_totals, []
+        return merge_stats(totals if self.is_closed else self._call("pop_totals"))
 
     def step_and_maybe_reset(self, tensordict: TensorDictBase) -> tuple[TensorDictBase, ...]:
         self._check(tensordict)
@@ -153,8 +156,6 @@ class ParallelUnityEnv(ParallelEnv):
         return tensordict
 
     def _call(self, method: str, *arguments: Any) -> list[Any]:
-        if self.is_closed:
-            raise _closed()
         with self._guard():
             return super().__getattr__(method)(*arguments)
 
@@ -186,10 +187,15 @@ class ParallelUnityEnv(ParallelEnv):
                 raise error
         except BaseException as error:
             reported = self._read_reports()
+            died = any(map(has_ended, _torchrl.worker_processes(self)))
             self._out_of_step = True
-            self.close() if not self.is_closed else self._shutdown_workers()
-            if reported and isinstance(error, Exception):
+            self._shutdown_workers() if self.is_closed else self.close()
+            if isinstance(error, Exception) and reported:
                 raise reported from None
+            if isinstance(error, GroupStackError) or not isinstance(error, Exception):
+                raise
+            if died or isinstance(error, EOFError | ConnectionError):
+                raise _worker_died() from error
             raise
 
     def _read_reports(self) -> Exception | None:
@@ -215,11 +221,8 @@ class ParallelUnityEnv(ParallelEnv):
     def _wait_for_workers(self, workers: Sequence[int]) -> None:
         # TorchRL waits in a busy loop, which takes a core from the players.
         while late := _torchrl.busy_workers(self, workers):
-            if dead := next(filter(has_ended, late), None):
-                raise PlayerError(
-                    f"A Unity worker's Python process ended with code {dead.exitcode}. "
-                    "Only players are restarted: check that the machine has enough memory."
-                )
+            if any(map(has_ended, late)):
+                raise _worker_died()
             time.sleep(_NAP)
         super()._wait_for_workers(workers)
 
@@ -227,11 +230,20 @@ class ParallelUnityEnv(ParallelEnv):
         processes = _torchrl.worker_processes(self)
         try:
             if not (self._out_of_step or any(map(has_ended, processes))):
+                # A collector closes its env before it yields the last batch.
+                self._last_totals = super().__getattr__("pop_totals")()
                 super()._shutdown_workers()
         finally:
             stop_workers(processes)
             for pipe in (*self._reports, *getattr(self, "parent_channels", ())):
                 pipe.close()
+
+
+def _worker_died() -> PlayerError:
+    return PlayerError(
+        "A Unity worker's Python process has ended, and only players are restarted. See what it "
+        'printed. It may have run out of memory, or your script lacks if __name__ == "__main__".'
+    )
 
 
 def _closed() -> PlayerError:
