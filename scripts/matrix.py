@@ -38,9 +38,9 @@ class Cell(NamedTuple):
 CELLS = {
     "oldest": Cell("3.10.12", "2.8.0", "0.13.1", "1.1.0", extras="examples"),
     "py310": Cell("3.10.12", "2.13.0", "0.15.0", "0.28.0", source="git"),
-    "py311": Cell("3.11", "2.13.0", "0.13.3", "0.28.0", extras="ray,onnx"),
+    "py311": Cell("3.11", "2.13.0", "0.13.3", "0.28.0"),
     "py311-forced": Cell("3.11", "2.13.0", "0.15.0", "1.1.0"),
-    "py312": Cell("3.12", "2.13.0", "0.14.1", "0.28.0", source="git"),
+    "py312": Cell("3.12", "2.13.0", "0.14.1", "0.28.0", source="git", extras="ray,onnx"),
     "py313": Cell("3.13", "2.14.1", "0.15.0", "0.28.0", extras="examples"),
 }
 
@@ -63,6 +63,7 @@ TESTS = """
     tests/parallel/test_env.py::test_torchrl_still_has_the_private_names_that_are_used
     tests/parallel/test_env.py::test_a_taken_port_stops_the_workers_that_did_start
     tests/parallel/test_restarts.py::test_players_killed_at_random_cost_only_their_open_episodes
+    tests/parallel/test_collectors.py::test_multi_process_collectors_get_true_data_through_crashes[MultiAsyncCollector-fork]
 """.split()  # noqa: SIM905
 RAY_TESTS = ["tests/parallel/test_collectors.py"]
 TEST_TOOLS = ["hypothesis", "psutil", "pytest", "pytest-timeout"]

@@ -41,6 +41,8 @@ def test_multi_process_collectors_get_true_data_through_crashes(arena, kind, sta
                 break
     finally:
         collector.shutdown()
+    for worker in multiprocessing.active_children():
+        worker.join(30)  # TorchRL 0.13 does not wait for them.
     true, cut = arena.audit(torch.cat(batches))
     assert {0, 1, *wanted} <= true.keys()
     assert 0 < cut[0] + cut[1] <= 6

@@ -78,8 +78,7 @@ class WorkerPlayer(Player):
         options.pop("log_folder", None)
         if self._command:
             return CommandLink(self._command, **options)
-        # Without a folder, a build's name would be looked up on PATH.
-        return FastUnityEnvironment(os.path.join(os.curdir, str(self.source)), **options)
+        return FastUnityEnvironment(self.source, **options)
 
     def _arguments(self) -> list[str]:
         given = self._options.get("additional_args", [])
