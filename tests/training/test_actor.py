@@ -11,7 +11,7 @@ from torchrl.envs import ExplorationType, set_exploration_type
 from torchrl.objectives import A2CLoss, ClipPPOLoss
 
 from tests.training.mocks import ACTIONS, ALL_SENSORS, NoiseEnv, allowed, choices, shake
-from torchrl_groupstack.errors import LayoutError
+from torchrl_groupstack.errors import DataError, LayoutError
 from torchrl_groupstack.training import DecisionGAE, make_actor, make_critic, update_normalization
 
 MASKED = [name for name, (_, branches) in ACTIONS.items() if branches]
@@ -70,6 +70,19 @@ def test_probabilities_and_entropy_are_those_of_torchs_own_distributions():
         log_prob, entropy = log_prob + branch.log_prob(choice), entropy + branch.entropy()
     torch.testing.assert_close(seats["action_log_prob"], log_prob)
     torch.testing.assert_close(actor.get_dist(step).entropy(), entropy)
+
+
+@pytest.mark.parametrize("loc", [0.0, 2.0, 12.0, 40.0])
+def test_the_entropy_of_a_bounded_action_is_right_also_where_tanh_saturates(loc):
+    env = NoiseEnv("one continuous", batch=(4000,), continuous=Bounded(1.0, 7.0, (4000, 3, 1)))
+    step = env.reset()
+    step["team"].update({k: torch.full((4000, 3, 1), v) for k, v in [("loc", loc), ("scale", 0.5)]})
+    found = make_actor(env, "team").build_dist_from_params(step).entropy()
+    # The normal's entropy, and the mean log slope of 4 + 3 tanh(x), by quadrature.
+    normal, x = torch.distributions.Normal(loc, 0.5), loc + torch.linspace(-4, 4, 801).double()
+    slope = torch.trapezoid(normal.log_prob(x).exp() * (3 / x.cosh() ** 2).log(), x)
+    assert found.shape == (4000, 3)
+    assert float(found.mean()) == pytest.approx(float(normal.entropy() + slope), abs=0.05)
 
 
 def test_choices_are_drawn_as_often_as_their_probability_says():
@@ -160,6 +173,62 @@ def test_normalisation_pools_batches_and_skips_seats_that_were_not_asked():
     torch.testing.assert_close(deviation, torch.ones(5), atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("functional", [True, False])
+def test_normalisation_reaches_the_networks_of_a_stock_loss(functional):
+    env, seen = NoiseEnv(), (Recorder(), Recorder())
+    actor, critic = make_actor(env, "team", seen[0]), make_critic(env, "team", seen[1])
+    loss = ClipPPOLoss(actor, critic, functional=functional)
+    loss.set_keys(
+        **{name: ("team", name) for name in ("action", "advantage", "value_target")},
+        value=("team", "state_value"),
+        sample_log_prob=("team", "action_log_prob"),
+    )
+    with torch.no_grad():
+        steps = DecisionGAE("team", critic)(env.rollout(9, actor))
+    steps["team", "observation"] += 100
+    update_normalization(loss, steps)
+    for use in (loss, lambda steps: critic(actor(steps))):
+        use(steps.clone())
+        for network in seen:
+            assert network.sensors[0].mean().abs() < 1e-3
+
+
+def test_normalisation_with_nothing_to_do_is_explained_unless_there_is_no_vector():
+    env = NoiseEnv()
+    actor, steps = make_actor(env, "team"), env.rollout(2)
+    for arguments in ((nn.Linear(5, 2), steps), (steps, actor)):
+        with pytest.raises(LayoutError, match="nothing to normalise"):
+            update_normalization(*arguments)
+    with pytest.raises(DataError, match=r"no \('team', 'observation'\)"):
+        update_normalization(actor, steps["team"])
+
+    env, network = NoiseEnv(sensors=[(4, 3)]), nn.Sequential(Recorder(), nn.Flatten(-2))
+    actor, steps = make_actor(env, "team", network), env.rollout(2)
+    update_normalization(actor, steps)
+    actor(steps)
+    assert torch.equal(network[0].sensors[0], steps["team", "entities"])
+
+
+class Remembers(nn.Module):
+    state = 0
+
+    def forward(self, observation):
+        self.state = self.state / 2 + observation
+        return self.state
+
+
+class Recurs(nn.GRU):
+    def forward(self, observation):
+        return super().forward(observation)[0]
+
+
+@pytest.mark.parametrize("make", [make_actor, make_critic])
+@pytest.mark.parametrize("network", [Remembers, lambda: Recurs(5, 8)])
+def test_a_recurrent_network_is_refused(make, network):
+    with pytest.raises(LayoutError, match="Recurrent networks are not supported"):
+        make(NoiseEnv(), "team", network())
+
+
 def test_it_survives_a_pickle_as_multiprocess_collectors_need():
     env = NoiseEnv("hybrid", ALL_SENSORS)
     actor, step = shake(make_actor(env, "team")), env.reset()
@@ -179,6 +248,12 @@ def test_it_survives_a_pickle_as_multiprocess_collectors_need():
 def test_bad_arguments_are_explained(arguments, message):
     with pytest.raises(LayoutError, match=message):
         make_actor(NoiseEnv(), *arguments)
+
+
+@pytest.mark.parametrize("hidden", [64, (), (64, 0)])
+def test_bad_widths_are_explained(hidden):
+    with pytest.raises(LayoutError, match="hidden must list positive widths"):
+        make_actor(NoiseEnv(), "team", hidden=hidden)
 
 
 @pytest.mark.parametrize(

@@ -130,6 +130,21 @@ def test_a_worked_example():
     assert advantage.flatten().tolist() == [1 + 2 + 0.5 * 2 - 1 + 0.25 * second, 0, second, 0, 0]
 
 
+@pytest.mark.parametrize(("early", "warnings"), [(0.0, 0), (0.9, 0), (1.1, 1)])
+def test_it_warns_once_when_much_reward_comes_a_batch_after_the_death(early, warnings, caplog):
+    # Seat 0 died before the batch. Seat 1 decides, dies, and is then paid 3.
+    rows = torch.zeros(2, 2, 1)
+    now = {"mask": torch.tensor([[False, True], [False, False]]), "state_value": rows}
+    now["terminated"] = ~now["mask"].unsqueeze(-1)
+    after = {"mask": rows[..., 0] > 0, "done": rows == 0, "terminated": rows == 0}
+    after |= {"reward": torch.tensor([[[0], [-9]], [[early], [3.0]]]), "state_value": rows}
+    after = {"team": TensorDict(after, [2, 2]), "done": rows[:, 0] > 0}
+    steps = TensorDict({"team": TensorDict(now, [2, 2]), "next": after}, [2])
+    gae = DecisionGAE("team", None)
+    assert gae(gae(steps))["team", "advantage"].flatten().tolist() == [0, -6, 0, 0]
+    assert caplog.text.count("27% of the reward") == len(caplog.records) == warnings
+
+
 def test_standardising_counts_decisions_alone():
     steps = random_steps((4,), 20, 3, asking=0.4, dying=0.1, ending=0.1)
     raw = DecisionGAE("team", None)(steps.clone())["team"]

@@ -18,7 +18,13 @@ from torchrl.envs import (
     VecNormV2,
     set_exploration_type,
 )
-from torchrl.modules import MaskedCategorical, MultiAgentMLP, ProbabilisticActor, TanhNormal
+from torchrl.modules import (
+    IndependentNormal,
+    MaskedCategorical,
+    MultiAgentMLP,
+    ProbabilisticActor,
+    TanhNormal,
+)
 
 from tests.training.mocks import ACTIONS, ALL_SENSORS, NoiseEnv, allowed, choices, shake
 from torchrl_groupstack.errors import LayoutError, MissingExtraError
@@ -175,6 +181,21 @@ class Applies(nn.Module):
         return self.function(x)
 
 
+class Halving(MultiAgentMLP):
+    def forward(self, observation):
+        return super().forward(observation / 2)
+
+
+def halving_actor(env):
+    return make_actor(env, "team", Halving(5, 4, 3, centralized=False, share_params=True))
+
+
+def clipping_actor(env):
+    module, spec = stock_actor()[0], env.full_action_spec_unbatched
+    options = {"spec": spec, "safe": True, "distribution_class": IndependentNormal}
+    return ProbabilisticActor(module, module.out_keys, [("team", "action")], **options)
+
+
 def actor_that(function):
     return lambda env: make_actor(env, "team", Applies(function))
 
@@ -185,6 +206,7 @@ def actor_that(function):
         ("continuous", lambda env: stock_actor()),
         ("discrete", lambda env: stock_masked_actor()),
         ("hybrid", lambda env: make_actor(env, "team", team_mlp())),
+        ("continuous", halving_actor),
         ("continuous", actor_that(lambda x: x.index_select(-2, torch.arange(3)).sin())),
     ],
 )
@@ -238,6 +260,7 @@ def test_running_normalisation_on_the_env_goes_into_the_graph(path):
         (lambda env: stock_actor(share_params=False), "seats act differently"),
         (lambda env: make_actor(env, "team", team_mlp(share_params=False)), "act differently"),
         (lambda env: stock_actor(("team", "memory")), r"reads \[\('team', 'memory'\)\]"),
+        (clipping_actor, "relies on safe=True"),
         (lambda env: nn.Linear(5, 2), "Cannot export a Linear"),
         (actor_that(lambda x: x * 9 if len(x) % 2 else x), "does not match its actor"),
         (actor_that(lambda x: x / x.abs().sum(-1, keepdim=True)), "including the zeros"),
@@ -250,6 +273,20 @@ def test_a_policy_that_unity_cannot_run_is_refused(build, message, path):
     with pytest.raises(LayoutError, match=message):
         export_onnx(build(env), env, "team", path)
     assert not path.exists()
+
+
+@pytest.mark.parametrize(
+    ("trained", "given", "message"),
+    [
+        (["one continuous"], ["continuous"], r"gives 1 continuous .* takes 2"),
+        (["continuous"], ["hybrid"], r"branches \(\), but the env takes 2 and \(3,\)"),
+        (["continuous"], ["branches"], r"takes 0 and \(3, 2, 4\)"),
+        (["continuous"], ["continuous", [(7,)]], r"cannot read {'obs_0': \(7,\)}"),
+    ],
+)
+def test_an_actor_made_for_another_env_is_refused(trained, given, message, path):
+    with pytest.raises(LayoutError, match=message):
+        export_onnx(make_actor(NoiseEnv(*trained), "team"), NoiseEnv(*given), "team", path)
 
 
 def test_a_higher_opset_admits_more_networks(path):

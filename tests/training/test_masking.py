@@ -79,7 +79,8 @@ def test_it_equals_the_stock_loss_on_the_decisions_alone():
     only = steps.empty()[0, 0].expand(len(decisions)).set("team", decisions)
     theirs = stock_loss(actor, critic, normalize_advantage=True)(only)
     assert theirs["clip_fraction"] > 0
-    for name in (*LOSSES, "kl_approx", "clip_fraction"):
+    assert set(ours.keys()) == {*LOSSES, "kl_approx", "clip_fraction"}
+    for name in ours.keys():  # noqa: SIM118
         torch.testing.assert_close(ours[name], theirs[name])
 
 

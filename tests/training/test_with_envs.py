@@ -3,8 +3,20 @@
 import pytest
 import torch
 from mpe2 import simple_speaker_listener_v4
-from torchrl.envs import MarlGroupMapType, ObservationNorm, PettingZooWrapper
+from torchrl.collectors import Collector
+from torchrl.envs import (
+    ClipTransform,
+    Compose,
+    DoubleToFloat,
+    MarlGroupMapType,
+    ObservationNorm,
+    PettingZooWrapper,
+    RewardScaling,
+    RewardSum,
+    StepCounter,
+)
 
+from tests.training.test_advantage import by_a_loop
 from torchrl_groupstack import UnityGroupEnv, as_vmas
 from torchrl_groupstack.errors import LayoutError
 from torchrl_groupstack.standin import LocalEnvironment
@@ -46,6 +58,26 @@ def test_each_decision_is_credited_with_what_the_game_paid_for_it():
         assert float(target) == wanted[int(serial)]
 
 
+@pytest.mark.parametrize("scene", ["dungeon", "rates"])
+def test_a_collectors_batch_gives_the_loops_advantages_also_when_flattened(scene):
+    env = UnityGroupEnv(LocalEnvironment(scene), warmup_steps=40)
+    critic, frames = make_critic(env, "agents"), 30 * env.batch_size.numel()
+    options = {"frames_per_batch": frames, "auto_register_policy_transforms": False}
+    collector = Collector(env, make_actor(env, "agents"), total_frames=2 * frames, **options)
+    steps = list(collector)[-1]  # it begins in the middle of episodes
+    collector.shutdown()
+    with torch.no_grad():
+        named = critic(steps.clone()).set("next", critic(steps["next"].clone()))
+    for side in (named, named["next"]):
+        side["team"] = side["agents"]
+    wanted = torch.zeros_like(steps["next", "agents", "reward"])
+    for where, advantage in by_a_loop(named, 0.9, 0.8).items():
+        wanted[where] = advantage
+    gae = DecisionGAE("agents", critic, gamma=0.9, lmbda=0.8)
+    for shaped in (steps.clone(), steps.clone().flatten()):
+        torch.testing.assert_close(gae(shaped)["agents", "advantage"].view_as(wanted), wanted)
+
+
 def test_the_critic_sees_the_living_and_not_the_dead():
     steps, _ = play("dungeon", 80)
     seats = steps["agents"]
@@ -80,9 +112,33 @@ def test_a_padded_group_acts_within_its_spec_and_learns(continuous, functional):
     assert all(weight.grad.isfinite().all() for weight in loss.parameters())
 
 
-def test_normalisation_from_before_the_stacking_is_refused_rather_than_lost(tmp_path):
-    per_agent = speaker_and_listener(continuous=False)
-    norm = ObservationNorm(1.0, 2.0, [("listener_0", "observation")])
-    env = as_vmas(per_agent.append_transform(norm), {"a": ["speaker_0"], "b": ["listener_0"]})
+def test_a_padded_group_is_not_exported(tmp_path):
+    env = as_vmas(speaker_and_listener(False), MarlGroupMapType.ALL_IN_ONE_GROUP, pad=True)
+    with pytest.raises(LayoutError, match="it is padded"):
+        export_onnx(make_actor(env, "agents"), env, "agents", tmp_path / "agents.onnx")
+
+
+def export_over(transform, path):
+    per_agent = speaker_and_listener(continuous=True).append_transform(transform)
+    env = as_vmas(per_agent, {"a": ["speaker_0"], "b": ["listener_0"]})
+    export_onnx(make_actor(env, "b"), env, "b", path)
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda: ObservationNorm(1.0, 2.0, [("listener_0", "observation")]),
+        lambda: ClipTransform([("listener_0", "observation")], low=-0.1, high=0.1),
+        lambda: ClipTransform([], in_keys_inv=[("listener_0", "action")], low=0.0, high=0.1),
+        lambda: RewardSum([("listener_0", "reward")]),  # its sum would count as a sensor
+    ],
+)
+def test_work_from_before_the_stacking_is_refused_rather_than_lost(transform, tmp_path):
     with pytest.raises(LayoutError, match="before the agents are stacked"):
-        export_onnx(make_actor(env, "b"), env, "b", tmp_path / "b.onnx")
+        export_over(transform(), tmp_path / "b.onnx")
+
+
+def test_transforms_that_leave_the_policy_alone_may_come_before_the_stacking(tmp_path):
+    scaling = RewardScaling(0.0, 2.0, [("listener_0", "reward")])
+    export_over(Compose(StepCounter(), DoubleToFloat(), scaling), tmp_path / "b.onnx")
+    assert (tmp_path / "b.onnx").exists()

@@ -1,11 +1,15 @@
 """Generalised advantage estimation over each agent's own decisions."""
 
+import logging
+
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
 from torchrl_groupstack.errors import DataError, LayoutError
+
+log = logging.getLogger("torchrl_groupstack")
 
 
 def standardize(values: Tensor, counted: Tensor) -> Tensor:
@@ -27,7 +31,8 @@ class DecisionGAE(TensorDictModuleBase):
 
     It takes steps of shape `[*batch, time]`, and writes `advantage`, `value_target`, `state_value`
     and `loss_mask` into the group. `loss_mask` is `mask`, less the decisions whose outcome is not
-    in the batch. Elsewhere the advantage is 0.
+    in the batch. Elsewhere the advantage is 0. Reward that the dead get in a later batch is not
+    credited; it logs one warning if that is over a quarter of what they get.
 
     Args:
         group: the group whose advantages to compute.
@@ -66,6 +71,7 @@ class DecisionGAE(TensorDictModuleBase):
             raise LayoutError(f"gamma and lmbda must lie in [0, 1], but are {gamma} and {lmbda}.")
         self.group, self.value_network = group, value_network
         self.gamma, self.lmbda, self.average_gae = gamma, lmbda, average_gae
+        self._warned = False
         reads = [(group, "state_value")] if value_network is None else value_network.in_keys
         later = [*reads, (group, "reward"), "done"]
         self.in_keys = [*reads, *[("next", key) for key in later]]
@@ -97,22 +103,33 @@ class DecisionGAE(TensorDictModuleBase):
     def _estimate(self, flat: dict[str, Tensor], time: int) -> tuple[Tensor, Tensor]:
         """Return the positions of the decisions whose outcome is known, and their advantages."""
         position = torch.arange(len(flat["asked"]), device=flat["asked"].device)
-        last_step = position % time == time - 1
         # A span runs from a decision to just before the next, or to the end of the root episode.
-        opens = flat["asked"] | (flat["root_done"] | last_step).roll(1)
+        opens = flat["asked"] | flat["breaks"].roll(1)
         span, first = opens.cumsum(0) - 1, position[opens]
         reward = flat["reward"].new_zeros(len(first)).index_add(0, span, flat["reward"])
         # Its outcome shows on the step where the agent ended, or else on its last.
         shows = flat["done"] | opens.roll(-1)
         outcome = first.scatter_reduce(0, span[shows], position[shows], "amin", include_self=False)
         known = flat["asked"][first] & (flat["done"] | flat["asked_next"])[outcome]
-        stops = (flat["done"] | flat["root_done"] | last_step)[outcome] | ~known.roll(-1)
+        stops = (flat["done"] | flat["breaks"])[outcome] | ~known.roll(-1)
+        if not self._warned:
+            self._warn_of_lost_credit(flat["reward"].abs() * flat["dead"], known[span], time)
 
         first, outcome = first[known], outcome[known]
         next_value = flat["next_value"][outcome].masked_fill(flat["terminated"][outcome], 0)
         error = reward[known] + self.gamma * next_value - flat["value"][first]
         decay = torch.full_like(error, self.gamma * self.lmbda).masked_fill(stops[known], 0)
         return first, _discounted_sums(error, decay, longest=time)
+
+    def _warn_of_lost_credit(self, after_death: Tensor, credited: Tensor, time: int) -> None:
+        lost, total = after_death[~credited].sum(), after_death.sum()
+        if lost > total / 4:
+            self._warned = True
+            log.warning(
+                f"{lost / total:.0%} of the reward that group {self.group!r} got after a death was "
+                f"not credited, since the death was in an earlier batch. Use batches of more than "
+                f"{time} steps."
+            )
 
     def _value(self, steps: TensorDictBase) -> Tensor:
         if self.value_network is not None:
@@ -152,6 +169,17 @@ def _discounted_sums(terms: Tensor, decay: Tensor, longest: int) -> Tensor:
     return terms
 
 
+def _breaks(steps: TensorDictBase) -> Tensor:
+    """Mark the steps that the next one in the batch does not continue."""
+    breaks = steps.get(("next", "done")).clone()
+    breaks[..., -1, :] = True
+    # Flattening, joining workers' batches and sampling slices all lay trajectories end to end.
+    trajectory = steps.get(("collector", "traj_ids"), None)
+    if trajectory is not None:
+        breaks |= (trajectory != trajectory.roll(-1, -1)).unsqueeze(-1)
+    return breaks.unsqueeze(-2)
+
+
 def _signals(steps: TensorDictBase, group: str) -> dict[str, Tensor]:
     """Read rewards and flags, each broadcastable to `[*batch, time, n_agents, 1]`."""
     now, after = steps.get(group), steps.get(("next", group))
@@ -163,7 +191,8 @@ def _signals(steps: TensorDictBase, group: str) -> dict[str, Tensor]:
         "asked": now.get("mask", everyone).unsqueeze(-1),
         "asked_next": after.get("mask", everyone).unsqueeze(-1),
         "reward": after.get("reward"),
-        "root_done": root_done,
+        "breaks": _breaks(steps),
+        "dead": now.get("terminated", ~everyone.unsqueeze(-1)),
         "done": done | root_terminated,
         "terminated": after.get("terminated", root_terminated) | (root_terminated & ~done),
     }

@@ -3,7 +3,7 @@
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
-from torch.distributions import Distribution
+from torch.distributions import Distribution, TanhTransform
 from torchrl.modules import IndependentNormal, TanhNormal
 
 from torchrl_groupstack.vmas.keys import Shape
@@ -56,7 +56,10 @@ class SquashedNormal(TanhNormal):
         return self.deterministic_sample
 
     def entropy(self) -> Tensor:
-        return -self.log_prob(self.rsample())
+        # Not log_prob(sample): tanh saturates, and that estimate then grows with the saturation.
+        raw = self.base_dist.rsample()
+        stretch = TanhTransform().log_abs_det_jacobian(raw, raw.tanh())
+        return self.base_dist.entropy() + (stretch + ((self.high - self.low) / 2).log()).sum(-1)
 
 
 class Hybrid(Distribution):

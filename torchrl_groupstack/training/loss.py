@@ -14,13 +14,15 @@ from torchrl_groupstack.training.advantage import standardize
 from torchrl_groupstack.training.critic import keep_rows, present
 from torchrl_groupstack.training.specs import is_sensor
 
+_STATISTICS = ("kl_approx", "clip_fraction")  # means to which a refilled row adds 0
+
 
 class MaskedPPOLoss(ClipPPOLoss):
     """`ClipPPOLoss` for one group, in which seats that did not decide count for nothing.
 
     Those seats are left out of the three losses, the advantage normalisation, `kl_approx` and
     `clip_fraction`. They are found by `(group, "loss_mask")`, which `DecisionGAE` writes, or else
-    by `(group, "mask")`.
+    by `(group, "mask")`. The stock loss's other statistics would count them, and are not returned.
 
     Args:
         group: the group to train. The loss's keys are set to its entries.
@@ -58,6 +60,8 @@ class MaskedPPOLoss(ClipPPOLoss):
             value=(group, "state_value"),
             sample_log_prob=(group, "action_log_prob"),
         )
+        losses = [name for name in self.out_keys if name.startswith("loss_")]
+        self.out_keys = [*losses, *_STATISTICS]
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         tensordict = tensordict.copy()
@@ -77,11 +81,12 @@ class MaskedPPOLoss(ClipPPOLoss):
 
         out = super().forward(tensordict)
         count = counted.sum().clamp_min(1)
-        for name in [name for name in out.keys() if name.startswith("loss_")]:  # noqa: SIM118
+        losses = [name for name in out.keys() if name.startswith("loss_")]  # noqa: SIM118
+        for name in losses:
             out.set(name, out.get(name).reshape(counted.shape)[counted].sum() / count)
-        for name in ("kl_approx", "clip_fraction"):
+        for name in _STATISTICS:
             out.set(name, out.get(name) * counted.numel() / count)
-        return out
+        return out.select(*losses, *_STATISTICS)
 
     @torch.no_grad()
     def _make_harmless(self, tensordict: TensorDictBase, counted: Tensor) -> None:

@@ -55,8 +55,10 @@ class DefaultNetwork(nn.Module):
 
     def __init__(self, shapes: Sequence[Shape], hidden: Sequence[int]) -> None:
         super().__init__()
-        if not hidden or min(hidden) < 1:
-            raise LayoutError(f"hidden must hold at least one positive width, not {hidden!r}.")
+        if not isinstance(hidden, Sequence) or not hidden or min(hidden) < 1:
+            raise LayoutError(
+                f"hidden must list positive widths, as (64, 64) does, not {hidden!r}."
+            )
         self.encoders = nn.ModuleDict()
         width = 0
         for position, shape in enumerate(shapes):
@@ -83,8 +85,7 @@ class Features(nn.Module):
         self, specs: GroupSpecs, group: str, network: nn.Module | None, hidden: Sequence[int]
     ) -> None:
         super().__init__()
-        vector = specs.sensors.get("observation")
-        self.normalizer = nn.Identity() if vector is None else Normalizer(group, vector[0])
+        self.normalizer = Normalizer(group, *specs.sensors.get("observation", (0,)))
         if network is None:
             network = DefaultNetwork(list(specs.sensors.values()), hidden)
         self.network = network
@@ -104,11 +105,13 @@ def _output_size(network: nn.Module, specs: GroupSpecs, group: str) -> int:
     if not isinstance(network, nn.Module) or isinstance(network, TensorDictModuleBase):
         raise LayoutError(f"{wanted}, but it is a {type(network).__name__}.")
     device = next((weight.device for weight in network.parameters()), None)
-    sensors = [torch.zeros(*rows, *shape, device=device) for shape in specs.sensors.values()]
+    noise = torch.Generator().manual_seed(0)
+    three = [torch.rand(3, rows[1], *shape, generator=noise) for shape in specs.sensors.values()]
     was_training = network.training
     try:
         with torch.no_grad():
-            features = network.eval()(*sensors)
+            network.eval()
+            features, again = (network(*(x[[k, 2]].to(device) for x in three)) for k in (0, 1))
     except (RuntimeError, TypeError, ValueError) as error:
         raise LayoutError(f"{wanted}, but it raised: {error}") from error
     finally:
@@ -116,4 +119,10 @@ def _output_size(network: nn.Module, specs: GroupSpecs, group: str) -> int:
     if not isinstance(features, Tensor) or features.shape[:-1] != rows:
         found = list(features.shape) if isinstance(features, Tensor) else type(features).__name__
         raise LayoutError(f"{wanted}, but for a batch of 2 it returned {found}.")
+    if not torch.allclose(features[1], again[1], 1e-4, 1e-5, equal_nan=True):
+        raise LayoutError(
+            f"The network of group {group!r} gave two answers to one observation, so it is random, "
+            "remembers earlier calls or reads across the batch. Recurrent networks are not "
+            "supported: use Unity's stacked observations instead."
+        )
     return features.shape[-1]

@@ -4,6 +4,8 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
+from torchrl_groupstack.errors import DataError, LayoutError
+
 _LIMIT = 5.0  # in standard deviations
 
 
@@ -17,19 +19,21 @@ class Normalizer(nn.Module):
 
     def __init__(self, group: str, size: int) -> None:
         super().__init__()
-        self.group = group
+        self.group, self.size = group, size
         self.register_buffer("count", torch.tensor(0))
         self.register_buffer("mean", torch.zeros(size))
         self.register_buffer("variance", torch.ones(size))
         self.register_buffer("limit", torch.tensor(torch.finfo(torch.float32).max))
 
     def forward(self, observation: Tensor) -> Tensor:
+        if not self.size:  # the group senses no vector, so this is another sensor
+            return observation
         scaled = (observation - self.mean) / (self.variance + 1e-8).sqrt()
         return scaled.minimum(self.limit).maximum(-self.limit)
 
     @torch.no_grad()
     def update(self, rows: Tensor) -> None:
-        if not rows.numel():
+        if not len(rows):
             return
         variance, mean = torch.var_mean(rows.to(self.mean), 0, correction=0)
         self.count += len(rows)
@@ -50,6 +54,9 @@ def update_normalization(module: nn.Module, data: TensorDictBase) -> None:
             that holds several.
         data: collected steps, of any batch size.
 
+    Raises:
+        LayoutError: if `module` holds no such actor or critic.
+
     Examples:
         >>> from torchrl.envs import VmasEnv
         >>> from torchrl_groupstack.training import make_actor
@@ -57,8 +64,28 @@ def update_normalization(module: nn.Module, data: TensorDictBase) -> None:
         >>> actor = make_actor(env, "agents")
         >>> update_normalization(actor, env.rollout(3, actor))
     """
-    for part in module.modules():
-        if isinstance(part, Normalizer):
-            seats = data[part.group]
-            observation, mask = seats["observation"], seats.get("mask", None)
-            part.update(observation.flatten(0, -2) if mask is None else observation[mask])
+    normalizers = [part for part in _parts(module) if isinstance(part, Normalizer)]
+    if not normalizers:
+        raise LayoutError(
+            f"Found nothing to normalise in a {type(module).__name__}. Pass a module from "
+            "make_actor or make_critic, or one that holds it, and then the steps."
+        )
+    for normalizer in normalizers:
+        if not normalizer.size:
+            continue
+        key = (normalizer.group, "observation")
+        observation, mask = data.get(key, None), data.get((normalizer.group, "mask"), None)
+        if observation is None:
+            raise DataError(f"The steps have no {key!r}. Pass what a collector returned.")
+        normalizer.update(observation.flatten(0, -2) if mask is None else observation[mask])
+
+
+def _parts(module: object) -> set[nn.Module]:
+    """Like `modules()`, from which TorchRL's losses hide their networks by default."""
+    found, pending = set(), [module]
+    while pending:
+        part = pending.pop()
+        if isinstance(part, nn.Module) and part not in found:
+            found.add(part)
+            pending += [*part.children(), *vars(part).values()]
+    return found

@@ -46,7 +46,7 @@ def export_onnx(
 
     Raises:
         LayoutError: if Unity cannot run the policy, because it reads team-mates or entries that
-            are not sensors, or differs between seats.
+            are not sensors, or differs between seats; or if the actor does not fit the env.
         MissingExtraError: without the `onnx` extra.
 
     Examples:
@@ -65,6 +65,7 @@ def export_onnx(
         raise LayoutError(f"opset must be from 9 to 15 for Unity to load the model, not {opset}.")
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
         policy = _as_unity_policy(actor, env, group)
+        _check_actions(policy)
         _check_seats(policy)
         model = onnx.load_from_string(_trace(policy, opset))
         _complete(model.graph, policy)
@@ -87,6 +88,11 @@ def _as_unity_policy(actor: Any, env: EnvBase, group: str) -> UnityPolicy:
             f"Cannot export a {type(actor).__name__}. Pass one group's actor, from make_actor or "
             "ProbabilisticActor."
         )
+    if "valid" in env.observation_spec[group]:
+        raise LayoutError(
+            f"Cannot export {group!r}: it is padded, so the model would not fit each agent's own "
+            "sensors and actions. Train without pad=True."
+        )
     given = {(group, key) for key in sensor_keys(shapes[group])}
     steps = scalings(env, group, set(actor.in_keys))
     available = given | {(group, "action_mask")} | {target for _, target, *_ in steps}
@@ -97,6 +103,29 @@ def _as_unity_policy(actor: Any, env: EnvBase, group: str) -> UnityPolicy:
             f"agent's own sensors, {sorted(given)}, and its action mask."
         )
     return UnityPolicy(actor, group, specs, shapes[group], steps)
+
+
+def _check_actions(policy: UnityPolicy) -> None:
+    """The model's constants come from the env, so the actor must act as the env's specs say."""
+    specs, problem = policy.specs, f"Cannot export {policy.group!r}: its actor"
+    remedy = "Pass the env and the group that it was trained on."
+    try:
+        described = policy.parameters_for(policy.example(2, specs.n_agents))
+    except (RuntimeError, IndexError) as error:
+        raise LayoutError(f"{problem} cannot read {policy.inputs} ({error}). {remedy}") from error
+    size, choices = (described[k].shape[-1] if k in described else 0 for k in ("loc", "logits"))
+    sampler = policy.actor[-1]
+    branches = getattr(sampler, "branches", (choices,) if choices else ())
+    if (size, branches) != (specs.continuous, specs.branches):
+        raise LayoutError(
+            f"{problem} gives {size} continuous actions and the branches {branches}, but the env "
+            f"takes {specs.continuous} and {specs.branches}. {remedy}"
+        )
+    if size and "low" not in described and getattr(sampler, "safe", False):
+        raise LayoutError(
+            f"{problem} relies on safe=True to clip its actions, and the model would not. "
+            "Use a TanhNormal."
+        )
 
 
 def _check_seats(policy: UnityPolicy) -> None:

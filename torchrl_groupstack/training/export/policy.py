@@ -8,7 +8,7 @@ from tensordict import NestedKey, TensorDict
 from tensordict.nn import ProbabilisticTensorDictSequential
 from torch import Tensor, nn
 from torch.distributions import Categorical, Distribution, Independent, Normal
-from torchrl.modules import MultiAgentNetBase, TanhNormal
+from torchrl.modules import MultiAgentMLP, TanhNormal
 
 from torchrl_groupstack.errors import LayoutError
 from torchrl_groupstack.training.distributions import FORBIDDEN, Branches, Hybrid
@@ -125,8 +125,9 @@ def _one_row(bound: Tensor, group: str) -> Tensor:
 
 
 def _for_any_number_of_seats(module: nn.Module) -> nn.Module:
-    """Swap TorchRL's shared multi-agent networks for the one network that each holds."""
-    if isinstance(module, MultiAgentNetBase) and module.share_params and not module.centralized:
+    """Swap each shared `MultiAgentMLP` for the one network that it holds."""
+    # Not a subclass, whose own forward would be lost.
+    if type(module) is MultiAgentMLP and module.share_params and not module.centralized:
         return _Concatenating(module.get_stateful_net())
     for name, child in list(module.named_children()):
         swapped = _for_any_number_of_seats(child)

@@ -7,12 +7,11 @@ from tensordict import NestedKey, unravel_key
 from torch import Tensor
 from torchrl.envs import (
     Compose,
+    DTypeCastTransform,
     EnvBase,
     ObservationNorm,
-    ObservationTransform,
     Transform,
     TransformedEnv,
-    VecNorm,
     VecNormV2,
 )
 
@@ -30,18 +29,20 @@ Scaling = tuple[NestedKey, NestedKey, Tensor, Tensor]
 def scalings(env: EnvBase, group: str, reads: set[NestedKey]) -> list[Scaling]:
     """List, in order, what the env does to the entries in `reads` that Unity would not do."""
     found: list[Scaling] = []
-    reads, shown = set(reads), set(env.observation_spec.keys(True, True))
+    reads = set(reads)
+    shown = {*env.observation_spec.keys(True), *env.full_action_spec.keys(True)}
     for transform in _outermost_first(env):
+        if isinstance(transform, DTypeCastTransform):
+            continue
         name = type(transform).__name__
-        if any(unravel_key(key)[:2] == (group, "action") for key in transform.in_keys_inv or ()):
-            raise LayoutError(f"Cannot export {group!r}: {name} changes its actions. {_REMEDY}")
         writes = [unravel_key(key) for key in transform.out_keys or ()]
-        if isinstance(transform, ObservationTransform | VecNorm | VecNormV2) and any(
-            key not in shown and key[-1] != "reward" and key != "reward" for key in writes
-        ):
+        sends = [unravel_key(key) for key in transform.in_keys_inv or ()]
+        if any(key[:2] == (group, "action") for key in sends):
+            raise LayoutError(f"Cannot export {group!r}: {name} changes its actions. {_REMEDY}")
+        if hidden := [key for key in writes + sends if _is_per_agent(key, shown)]:
             raise LayoutError(
-                f"Cannot export {group!r}: {name} changes {writes} before the agents are stacked. "
-                f"{_REMEDY}"
+                f"Cannot export {group!r}: {name} changes {hidden[0]} before the agents are "
+                f"stacked. {_REMEDY}"
             )
         for position, key in enumerate(writes):
             if key not in reads:
@@ -55,6 +56,11 @@ def scalings(env: EnvBase, group: str, reads: set[NestedKey]) -> list[Scaling]:
             found.insert(0, (source, key, loc, scale))
             reads.add(source)
     return found
+
+
+def _is_per_agent(key: NestedKey, shown: set[NestedKey]) -> bool:
+    """Tell a sensor or action that the stacking has renamed, and so cannot be followed."""
+    return isinstance(key, tuple) and key not in shown and key[-1] not in ("reward", "group_reward")
 
 
 def _outermost_first(env: EnvBase) -> Iterator[Transform]:
