@@ -47,7 +47,7 @@ def lockstep_rates(source):
     with ExitStack() as envs:
         rivals = {n: stepper(envs.enter_context(parallel_unity(source, n))) for n in PLAYERS}
         rivals[0] = stepper(envs.enter_context(unity_factories(source, 1)[0]()))
-        times = interleave(rivals, seconds=16, rounds=5)
+        times = interleave(rivals, seconds=12, rounds=5)
     return {n: max(n, 1) / statistics.fmean(seconds) for n, seconds in times.items()}
 
 
@@ -58,17 +58,17 @@ def async_rate(source, n):
     try:
         for _ in collector:
             arrivals.append(time.perf_counter())
-            if len(arrivals) > 10 * n:
+            if len(arrivals) > 8 * n:
                 break
     finally:
         collector.shutdown()
-    return 9 * n * STEPS_PER_BATCH / (arrivals[-1] - arrivals[n])
+    return 7 * n * STEPS_PER_BATCH / (arrivals[-1] - arrivals[n])
 
 
 def main():
     torch.set_num_threads(1)
     if sys.platform == "linux":
-        multiprocessing.set_start_method("fork")  # It only starts sooner.
+        multiprocessing.set_start_method("fork", force=True)  # It only starts sooner.
     print("| a step takes | players | ideal | `parallel_unity` | async collector |")
     print("|---|---|---|---|---|")
     for pace, step_seconds in PACES.items():
