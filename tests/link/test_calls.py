@@ -4,8 +4,9 @@ import pytest
 from h2 import events
 
 from tests.link.messages import Client
-from torchrl_groupstack.errors import DataError, PlayerError
+from torchrl_groupstack.errors import DataError
 from torchrl_groupstack.unity.link.calls import Calls
+from torchrl_groupstack.unity.link.failures import MessageTooLargeError
 
 
 def hear(client, calls):
@@ -57,7 +58,9 @@ def test_a_ping_is_answered_while_a_call_is_open():
 
 
 def test_too_large_a_message_is_refused_from_its_prefix():
-    with pytest.raises(PlayerError, match=r"4,294,967,295 bytes .* max_message_bytes=100\."):
+    with pytest.raises(
+        MessageTooLargeError, match=r"4,294,967,295 bytes .* max_message_bytes=100\."
+    ):
         Calls(100).feed(Client().call(b"", size=2**32 - 1, end=False))
 
 
@@ -80,6 +83,23 @@ def test_a_call_out_of_turn():
     calls.feed(client.call(b"one"))
     with pytest.raises(DataError, match="before the last one was answered"):
         calls.feed(client.call(b"two"))
+
+
+@pytest.mark.parametrize(("more", "problem"), [(False, "GOAWAY"), (True, "HTTP/2 failed")])
+def test_a_client_that_goes_away_is_lost_and_not_corrupt(more, problem):
+    """A lost player may be restarted, and one that sends bad data may not."""
+    client, calls = Client(), Calls(100)
+    calls.feed(client.call(b"one"))
+    client.h2.reset_stream(1)
+    cancel = client.h2.data_to_send()
+    client.h2.close_connection()
+    with pytest.raises(ConnectionError, match=problem):
+        calls.feed(client.h2.data_to_send() + cancel * more)
+
+
+def test_bytes_that_are_not_http2():
+    with pytest.raises(DataError, match="not HTTP/2"):
+        Calls(100).feed(b"GET / HTTP/1.1")
 
 
 def test_a_cancelled_call():

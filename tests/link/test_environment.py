@@ -151,6 +151,7 @@ def test_it_takes_every_argument_of_the_stock_class():
         {"timeout_wait": 0},
         {"timeout_wait": "60"},
         {"timeout_wait": float("nan")},
+        {"additional_args": "--fast"},
         {"host": None},
         {"host": ""},
         {"max_message_bytes": -1},

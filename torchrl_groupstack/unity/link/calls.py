@@ -6,7 +6,7 @@ h2 does HTTP/2. What gRPC adds is a five-byte prefix to each message, and a stat
 import struct
 
 from torchrl_groupstack._imports import needs_extra
-from torchrl_groupstack.errors import PlayerError
+from torchrl_groupstack.unity.link.failures import MessageTooLargeError
 from torchrl_groupstack.unity.link.wire import corrupt
 
 with needs_extra("unity"):
@@ -67,9 +67,13 @@ class Calls:
                 elif isinstance(event, events.StreamEnded):
                     message = self._end()
                 elif isinstance(event, events.StreamReset) and event.stream_id == self._stream:
-                    raise ConnectionResetError("the call was cancelled")
+                    raise ConnectionResetError(f"the call was cancelled with {event.error_code!r}")
+                elif isinstance(event, events.ConnectionTerminated):
+                    raise ConnectionResetError(f"it sent GOAWAY with {event.error_code!r}")
             self._flush()
         except H2Error as error:
+            if self.has_called:  # No message is at fault: h2 refuses any frame after a GOAWAY, say.
+                raise ConnectionResetError(f"HTTP/2 failed: {error}") from error
             raise corrupt(f"it is not HTTP/2 ({error})") from error
         return message
 
@@ -81,12 +85,13 @@ class Calls:
         try:
             self._h2.send_headers(self._stream, _HEADERS)
             self._flush()
-        except H2Error as error:  # The client has said that it is leaving.
-            raise ConnectionResetError(str(error)) from error
+        except H2Error as error:
+            raise ConnectionResetError(f"HTTP/2 failed: {error}") from error
 
     def _begin(self, event: events.RequestReceived) -> None:
         if _METHOD not in event.headers:
-            raise corrupt("it calls a method other than Exchange")
+            path = dict(event.headers).get(_METHOD[0], b"")
+            raise corrupt(f"it calls a method other than Exchange of API 1.x, {path!r:.99}")
         if self._stream is not None:
             raise corrupt("it came before the last one was answered")
         self._stream, self.has_called = event.stream_id, True
@@ -98,7 +103,7 @@ class Calls:
             return
         compressed, size = _PREFIX.unpack_from(self._request)
         if size > self._limit:
-            raise PlayerError(
+            raise MessageTooLargeError(
                 f"The player's message of {size:,} bytes is larger than max_message_bytes="
                 f"{self._limit:,}. Raise max_message_bytes, or have cameras send PNGs."
             )

@@ -5,7 +5,8 @@ import math
 import os
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from numbers import Real
 from typing import Any, Literal
 
@@ -38,8 +39,9 @@ DEFAULT_MESSAGE_BYTES = 256 << 20
 # All in seconds.
 _BUILD_TIMEOUT = 60.0
 _TURN = 0.1
-_EXIT_DELAY = 0.3
+_EXIT_DELAY = 0.6
 _GRACE = 2.0
+_TIME_TO_QUIT = 10.0
 _GRACE_AFTER_FAILURE = 0.3
 
 
@@ -104,7 +106,7 @@ class FastUnityEnvironment(UnityEnvironment):
     ) -> None:
         if timeout_wait == "auto":
             timeout_wait = None if file_name is None else _BUILD_TIMEOUT
-        _check_options(timeout_wait, host, max_message_bytes)
+        _check_options(timeout_wait, additional_args, host, max_message_bytes)
         self.timeout_wait: float | None = timeout_wait
         self._host, self._max_message_bytes = host, max_message_bytes
         self._decoder = Decoder(max(max_message_bytes, DEFAULT_MESSAGE_BYTES))
@@ -138,15 +140,15 @@ class FastUnityEnvironment(UnityEnvironment):
 
     def reset(self) -> None:
         """Ask the game to reset, and receive its next message."""
-        self._advance(_mlagents.reset_input(self))
+        self._advance(lambda: _mlagents.reset_input(self))
         self._was_reset = True
 
     def step(self) -> None:
         """Send the actions that were set, and receive the next message."""
-        if not self._was_reset:
-            return self.reset()
-        outgoing = _mlagents.side_channels(self).generate_side_channel_messages()
-        return self._advance(encoder.step_input(_mlagents.step_actions(self), outgoing))
+        if self._was_reset:
+            self._advance(self._step_input)
+        else:
+            self.reset()
 
     def close(self) -> None:
         """Stop the player and free the port. Closing again does nothing."""
@@ -158,10 +160,14 @@ class FastUnityEnvironment(UnityEnvironment):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _advance(self, unity_input: bytes) -> None:
+    def _step_input(self) -> bytes:
+        outgoing = _mlagents.side_channels(self).generate_side_channel_messages()
+        return encoder.step_input(_mlagents.step_actions(self), outgoing)
+
+    def _advance(self, unity_input: Callable[[], bytes]) -> None:
         server = self._open_server()
         try:
-            server.send(encoder.reply(unity_input))
+            server.send(encoder.reply(unity_input()))
             output = self._decoder.decode(self._receive(server))
             _mlagents.store(self, output.new_specs, output.steps)
             if output.side_channel:
@@ -189,10 +195,12 @@ class FastUnityEnvironment(UnityEnvironment):
     def _receive(self, server: Server) -> Envelope:
         try:
             envelope = open_envelope(self._wait(server))
-        except ConnectionError:
+        except ConnectionError as error:
             # A process closes its sockets a moment before it can be reaped.
-            raise self._death(player.ending(_mlagents.process(self), _EXIT_DELAY)) from None
+            ending = player.ending(_mlagents.process(self), _EXIT_DELAY)
+            raise self._death(ending or f"died, or was disconnected ({error})") from None
         if not envelope.running:
+            self._close(_TIME_TO_QUIT)
             raise PlayerStoppedError(
                 f"The player on port {self.port} quit, or the editor left play mode. {self._log()}"
             )
@@ -209,8 +217,7 @@ class FastUnityEnvironment(UnityEnvironment):
                 raise self._silence(server)
         return message
 
-    def _death(self, ending: str | None) -> PlayerFailedError:
-        ending = ending or "died, or was disconnected"
+    def _death(self, ending: str) -> PlayerFailedError:
         return PlayerFailedError(f"The player on port {self.port} {ending}. {self._log()}")
 
     def _silence(self, server: Server) -> PlayerSilentError:
@@ -220,9 +227,10 @@ class FastUnityEnvironment(UnityEnvironment):
             remedy = "Press Play in the editor"
         else:
             remedy = 'Check that Behavior Type is "Default"; with no screen, pass no_graphics=True'
+        proxy = "" if server.dialled else player.proxy_advice()
         return PlayerSilentError(
-            f"The player on port {self.port} sent nothing for {self.timeout_wait:.3g} seconds. "
-            f"{remedy}, or raise timeout_wait. {self._log()}"
+            f"The player on port {self.port} sent nothing for {self.timeout_wait:.4g} seconds. "
+            f"{remedy}, or raise timeout_wait. {proxy}{self._log()}"
         )
 
     def _log(self) -> str:
@@ -251,23 +259,30 @@ class FastUnityEnvironment(UnityEnvironment):
         self._receive(server)  # An empty message, which the first reset answers.
         return UnityOutputProto(rl_initialization_output=hello)
 
-    def _close(self, timeout: float = _GRACE) -> None:
+    def _close(self, timeout: float | None = None) -> None:
         atexit.unregister(self._close)
         server, self._server = self._server, None
         if server is None or self._owner != os.getpid():  # A forked copy owns nothing.
             return
-        try:
+        process = _mlagents.process(self)
+        with ExitStack() as at_last:
+            at_last.callback(server.close, _GRACE_AFTER_FAILURE)
+            at_last.callback(player.kill, process)
             server.say_goodbye(encoder.GOODBYE)
-            player.stop(_mlagents.process(self), timeout)
-        finally:
-            server.close(_GRACE_AFTER_FAILURE)
+            player.ending(process, _GRACE if timeout is None else timeout)
+            if timeout is None and server.hung_up:  # It has heard, and may be saving its files.
+                player.ending(process, _TIME_TO_QUIT)
 
 
-def _check_options(timeout_wait: object, host: object, max_message_bytes: object) -> None:
+def _check_options(
+    timeout_wait: object, additional_args: object, host: object, max_message_bytes: object
+) -> None:
     if timeout_wait is not None and not (
         isinstance(timeout_wait, Real) and float(timeout_wait) > 0
     ):
         raise LayoutError(f"timeout_wait must be positive seconds or None, not {timeout_wait!r}.")
+    if isinstance(additional_args, str):
+        raise LayoutError(f"additional_args must be a list of words, not {additional_args!r}.")
     if not (isinstance(host, str) and host.strip("[]")):
         raise LayoutError(f"host must be an address such as '127.0.0.1', not {host!r}.")
     if not (isinstance(max_message_bytes, int) and 0 < max_message_bytes < 1 << 31):

@@ -1,4 +1,4 @@
-"""Our errors, each also of the class that mlagents-envs raises then, so old handlers still work."""
+"""Our errors, also of the classes that mlagents-envs raises then, so old handlers still work."""
 
 from torchrl_groupstack._imports import needs_extra
 from torchrl_groupstack.errors import PlayerError
@@ -21,3 +21,7 @@ class PlayerSilentError(PlayerError, exception.UnityTimeOutException):
 
 class PortTakenError(PlayerError, exception.UnityWorkerInUseException):
     """Another socket holds the port."""
+
+
+class MessageTooLargeError(PlayerError):
+    """A message is over the limit, as another player's would be."""

@@ -23,19 +23,25 @@ def ending(process: Popen | None, patience: float = 0) -> str | None:
     return f"exited with code {code}"
 
 
-def stop(process: Popen | None, grace: float) -> None:
-    """Let the player leave by itself for `grace` seconds, then kill it and all that it started."""
+def kill(process: Popen | None) -> None:
+    """End the player if it still runs, and all that it started."""
     if process is None:
         return
-    try:
-        ending(process, grace)
-    finally:
-        if sys.platform != "win32":
-            # mlagents-envs gives it a group of its own, which a launcher script's children share.
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)
-        process.kill()
-        process.wait()
+    if sys.platform != "win32":
+        # mlagents-envs gives it a group of its own, which a launcher script's children share.
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)
+    process.kill()
+    process.wait()
+
+
+def proxy_advice() -> str:
+    """Unity's gRPC dials even localhost through a proxy, and on failing plays on without Python."""
+    names = ("grpc_proxy", "https_proxy", "http_proxy")
+    found = [name for name, value in os.environ.items() if value and name.lower() in names]
+    if not found or "localhost" in os.environ.get("no_proxy", ""):
+        return ""
+    return f"{found[0]} is set, so Unity may be dialling a proxy: set no_proxy=localhost. "
 
 
 def log_file(process: Popen) -> str | None:

@@ -4,6 +4,7 @@ It does not use grpcio, whose native threads crash forked workers, and which tel
 that its client has gone nor that it refused a message for its size.
 """
 
+import logging
 import os
 import selectors
 import socket
@@ -15,6 +16,8 @@ from contextlib import suppress
 from torchrl_groupstack.errors import GroupStackError
 from torchrl_groupstack.unity.link.calls import Calls
 from torchrl_groupstack.unity.link.listening import listen
+
+log = logging.getLogger("torchrl_groupstack")
 
 # Unlike epoll and kqueue, these keep nothing in the kernel for a forked child to share.
 _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
@@ -34,7 +37,8 @@ class Server:
     """
 
     def __init__(self, host: str, port: int, max_message_bytes: int) -> None:
-        self._limit = max_message_bytes
+        self._port, self._limit = port, max_message_bytes
+        self._has_warned = False
         self._listeners = listen(host, port)
         self._selector = _Selector()
         for listener in self._listeners:
@@ -56,8 +60,14 @@ class Server:
     def dialled(self) -> bool:
         return self._player is not None
 
+    @property
+    def hung_up(self) -> bool:
+        return isinstance(self._failure, ConnectionError)
+
     def receive(self, seconds: float) -> memoryview | None:
         """Give the next message, or None if none came in time. A hang-up is a `ConnectionError`."""
+        if self._goodbye:
+            raise ConnectionAbortedError("it was closed")
         with self._lock:
             self._serve(seconds)
             message, self._message = self._message, None
@@ -72,8 +82,9 @@ class Server:
 
     def say_goodbye(self, goodbye: bytes) -> None:
         """Answer the open call with this, or else the next one."""
+        self._goodbye = goodbye  # Locks are not fair: a thread in `receive` must not come back.
         with self._lock:
-            self._goodbye, self._message = goodbye, None
+            self._message = None
             self._answer(goodbye)
 
     def close(self, seconds: float) -> None:
@@ -83,9 +94,10 @@ class Server:
             try:
                 self._thread.join()
                 if self._player:
-                    with suppress(OSError):
+                    # A signal's handler cannot poll inside the poll that it interrupted.
+                    with suppress(OSError, RuntimeError):
                         self._player.shutdown(socket.SHUT_WR)
-                    self._serve(seconds)
+                        self._serve(seconds)
             finally:
                 self._fail(ConnectionAbortedError("it was closed"))
                 self.drop_sockets()
@@ -111,8 +123,10 @@ class Server:
     def _look_in(self) -> None:
         while not self._closing.wait(_IDLE_SECONDS):
             if self._lock.acquire(blocking=False):
-                self._poll(0)
-                self._lock.release()
+                try:
+                    self._poll(0)
+                finally:
+                    self._lock.release()
 
     def _serve(self, seconds: float) -> None:
         """Go on until there is a message or a failure, or the time is up."""
@@ -124,9 +138,11 @@ class Server:
     def _poll(self, seconds: float) -> None:
         if self._failure:
             return
+        ready = self._selector.select(seconds)  # What a signal's handler raises here is not ours.
         try:
-            for key, _ in self._selector.select(seconds):
-                self._attend(key.data)
+            for key, _ in ready:
+                if not self._failure:
+                    self._attend(key.data)
         except Exception as error:
             self._fail(error)
 
@@ -134,10 +150,13 @@ class Server:
         if ready in self._callers:
             try:
                 self._converse(ready, self._callers[ready])
-            except (OSError, GroupStackError):
+            except (OSError, GroupStackError) as error:
                 if self._callers[ready].has_called:
                     self._player = ready
                     raise
+                if isinstance(error, GroupStackError) and not self._has_warned:
+                    self._has_warned = True  # It may be the player, and the wait has no end.
+                    log.warning("Dropped a connection to port %d. %s", self._port, error)
                 self._dismiss(ready)
         elif ready in self._listeners:
             self._accept(ready)
