@@ -137,7 +137,7 @@ def actor_and_model_returns(scene, learners, steps=TEST_STEPS, areas="auto"):
 
 
 def learn(scene, method, seed, horizon=HORIZON, iterations=ITERATIONS, areas="auto"):
-    """Give each group's curve, the learners, and the number of illegal actions."""
+    """Give each group's curve, the learners, and the scene's ledger."""
     options = parse_options([f"--horizon={horizon}", f"--iterations={iterations}"])
     torch.manual_seed(seed)
     unity = LocalEnvironment(scene, seed=seed, ledger=scene == "masked")

@@ -19,6 +19,7 @@ from torchrl.envs import EnvBase, MarlGroupMapType, RewardSum, UnityMLAgentsEnv,
 
 import torchrl_groupstack as groupstack
 from torchrl_groupstack import standin
+from torchrl_groupstack.errors import LayoutError
 from torchrl_groupstack.training import make_actor
 
 SCENE_SHAPE = ("areas", "period", "max_step")  # the other options are faults and logs
@@ -42,10 +43,16 @@ def open_env(options: Options, seed: int) -> Iterator[EnvBase]:
     """Build the env, with running returns. On the way out, close it and stop any stand-in."""
     arguments = {"seed": seed} | dict(options.env_option)
     with ExitStack() as cleanup:
-        if options.scene:
-            env = build_stand_in(options, arguments, cleanup)
-        else:
-            env = build_env(options, options.build, **arguments)
+        try:
+            if options.scene:
+                env = build_stand_in(options, arguments, cleanup)
+            else:
+                env = build_env(options, options.build, **arguments)
+        except groupstack.GroupStackError:
+            raise
+        # How a wrong --env-option, VMAS scenario or --wrapper build is reported.
+        except (TypeError, AssertionError, UnityEnvironmentException) as error:
+            raise LayoutError(f"Cannot build the env: {error}") from error
         cleanup.callback(close, env)
         yield with_returns(env)
 
@@ -56,6 +63,8 @@ def build_stand_in(options: Options, arguments: dict, cleanup: ExitStack) -> Env
     if scene in standin.PROBES and not options.wrapper:
         arguments.setdefault("warmup_steps", 40)  # some of their agents appear late
     if options.players > 1:
+        # A player would only log a wrong name or option.
+        standin.LocalEnvironment(scene, **scene_options | {"ledger": False}).close()
         command = [sys.executable, "-m", standin.__name__, scene]
         return build_env(options, [*command, "--options", json.dumps(scene_options)], **arguments)
     port = arguments.setdefault("base_port", free_port())

@@ -2,14 +2,13 @@
 
 import argparse
 import json
+import math
 import time
 from argparse import Namespace as Options
 from pathlib import Path
 from typing import Any
 
-from mappo_records import CHECKPOINT, load_checkpoint
-
-SOURCES = ("scene", "build", "editor", "vmas")
+from mappo_records import CHECKPOINT, SOURCES, load_checkpoint
 
 
 def positive(text: str) -> int:
@@ -19,8 +18,8 @@ def positive(text: str) -> int:
 
 
 def amount(text: str) -> float:
-    if not float(text) >= 0:
-        raise argparse.ArgumentTypeError(f"must not be negative, but is {text}")
+    if not 0 <= float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"must not be negative or infinite, but is {text}")
     return float(text)
 
 
@@ -79,6 +78,8 @@ def parse_options(arguments: list[str] | None = None) -> Options:
         stored = load_checkpoint(options.resume)["options"]
         if any(getattr(options, source) for source in SOURCES):
             stored = {name: value for name, value in stored.items() if name not in SOURCES}
+            if not options.scene:
+                del stored["scene_option"]
         parser.set_defaults(**stored, out=options.resume)
         options = parser.parse_args(arguments)
     if not any(getattr(options, source) for source in SOURCES):
@@ -93,6 +94,8 @@ def parse_options(arguments: list[str] | None = None) -> Options:
 
     name = Path(options.scene or options.build or options.vmas or "editor").stem
     options.out = options.out or Path("runs", f"{name}-{time.strftime('%Y%m%d-%H%M%S')}")
+    if options.out.is_file():
+        parser.error(f"--out must be a folder, but {options.out} is a file")
     continues = options.resume and options.resume.resolve() == options.out.resolve()
     if (options.out / CHECKPOINT).exists() and not continues:
         parser.error(f"{options.out} holds a run already: pass it to --resume, or change --out")

@@ -15,6 +15,7 @@ from torchrl_groupstack.errors import DataError
 CHECKPOINT = "checkpoint.pt"
 FORMAT = 1
 SAVE_EVERY = 10  # batches
+SOURCES = ("scene", "build", "editor", "vmas")
 
 
 def episode_returns(steps: TensorDictBase, group: str) -> list[float]:
@@ -48,7 +49,10 @@ class Run:
         self.stored = load_checkpoint(options.resume) if options.resume else {}
         # For each batch: the env steps so far, and each group's mean return and episode count.
         self.history: list[dict] = self.stored.get("history", [])
-        self.references: dict[str, dict[str, float]] = self.stored.get("references", {})
+        self.references: dict[str, dict[str, float]] = {}
+        game = (*SOURCES, "scene_option")
+        if self.stored and all(self.stored["options"][k] == getattr(options, k) for k in game):
+            self.references = self.stored["references"]
         self.parts: dict[str, dict] = {}
 
     @property

@@ -17,8 +17,8 @@ import torch
 from mappo_records import load_checkpoint
 
 from tests.example import ROOT
-from torchrl_groupstack.errors import DataError, PlayerError
-from torchrl_groupstack.standin import Ledger, launch, write_build
+from torchrl_groupstack.errors import DataError, LayoutError, PlayerError
+from torchrl_groupstack.standin import Ledger, launch, mean_returns, write_build
 
 QUICK = ["--iterations=2", "--horizon=30", "--epochs=1", "--width=8"]
 SAMPLE = Path(__file__).parent / "format-1"
@@ -168,6 +168,8 @@ def test_checkpoints_that_do_not_fit_are_explained(tmp_path):
         (["--editor", "--players=2"], "--players needs"),
         (["--horizon=0"], "at least 1"),
         (["--lr=-1"], "must not be negative"),
+        (["--lr=inf"], "or infinite"),
+        ([f"--out={__file__}"], "is a file"),
         (["--env-option=areas"], "NAME=VALUE"),
         ([f"--out={SAMPLE}"], "holds a run already"),
     ],
@@ -176,6 +178,27 @@ def test_bad_flags_are_explained(flags, message, capsys):
     with pytest.raises(SystemExit):
         mappo.main(flags)
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--vmas=balanse", "balanse.py scenario not found"),
+        ("--build=absent --env-option=no_graphic=true", "no_graphic"),
+        ("--scene=bal --players=2", "no scene 'bal'"),
+        ("--scene-option=area=2 --players=2", "no option 'area'"),
+    ],
+)
+def test_an_env_that_cannot_be_built_is_explained(flags, message, tmp_path):
+    with pytest.raises(LayoutError, match=message):
+        run(tmp_path, *flags.split())
+
+
+def test_a_run_resumed_on_another_game_is_measured_against_that_game(tmp_path):
+    run(tmp_path, "--iterations=1", "--scene-option=max_step=20")
+    assert mappo.main([f"--resume={tmp_path}", "--scene-option=max_step=40"]) == 0
+    (scripted,) = mean_returns("ball", "scripted", max_step=40).values()
+    assert load_checkpoint(tmp_path)["references"]["agents"]["scripted"] == scripted
 
 
 def test_a_crashed_player_leaves_a_checkpoint(tmp_path):
