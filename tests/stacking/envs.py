@@ -118,6 +118,54 @@ def samples(observations, actions=None, group="team", batch=(), **others):
     return Samples(whole(observations), whole(actions), **{k: whole(v) for k, v in others.items()})
 
 
+def fix(env, values):
+    """Make a `Samples` give these values wherever it would have drawn them."""
+
+    def fixed(method):
+        def call(tensordict, **kwargs):
+            data = method(env, tensordict)
+            for key, value in values.items():
+                if key in data:
+                    data[key] = torch.tensor(value).to(data[key]).expand_as(data[key]).clone()
+            return data
+
+        return call
+
+    env._reset, env._step = fixed(Samples._reset), fixed(Samples._step)
+
+
+class Stateless(EnvBase):
+    """Takes any batch size. Agent a counts from 0 and b from 10, in their state `x`."""
+
+    batch_locked = False
+
+    def __init__(self):
+        super().__init__()
+
+        def each(spec):
+            return Composite(team={name: spec.clone() for name in "ab"})
+
+        self.observation_spec = each(Composite(x=Unbounded(1)))
+        self.state_spec = each(Composite(x=Unbounded(1)))
+        self.action_spec = each(Composite(act=Unbounded(1)))
+        self.reward_spec = each(Composite(reward=Unbounded(1)))
+        self.done_spec = each(flag_specs(()))
+
+    def _reset(self, tensordict, **kwargs):
+        batch = () if tensordict is None else tensordict.shape
+        data = self.observation_spec.zero(batch).update(self.full_done_spec.zero(batch))
+        data["team", "b", "x"] += 10
+        return data
+
+    def _step(self, tensordict):
+        batch = tensordict.shape
+        data = self.full_reward_spec.zero(batch).update(self.full_done_spec.zero(batch))
+        return data.update(tensordict.select(*self.state_keys) + 1)
+
+    def _set_seed(self, seed):
+        pass
+
+
 def mpe(name, group_map=None, **options):
     module = __import__(f"mpe2.{name}", fromlist=["parallel_env"])
     return PettingZooWrapper(module.parallel_env(**options), group_map=group_map, seed=0)

@@ -2,10 +2,11 @@ from functools import partial
 
 import pytest
 import torch
+from torchrl.data import Composite, Unbounded
 from torchrl.envs import SerialEnv, check_env_specs
 
-from tests.stacking.envs import ALL, EACH, FLAGS, Clocks, chain, clocks_of
-from torchrl_groupstack import StackAgents
+from tests.stacking.envs import ALL, EACH, FLAGS, Clocks, chain, clocks_of, flag_specs, samples
+from torchrl_groupstack import StackAgents, UnstackAgents
 from torchrl_groupstack.errors import LayoutError
 
 
@@ -100,6 +101,31 @@ def test_all_refuses_what_it_cannot_remember():
 
     with pytest.raises(LayoutError, match="stateless"):
         StackAgents.from_env(Stateless(), done="all")
+
+
+def test_flags_that_stand_for_a_whole_group():
+    class TeamFlags(Clocks):
+        def __init__(self):
+            super().__init__(2, ends={0: 2}, root=True)
+            self.done_spec = Composite(team=flag_specs(()))
+
+        def observe(self, actions, stepped):
+            data = super().observe(actions, stepped)
+            data["team"].update({flag: data.pop(flag) for flag in FLAGS})
+            return data.exclude(*[(*home, flag) for home in self.homes.values() for flag in FLAGS])
+
+    data = chain(TeamFlags(), StackAgents()).rollout(4, break_when_any_done=False)
+    assert clocks_of(data) == [[0, 0], [1, 1], [0, 0], [1, 1]]
+    # TorchRL would reset the flags' node alone, and the agents would keep their last observations.
+    for transform in (StackAgents(done=None), UnstackAgents(ALL)):
+        with pytest.raises(LayoutError, match="'team' has done flags for all its agents"):
+            chain(TeamFlags(), transform)
+
+
+def test_all_does_not_wait_for_an_agent_that_cannot_end():
+    base = samples({name: {"x": Unbounded(1)} for name in "ab"}, done={"a": flag_specs(())})
+    with pytest.raises(LayoutError, match="wait for ever for b"):
+        chain(base, StackAgents(pad=True, done="all"))
 
 
 def test_an_unknown_mode():

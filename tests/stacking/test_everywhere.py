@@ -10,23 +10,27 @@ import torch
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torchrl.collectors import Collector, MultiAsyncCollector, MultiSyncCollector
-from torchrl.data import NonTensor, Unbounded
+from torchrl.data import Composite, NonTensor, Unbounded
 from torchrl.envs import (
     CatFrames,
+    ConditionalSkip,
     InitTracker,
     ObservationNorm,
     ParallelEnv,
     RenameTransform,
     RewardSum,
     SerialEnv,
+    TensorDictPrimer,
+    TransformedEnv,
     VecNormV2,
     check_env_specs,
 )
 from torchrl.modules import LSTMModule
 
-from tests.stacking.envs import ALL, Clocks, assert_same, chain, clocks_of, samples
+from tests.stacking.envs import ALL, Clocks, Stateless, assert_same, chain, clocks_of, samples
 from torchrl_groupstack import StackAgents, UnstackAgents
 from torchrl_groupstack.errors import DataError, LayoutError
+from torchrl_groupstack.stacking.shortcut import Shortcut
 
 OBS, ACT = ("team", "obs"), ("team", "act")
 OWN_OBS = [("team", f"agent_{k}", "obs") for k in range(3)]
@@ -144,12 +148,8 @@ def test_lstm_state_is_carried():
     lstm = LSTMModule(
         3, 1, in_keys=[OBS, *state], out_keys=[ACT, *[("next", *key) for key in state]]
     )
-    primer = lstm.make_tensordict_primer()
-    primer.primers = (
-        primer.primers["team"]
-        .expand(3)
-        .clone()
-        .__class__({"team": primer.primers["team"].expand(3)})
+    primer = TensorDictPrimer(
+        Composite(team=lstm.make_tensordict_primer().primers["team"].expand(3))
     )
     env = chain(short_episodes(), StackAgents(), InitTracker(), primer)
     hidden = torch.zeros(1, 3, 1), torch.zeros(1, 3, 1)
@@ -192,6 +192,78 @@ def test_an_env_that_reuses_its_buffers(transforms):
     data = chain(Thrifty(), *transforms()).rollout(3)["next", "team"]
     obs = data["obs"][:, 0] if "obs" in data else data["team_0", "obs"]
     assert obs[:, 1].tolist() == [1, 2, 3]
+
+
+def test_an_env_that_builds_its_output_from_its_input():
+    class Echoing(Clocks):
+        def _step(self, tensordict):
+            return tensordict.copy().update(super()._step(tensordict))
+
+    after = chain(Echoing(), StackAgents()).rollout(2)["next"]
+    assert set(after.keys()) == {"team", "done", "terminated", "truncated"}
+    assert clocks_of(after) == [[1] * 3, [2] * 3]
+
+
+def test_a_stateless_env_skips_steps_from_an_outer_env():
+    def step(env):
+        return env.rand_step(env.reset(TensorDict(batch_size=[2])))["next", "team", "x"]
+
+    def skip():
+        return ConditionalSkip(lambda data: torch.tensor([False, True]))
+
+    outer = TransformedEnv(chain(Stateless(), StackAgents()), skip(), auto_unwrap=False)
+    assert step(outer).squeeze(-1).tolist() == [[1, 11], [0, 10]]
+    with pytest.raises(LayoutError, match="Wrap that env again"):
+        step(chain(Stateless(), StackAgents(), skip()))
+
+
+@pytest.mark.parametrize("use_buffers", [True, False])
+def test_a_partial_step(use_buffers):
+    base = SerialEnv(2, partial(Clocks, 2, ends={0: 1}), use_buffers=use_buffers)
+    env = chain(base, StackAgents(done="all"))
+    data = env.step_mdp(env.rand_step(env.reset())).set("_step", torch.tensor([True, False]))
+    after = env.rand_step(data)["next"]
+    assert clocks_of(after) == [[2, 2], [1, 1]]
+    assert after["team", "reward"].squeeze(-1).tolist() == [[1, 2], [0, 0]]
+    assert after["team", "mask"].tolist() == [[False, True]] * 2
+
+
+@pytest.mark.parametrize("place", range(3))
+def test_state_is_carried_through_a_chain_of_moves(place):
+    primers = [
+        {("team", f"agent_{k}", "h"): Unbounded(1) for k in range(3)},
+        Composite(team=Composite(h=Unbounded((3, 1)), shape=(3,))),
+        {("team", f"team_{k}", "h"): Unbounded(1) for k in range(3)},
+    ]
+    transforms = [StackAgents(), UnstackAgents(), StackAgents()]
+    transforms.insert(place, TensorDictPrimer(primers[place]))
+    env = chain(short_episodes(), *transforms)
+
+    def remember(td):
+        td["next", "team", "h"] = td["team", "h"] + td[OBS][:, :1]
+        return env.rand_action(td)
+
+    data = env.rollout(4, remember, break_when_any_done=False)
+    assert data["team", "h"].squeeze(-1).tolist() == [[0, 0, 0], [0, 1, 2], [0, 2, 4], [0, 0, 0]]
+
+
+@pytest.mark.parametrize(
+    "group_map", [None, ALL, {"x": ["agent_2"], "team": ["agent_1", "agent_0"]}]
+)
+@pytest.mark.parametrize("done", ["any", "all", None])
+def test_the_shortcut_agrees_with_the_walk(group_map, done, monkeypatch):
+    def play():
+        torch.manual_seed(0)
+        base = Clocks(batch=(3,), ends={0: [1, 2, 3], 1: 2, 2: [2, 9, 1]})
+        env = chain(base, StackAgents(group_map, done=done), RewardSum())
+        data = env.rollout(5, break_when_any_done=False)
+        return data, env.transform[0]._attached().shortcut
+
+    quick, shortcut = play()
+    monkeypatch.setattr(Shortcut, "if_possible", lambda route: None)
+    walked, no_shortcut = play()
+    assert (type(shortcut), no_shortcut) == (Shortcut, None)
+    assert_same(quick, walked)
 
 
 def test_gradients_pass_both_ways():

@@ -5,7 +5,7 @@ from torchrl.data import Bounded, Categorical, MultiCategorical, MultiOneHot, On
 from torchrl.envs import ActionMask, SerialEnv, VmasEnv, check_env_specs
 from torchrl.modules import TanhNormal
 
-from tests.stacking.envs import ALL, EACH, assert_same, chain, mpe, samples
+from tests.stacking.envs import ALL, EACH, assert_same, chain, fix, flag_specs, mpe, samples
 from torchrl_groupstack import StackAgents
 from torchrl_groupstack.errors import DataError, LayoutError
 from torchrl_groupstack.testing import check_round_trip
@@ -168,6 +168,14 @@ def test_stored_data_of_the_wrong_size_is_not_broadcast():
     data = base.reset().set(("team", "b", "x"), torch.ones(1))
     with pytest.raises(DataError, match=r"'x' has shape \[1\] for b, but its spec says \[3\]"):
         StackAgents.from_env(base, pad=True)(data)
+
+
+def test_all_keeps_an_agent_without_a_mask_playing():
+    sees = {"a": {"mask": Categorical(2, dtype=torch.bool)}, "b": SEES["b"]}
+    base = samples(sees, done={name: flag_specs(()) for name in "ab"})
+    fix(base, {("team", "a", "mask"): False})
+    team = chain(base, StackAgents(pad=True, done="all")).reset()["team"]
+    assert team["mask"].tolist() == [False, True]
 
 
 def test_an_entry_called_valid():

@@ -20,13 +20,26 @@ from torchrl.envs import (
     RewardSum,
     SerialEnv,
     StepCounter,
+    TensorDictPrimer,
     TransformedEnv,
     UnityMLAgentsWrapper,
     VmasEnv,
     check_env_specs,
 )
 
-from tests.stacking.envs import ALL, EACH, FLAGS, Clocks, Samples, chain, mpe, samples
+from tests.stacking.envs import (
+    ALL,
+    EACH,
+    FLAGS,
+    Clocks,
+    Samples,
+    Stateless,
+    chain,
+    fix,
+    flag_specs,
+    mpe,
+    samples,
+)
 from torchrl_groupstack import UnityGroupEnv, UnstackAgents, as_vmas
 from torchrl_groupstack.errors import DataError, LayoutError
 from torchrl_groupstack.standin import LocalEnvironment, Probe, Team
@@ -294,6 +307,130 @@ def test_padded_particle_agents(continuous):
     assert real[0].sum(-1).tolist() == [3, 5]
 
 
+def test_the_envs_own_masks_line_up_with_padded_branches():
+    sees = {
+        "a": {"obs": Unbounded(1), "action_mask": Binary(6, dtype=torch.bool)},
+        "b": {"obs": Unbounded(1), "action_mask": Binary(7, dtype=torch.bool)},
+        "c": {"obs": Unbounded(1)},
+    }
+    acts = {n: {"act": MultiCategorical([2 if n == "a" else 3, 4])} for n in "abc"}
+    base = samples(sees, acts, batch=(2,))
+    own = {"a": [0, 1, 1, 0, 0, 1], "b": [0, 0, 1, 0, 1, 0, 0]}
+    fix(base, {("team", name, "action_mask"): mask for name, mask in own.items()})
+    env = as_vmas(base, pad=True)
+    team = env.rollout(2)["team"]
+    assert team["action_mask"][1, 1].int().tolist() == [[0, 1, 0, 1, 0, 0, 1], own["b"], [1] * 7]
+    assert "valid" not in team
+    check_env_specs(env)
+
+
+@pytest.mark.parametrize("done", ["any", "all"])
+def test_an_agent_without_a_mask_is_asked(done):
+    sees = {"a": {"obs": Unbounded(1), "mask": Categorical(2, dtype=torch.bool)}, "b": SEES["b"]}
+    base = samples(sees, done={name: flag_specs(()) for name in "ab"})
+    fix(base, {("team", "a", "mask"): False})
+    env = as_vmas(base, pad=True, done=done)
+    assert env.reset()["team", "mask"].tolist() == [False, True]
+    fix(base, {("team", "a", "mask"): True, ("team", "b", "done"): [True]})
+    assert env.rand_step()["next", "team", "mask"].tolist() == [True, done == "any"]
+
+
+def test_a_mask_of_floats_is_no_sensor():
+    sees = {n: {f"eye_{n}": Unbounded(1), "action_mask": Unbounded(2)} for n in "ab"}
+    base = samples(sees, {name: {"act": Categorical(2)} for name in "ab"})
+    fix(base, {("team", "a", "action_mask"): [0, 1], ("team", "b", "action_mask"): [1, 0]})
+    team = as_vmas(base).reset()["team"]
+    assert team["action_mask"].int().tolist() == [[0, 1], [1, 0]]
+    assert team["observation"].shape == (2, 1)
+
+
+def test_padded_choices_are_masked_and_refused():
+    acts = {"a": {"x": Binary(1), "y": OneHot(2)}, "b": {"x": Binary(2), "y": OneHot(3)}}
+    env = as_vmas(samples(SEES, acts), pad=True)
+    data = env.reset()
+    assert data["team", "action_mask"].int().tolist() == [[1, 1, 1, 0, 1, 1, 0], [1] * 7]
+    with pytest.raises(DataError, match=r"is 2 for a, in a branch of 2 .*'action_mask'"):
+        env.step(data.set(("team", "action"), torch.tensor([[0, 0, 2], [0, 0, 2]])))
+
+
+def test_sensors_nested_under_observation():
+    base = samples({n: {"observation": {"x": Unbounded(2), "y": Unbounded(1)}} for n in "ab"})
+    env = as_vmas(base)
+    data = env.reset()
+    given = base.given["team", "b", "observation"]
+    assert data["team", "observation"][1].equal(torch.cat([given["x"], given["y"]]))
+    env.rand_step(data)
+    assert base.taken["team", "b", "observation", "y"].equal(given["y"])
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_an_earlier_reward_sum_is_no_sensor(batched):
+    def make():
+        return chain(Clocks(2), RewardSum())
+
+    env = as_vmas(SerialEnv(1, make) if batched else make())
+    team = env.rollout(3)["next", "team"].reshape(3, 2)
+    assert env.sensor_shapes == {"team": [(3,)]}
+    assert team["episode_reward"].squeeze(-1).tolist() == [[1, 2], [2, 4], [3, 6]]
+
+
+@pytest.mark.parametrize("place", ["before", "after"])
+def test_primed_state_is_carried_and_is_no_sensor(place):
+    base = SerialEnv(2, [lambda: Clocks(2, ends={0: 2}), lambda: Clocks(2)])
+    if place == "before":
+        own = {("team", f"agent_{k}", "h"): Unbounded((2, 1)) for k in range(2)}
+        env = as_vmas(chain(base, TensorDictPrimer(Composite(own, shape=(2,)), reset_key="_reset")))
+    else:
+        team = Composite(h=Unbounded((2, 2, 1)), shape=(2, 2))
+        env = as_vmas(base).append_transform(TensorDictPrimer(Composite(team=team, shape=(2,))))
+
+    def remember(td):
+        td["next", "team", "h"] = td["team", "h"] + torch.tensor([[1.0], [10.0]])
+        return env.rand_action(td)
+
+    team = env.rollout(4, remember, break_when_any_done=False)["team"]
+    assert team["h"][..., 1, 0].tolist() == [[0, 10, 0, 10], [0, 10, 20, 30]]
+    assert team["observation"].shape[-1] == 3
+
+
+@pytest.mark.parametrize("batch", [(), (2,)])
+def test_a_reward_is_paid_to_the_agents_beneath_it(batch):
+    def whole(entries):
+        return Composite(entries).expand(batch)
+
+    homes = [("red", "a"), ("red", "b"), ("blue", "c")]
+    paid = {("red", "reward"): 1, ("blue", "bonus"): 10, "score": 100, ("red", "a", "r"): 0.5}
+    paid |= {("red", "b", "r"): 0, ("blue", "c", "r"): 0}
+    base = Samples(
+        whole({(*home, "obs"): Unbounded(1) for home in homes}),
+        whole({(*home, "act"): Unbounded(1) for home in homes}),
+        whole({key: Unbounded(1) for key in paid}),
+    )
+    fix(base, {key: [value] for key, value in paid.items()})
+    env = as_vmas(base, {"mixed": ["c", "a"], "rest": ["b"]})
+    check_env_specs(env)
+    after = env.rand_step(env.reset())["next"].reshape(-1)[-1]
+    assert env.reward_keys == [("mixed", "reward"), ("rest", "reward")]
+    assert after["mixed", "info", "group_reward"].flatten().tolist() == [110, 101]
+    assert after["mixed", "reward"].flatten().tolist() == [110, 101.5]
+    assert after["rest", "reward"].item() == 101
+
+
+def test_the_transform_does_not_pass_for_a_detached_one():
+    base = Clocks()
+    transform = as_vmas(base).transform
+    for call in (transform.reverse, lambda: transform(base.reset())):
+        with pytest.raises(LayoutError, match="only as a part of its env"):
+            call()
+
+
+def test_a_stateless_env_keeps_its_batch_size():
+    env = as_vmas(Stateless())
+    assert env.rollout(2)["next", "team", "observation"].flatten().tolist() == [1, 11, 2, 12]
+    with pytest.raises(DataError, match=r"batch size of \[\], but the env gave \[2\]"):
+        env.reset(TensorDict(batch_size=[2]))
+
+
 def test_groups_follow_the_order_of_reward_keys():
     env = as_vmas(Clocks(), {"z": ["agent_0"], "a": ["agent_2", "agent_1"]})
     env = pickle.loads(pickle.dumps(chain(env, RewardSum())))
@@ -334,6 +471,25 @@ def test_bad_actions(action, message):
         (
             lambda: as_vmas(samples(SEES, reward={n: {"r": Unbounded(2)} for n in "ab"})),
             "not of size 1",
+        ),
+        (
+            lambda: as_vmas(
+                samples({"a": {"observation": {"x": Unbounded(1), "k": Categorical(3)}}})
+            ),
+            r"\('observation', 'k'\), but the VMAS keys use that name",
+        ),
+        (lambda: as_vmas(samples({"a": {"x": Unbounded(1), "info": Binary(1)}})), "use that name"),
+        (
+            lambda: as_vmas(samples({"a": {"action_mask": Binary(2)}}, {"a": {"x": OneHot(3)}})),
+            "has 2 elements for a, which has 3 choices",
+        ),
+        (
+            lambda: as_vmas(
+                Samples(
+                    *(Composite(a={key: Unbounded(1)}) for key in "xy"), Composite(r=Unbounded(2))
+                )
+            ),
+            "belongs to no one agent",
         ),
         (
             lambda: as_vmas(Clocks(action=lambda k: Unbounded(1, dtype=torch.int64))),

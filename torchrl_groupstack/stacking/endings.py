@@ -13,6 +13,7 @@ from torchrl.data import Categorical, Composite
 from torchrl_groupstack._tensordict import entries
 from torchrl_groupstack.errors import LayoutError
 from torchrl_groupstack.grouping.kinds import Path, leaves
+from torchrl_groupstack.stacking.layout import VALID
 
 FLAGS = ("done", "terminated", "truncated")
 Memory = dict[Path, dict[str, Tensor]]
@@ -91,7 +92,18 @@ def add_masks(data: TensorDictBase, groups: Collection[str]) -> None:
     for name in groups:
         group = data.get(name)
         playing = ~group.get("done").reshape(*group.shape, -1).any(-1)
-        group.set("mask", playing & group.get("mask", True))
+        group.set("mask", playing & who_is_asked(group, playing.device))
+        if (VALID, "mask") in group:
+            group.set((VALID, "mask"), torch.ones_like(playing))
+
+
+def who_is_asked(group: TensorDictBase, device: torch.device) -> Tensor:
+    """The env's own `mask`. It is True for an agent that has none, though padding is zeros."""
+    mask = group.get("mask", None)
+    if mask is None:
+        return torch.ones(group.shape, dtype=torch.bool, device=device)
+    mask, valid = mask.reshape(group.shape).bool(), group.get((VALID, "mask"), None)
+    return mask if valid is None else mask | ~valid.reshape(group.shape)
 
 
 def _reset_of(resets: TensorDictBase, path: Path, like: Tensor) -> Tensor:

@@ -45,10 +45,8 @@ class Block:
             shapes = {kind.shape if kind else None for kind in distinct}
             padding = Padding(kinds) if len(distinct) > 1 and not lazy else None
             shape = padding.whole.shape if padding else shapes.pop() if len(shapes) == 1 else None
-            leaf = Leaf(
-                shape, "action" in parts, not parts.isdisjoint({"action", "state"}), padding
-            )
-            leaf.is_flag = parts == {"done"}
+            is_input = "action" in parts or "state" in parts
+            leaf = Leaf(shape, "action" in parts, is_input, padding, is_flag=parts == {"done"})
             node = block.tree
             for name in key[:-1]:
                 node = node.setdefault(name, {})

@@ -25,12 +25,8 @@ class Mover(ABC):
     error: type[GroupStackError] = DataError
 
     def __init__(self, batch: torch.Size, for_env: bool = False, skips_flags: bool = False) -> None:
-        self.batch, self.dim, self.for_env, self.skips_flags = (
-            batch,
-            len(batch),
-            for_env,
-            skips_flags,
-        )
+        self.batch, self.dim = batch, len(batch)
+        self.for_env, self.skips_flags = for_env, skips_flags
 
     @abstractmethod
     def is_node(self, value: Any) -> bool: ...

@@ -2,18 +2,24 @@
 
 from collections.abc import Iterator
 
+from tensordict import NestedKey
 from torchrl.envs import (
     ActionMask,
     Compose,
     ConditionalSkip,
     EnvBase,
+    RewardSum,
     StepCounter,
+    TensorDictPrimer,
     Transform,
     TransformedEnv,
 )
 
 from torchrl_groupstack.errors import LayoutError
+from torchrl_groupstack.grouping.agents import show_key
+from torchrl_groupstack.stacking.endings import flag_nodes
 from torchrl_groupstack.stacking.layout import Route
+from torchrl_groupstack.stacking.plan import Plan
 
 
 def transforms_in(transform: Transform) -> Iterator[Transform]:
@@ -44,6 +50,37 @@ def refuse_misplaced(parent: TransformedEnv, route: Route, name: str) -> None:
                 f"{culprit} cannot come before {name}, which moves the keys that it looks up. "
                 f"Move {culprit} after {name}."
             )
+
+
+def refuse_group_flags(parent: TransformedEnv, plan: Plan, name: str) -> None:
+    """Refuse flags that stand for a whole group, if its agents are to leave their node.
+
+    With no root flags, TorchRL resets only the node that holds a flag.
+    """
+    nodes = flag_nodes(parent.full_done_spec)
+    if () in nodes:
+        return
+    for agent in plan.agents:
+        above = [agent.path[:end] for end in range(1, len(agent.path)) if agent.path[:end] in nodes]
+        if above and agent.path[0] in plan.forward.source_roots:
+            raise LayoutError(
+                f"{show_key(above[0])} has done flags for all its agents, and {name} would move "
+                f"{agent.name} out of their reach, so that no reset would show. Use "
+                "StackAgents(done='any'), which adds root flags."
+            )
+
+
+def bookkeeping_in(env: EnvBase) -> set[str]:
+    """The names of the leaves that transforms keep among an env's observations, as their state."""
+    keys: list[NestedKey] = ["episode_reward"]  # A batched env hides its workers' transforms.
+    while isinstance(env, TransformedEnv):
+        for transform in transforms_in(env.transform):
+            if isinstance(transform, RewardSum):
+                keys += transform.out_keys
+            elif isinstance(transform, TensorDictPrimer):
+                keys += transform.primers.keys(True, True)
+        env = env.base_env
+    return {key if isinstance(key, str) else key[-1] for key in keys}
 
 
 def point_to_root_reset(env: TransformedEnv) -> None:

@@ -11,6 +11,7 @@ from torchrl_groupstack.errors import LayoutError
 from torchrl_groupstack.grouping.agents import Agent, node_at, specs_of
 from torchrl_groupstack.grouping.kinds import Path
 from torchrl_groupstack.stacking.layout import VALID, Block, Route
+from torchrl_groupstack.stacking.padding import Padding
 
 # TorchRL gives these first-level keys a meaning, or refuses them in a Composite.
 _RESERVED = (
@@ -57,6 +58,12 @@ class Plan:
     def inverse(self) -> Route:
         return self._routes[not self.is_reversed]
 
+    def paddings(self, group: str) -> dict[Path, Padding]:
+        """How each of a stacked group's unequal leaves is padded."""
+        blocks = (block for block in self.forward.target if block.path == (group,))
+        found = (pair for block in blocks for pair in block.padded.items())
+        return {key: leaf.padding for key, leaf in found if leaf.padding}
+
     def reverse(self) -> "Plan":
         return replace(self, is_reversed=not self.is_reversed)
 
@@ -78,9 +85,8 @@ class Plan:
         homes: dict[tuple[Path, bool], list[Agent]] = {}
         for agent in self.agents:
             stacked = agent.row is not None
-            homes.setdefault((agent.path if stacked else agent.path[:-1], stacked), []).append(
-                agent
-            )
+            path = agent.path if stacked else agent.path[:-1]
+            homes.setdefault((path, stacked), []).append(agent)
         blocks = []
         for (path, stacked), agents in homes.items():
             if stacked:

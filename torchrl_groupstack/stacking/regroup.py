@@ -17,6 +17,7 @@ from torchrl_groupstack.stacking.masks import Masks, copy_masks
 from torchrl_groupstack.stacking.neighbours import (
     is_first_in,
     keeper_of_masks,
+    refuse_group_flags,
     refuse_misplaced,
     transforms_in,
 )
@@ -66,6 +67,10 @@ class Regroup(Transform):
         raise NotImplementedError
 
     @property
+    def _adds_root_flags(self) -> bool:
+        return False
+
+    @property
     def group_map(self) -> dict[str, list[str]]:
         """Each group's agents, in row order."""
         return self._planned().group_map
@@ -74,6 +79,8 @@ class Regroup(Transform):
         if self._is_stale and self._is_in_env():
             plan = self._plan_for(self.parent)
             refuse_misplaced(self.parent, plan.forward, type(self).__name__)
+            if not self._adds_root_flags:
+                refuse_group_flags(self.parent, plan, type(self).__name__)
             self._plan, self._is_stale = plan, False
         if self._plan is None:
             raise LayoutError(
@@ -149,6 +156,12 @@ class Regroup(Transform):
     def _inv_call(self, tensordict: TensorDictBase) -> TensorDictBase:
         if not self._is_in_env():
             return self._convert(tensordict, self._to_inner)
+        if "_step" in entries(tensordict) and not self.parent.batch_locked:
+            raise LayoutError(
+                f"A stateless env (batch_locked=False) cannot skip steps after "
+                f"{type(self).__name__} in the same TransformedEnv. Wrap that env again, as in "
+                "TransformedEnv(env, ConditionalSkip(...), auto_unwrap=False)."
+            )
         inner = self._to_inner(tensordict, for_env=True)
         if (preset := entries(inner).get("next")) is not None:
             inner.set("next", self._to_inner(preset, for_env=True))
@@ -186,12 +199,14 @@ class Regroup(Transform):
     def _finish(
         self, data: TensorDictBase, output: TensorDictBase, is_reset: bool
     ) -> TensorDictBase:
-        parking.unpark(data, self._spot)
+        spot = self._spot
+        parking.unpark(data, spot)
         attached = self._attached()
         if attached.unity:
             attached.unity.remember(output)
         changed = attached.masks.are_possible and attached.masks.follow(attached.live_actions())
         outer = self._to_outer(output, data, is_reset)
+        entries(outer).pop(spot, None)  # An env may build its output from a copy of its input.
         if (actions := self._masked_actions(outer, changed)) is not None:
             attached.shown_actions = actions
             copy_masks(actions, self.container.full_action_spec)

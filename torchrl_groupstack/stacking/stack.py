@@ -79,7 +79,18 @@ class StackAgents(Regroup):
                 "done='all' remembers who has ended, which a stateless env (batch_locked=False) "
                 "does not allow. Pass done='any' or done=None."
             )
+        for group in self._masked:
+            if (padding := plan.paddings(group).get(("done",))) and None in padding.kinds:
+                endless = groups[group][padding.kinds.index(None)].name
+                raise LayoutError(
+                    f"done='all' would wait for ever for {endless} in group {group!r}, which has "
+                    "no done flags. Give it flags, or pass done='any'."
+                )
         return plan
+
+    @property
+    def _adds_root_flags(self) -> bool:
+        return bool(self._flags)
 
     @property
     def _waits(self) -> bool:

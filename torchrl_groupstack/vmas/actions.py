@@ -12,6 +12,7 @@ from torchrl.data import Bounded, Composite, TensorSpec, Unbounded
 from torchrl_groupstack.errors import DataError, LayoutError
 from torchrl_groupstack.grouping.agents import listing, show_key
 from torchrl_groupstack.grouping.kinds import Kind, Path, Shape, kind_of, leaves
+from torchrl_groupstack.stacking.padding import Padding
 from torchrl_groupstack.stacking.specs import bounded
 from torchrl_groupstack.vmas import keys
 
@@ -20,7 +21,12 @@ class Actions:
     """One group's actions. Continuous leaves are concatenated, and so are discrete branches."""
 
     def __init__(
-        self, group: str, agents: list[str], stacked: Composite, rows: Shape, is_padded: bool
+        self,
+        group: str,
+        agents: list[str],
+        stacked: Composite,
+        rows: Shape,
+        paddings: Mapping[Path, Padding],
     ) -> None:
         self._group, self._agents, self._rows = group, agents, rows
         specs = dict(leaves(stacked))
@@ -38,15 +44,36 @@ class Actions:
                     "or use StackAgents alone."
                 )
         self.branches = tuple(size for sizes in self._discrete.values() for size in sizes)
-        self._sizes = torch.tensor(self.branches, dtype=torch.int64)
         continuous = self._continuous_spec([specs[key] for key in self.continuous], stacked.device)
         self.spec = keys.action_spec(rows, continuous, self.branches, stacked.device)
         hybrid = continuous is not None and self.branches
         self.continuous_key: Path = ("action", "continuous") if hybrid else ("action",)
         self.discrete_key: Path = ("action", "discrete") if hybrid else ("action",)
-        if self.branches and is_padded:
+        self._real = self._real_choices(paddings)
+        self._sizes = self._own_sizes()
+        self._own_places: tuple[Tensor, Tensor] | None = None
+        if self.branches and paddings:
             self.spec[self.discrete_key].update_mask(self.mask(stacked, None))
         self._masked = self.spec.clone()
+
+    def expect_own_mask(self, shape: Shape, padding: Padding | None) -> None:
+        """Line up the env's `action_mask` with the choices, which are padded branch by branch."""
+        given = (
+            padding.real.reshape(len(self._agents), -1)
+            if padding
+            else torch.ones(len(self._agents), prod(shape), dtype=torch.bool)
+        )
+        places = torch.zeros_like(self._real, dtype=torch.int64)
+        for agent, row, own, real in zip(self._agents, places, given, self._real, strict=True):
+            if own.any() and own.sum() != real.sum():
+                raise LayoutError(
+                    f"In group {self._group!r}, 'action_mask' has {int(own.sum())} elements for "
+                    f"{agent}, which has {int(real.sum())} choices. Give it one for each choice, "
+                    "or use StackAgents alone."
+                )
+            if own.any():
+                row[real] = own.nonzero().flatten()
+        self._own_places = places, ~given.any(-1, keepdim=True)
 
     def masked_spec(self, mask: Tensor) -> Composite:
         self._masked[self.discrete_key].update_mask(mask.clone())
@@ -60,8 +87,11 @@ class Actions:
             everything = torch.ones(shape, dtype=torch.bool, device=spec.device)
             masks.append(everything if spec.mask is None else spec.mask.reshape(shape))
         mask = torch.cat(masks, -1)
-        if own is not None:
-            mask &= own.reshape(mask.shape).bool()
+        mask &= self._real.to(mask.device)
+        if own is not None and self._own_places:
+            places, has_none = (table.to(mask.device) for table in self._own_places)
+            allowed = own.reshape(*self._rows, -1).bool().gather(-1, places.expand_as(mask))
+            mask &= allowed | has_none
         for branch in mask.split(self.branches, -1):
             # A distribution cannot be made over no choices.
             branch[..., 0] |= ~branch.any(-1)
@@ -86,6 +116,27 @@ class Actions:
             key: value.reshape((*self._rows, *self.kinds[key].shape)).to(self.kinds[key].dtype)
             for key, value in own.items()
         }
+
+    def _real_choices(self, paddings: Mapping[Path, Padding]) -> Tensor:
+        """Mark the choices that are not padding, as `[n_agents, sum of branches]`."""
+        n_agents = len(self._agents)
+        marks = [torch.ones(n_agents, 0, dtype=torch.bool)]
+        for key, sizes in self._discrete.items():
+            if (padding := paddings.get(key)) is None:
+                marks.append(torch.ones(n_agents, sum(sizes), dtype=torch.bool))
+            elif padding.whole.branches:
+                marks.append(padding.real_choices.reshape(n_agents, -1))
+            else:  # Each element of a Binary is a branch of two.
+                marks.append(padding.real.reshape(n_agents, -1).repeat_interleave(2, -1))
+        return torch.cat(marks, -1)
+
+    def _own_sizes(self) -> Tensor:
+        """Each agent's number of choices in each branch. One that it lacks is cut off whole."""
+        sizes = torch.tensor(self.branches, dtype=torch.int64).repeat(len(self._agents), 1)
+        if not self.branches:
+            return sizes
+        own = torch.stack([part.sum(-1) for part in self._real.split(self.branches, -1)], -1)
+        return torch.where(own > 0, own, sizes)
 
     def _continuous_spec(self, specs: list[TensorSpec], device: keys.Device) -> TensorSpec | None:
         if not specs:
@@ -115,11 +166,12 @@ class Actions:
         wrong = (choices != given) | (choices < 0) | (choices >= self._sizes.to(choices.device))
         if wrong.any():
             *_, row, branch = place = wrong.nonzero()[0].tolist()
+            size = int(self._sizes[row, branch])
             raise DataError(
                 f"In group {self._group!r}, {show_key(self.discrete_key)} is "
-                f"{given[tuple(place)].item()} for {self._agents[row]}, in a branch of "
-                f"{self.branches[branch]} choices. Give a whole number from 0 to "
-                f"{self.branches[branch] - 1}."
+                f"{given[tuple(place)].item()} for {self._agents[row]}, in a branch of {size} "
+                f"choices. Give a whole number from 0 to {size - 1}, as "
+                f"{(self._group, 'action_mask')!r} allows."
             )
         return choices
 

@@ -1,6 +1,6 @@
 """Give one stacked group the VMAS keys."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -11,7 +11,9 @@ from torchrl.data import Composite
 from torchrl_groupstack.errors import LayoutError
 from torchrl_groupstack.grouping.agents import listing, show_key
 from torchrl_groupstack.grouping.kinds import Kind, Path, kind_of, leaves
+from torchrl_groupstack.stacking.endings import who_is_asked
 from torchrl_groupstack.stacking.layout import VALID
+from torchrl_groupstack.stacking.padding import Padding
 from torchrl_groupstack.vmas import keys
 from torchrl_groupstack.vmas.actions import Actions
 from torchrl_groupstack.vmas.sensors import Sensors, sensors_in
@@ -22,7 +24,14 @@ _MASK, _ACTION_MASK, _GROUP_REWARD = ("mask",), ("action_mask",), ("group_reward
 class GroupKeys:
     """Converts a group, given its stacked specs by part. Leaves with no role keep their keys."""
 
-    def __init__(self, name: str, agents: list[str], specs: Mapping[str, Composite]) -> None:
+    def __init__(
+        self,
+        name: str,
+        agents: list[str],
+        specs: Mapping[str, Composite],
+        paddings: Mapping[Path, Padding],
+        bookkeeping: Collection[str],
+    ) -> None:
         observation = specs["observation"]
         self.name, self._agents = name, agents
         self._rows, self._device = observation.shape, observation.device
@@ -32,25 +41,33 @@ class GroupKeys:
             for key, leaf in leaves(spec, (part,))
         }
         in_part = {part: [key[1:] for key in kinds if key[0] == part] for part in specs}
-        sensors = [key for key in sensors_in(kinds) if key not in (_MASK, _ACTION_MASK)]
+        sensors = sensors_in(kinds, bookkeeping)
         self.sensors = Sensors({k: kinds[("observation", *k)] for k in sensors}, len(self._rows))
-        self.actions = Actions(
-            name, agents, specs["action"], tuple(self._rows), VALID in observation
-        )
+        self.actions = Actions(name, agents, specs["action"], tuple(self._rows), paddings)
         self.rewards = in_part["reward"]
         self._state = set(in_part["state"])
+        self._read_by_env = {key[1:] for key in kinds if key[1] != "action"}
+        self._read_by_env.update((*key[:-1], "_reset") for key in in_part["done"])
         self._check_sizes(kinds)
 
-        replaced = {*sensors, *self.actions.kinds, *self.rewards, *in_part["done"]}
+        replaced = {*sensors, *self.actions.kinds, *self.rewards, *in_part["done"], _MASK}
+        if self.actions.branches and (own_mask := kinds.get(("observation", *_ACTION_MASK))):
+            self.actions.expect_own_mask(own_mask.shape, paddings.get(_ACTION_MASK))
+            replaced.add(_ACTION_MASK)
         self._replaced = replaced - self._state | {(VALID, *key) for key in replaced}
         self._marks = self._marks_from(dict(leaves(observation)))
         self.observation_spec = self._observation_spec(observation)
         self.reward_spec = keys.reward_spec(self._rows, self._device)
 
     def show(
-        self, group: TensorDictBase, root: Mapping[str, Any], action_spec: Composite, pays: Any
+        self,
+        group: TensorDictBase,
+        root: Mapping[str, Any],
+        action_spec: Composite,
+        shared_reward: Tensor | float | None,
+        ended: Tensor | None,
     ) -> TensorDict:
-        """Convert the group. `pays` is None at a reset, and else says whose rewards count."""
+        """Convert the group. A reset has no `shared_reward`, and who has `ended` earns nothing."""
         own = _flat(group)
         shown = {key: value for key, value in own.items() if key not in self._replaced}
         shown.update(self.sensors.join(own, torch.float32))
@@ -58,9 +75,8 @@ class GroupKeys:
         if self.actions.branches:
             shown[_ACTION_MASK] = self.actions.mask(action_spec, own.get(_ACTION_MASK))
         shown.update(self._flags(own, root))
-        asked = torch.ones(self._rows, dtype=torch.bool, device=root["done"].device)
-        shown[_MASK] = own.get(_MASK, asked).reshape(self._rows).bool()
-        shown.update(self._rewards(own, root, pays))
+        shown[_MASK] = who_is_asked(group, root["done"].device)
+        shown.update(self._rewards(own, shared_reward, ended, root["done"].device))
         return TensorDict(shown, self._rows, device=self._device)
 
     def hide(self, group: TensorDictBase) -> TensorDict:
@@ -69,7 +85,7 @@ class GroupKeys:
         own = {
             key: value
             for key, value in shown.items()
-            if key[0] != "action" and value.shape[: len(self._rows)] == self._rows
+            if key in self._read_by_env and value.shape[: len(self._rows)] == self._rows
         }
         sensors = self.sensors.split(shown)
         own.update({key: value for key, value in sensors.items() if key not in self._state})
@@ -87,16 +103,20 @@ class GroupKeys:
         return {("done",): done, ("terminated",): terminated, ("truncated",): done & ~terminated}
 
     def _rewards(
-        self, own: Mapping[Path, Tensor], root: Mapping[str, Any], pays: Any
+        self,
+        own: Mapping[Path, Tensor],
+        shared: Tensor | float | None,
+        ended: Tensor | None,
+        device: torch.device,
     ) -> dict[Path, Tensor]:
-        parts = torch.zeros((2, *self._rows, 1), dtype=torch.float32, device=root["done"].device)
+        parts = torch.zeros((2, *self._rows, 1), dtype=torch.float32, device=device)
         shown = {}
-        if pays is not None:
+        if shared is not None:
             for key in self.rewards:
                 parts[int(key == _GROUP_REWARD)] += own[key].reshape(parts.shape[1:])
-            if "reward" in root:
-                parts[1] += root["reward"].reshape(*self._rows[:-1], 1, 1)
-            parts = parts * pays
+            parts[1] += shared
+            if ended is not None:
+                parts = parts.masked_fill(ended.reshape(parts.shape[1:]), 0)
             shown["reward",] = parts.sum(0)
         return shown | {("info", name): parts[i] for i, name in enumerate(keys.REWARD_PARTS)}
 
@@ -132,24 +152,22 @@ class GroupKeys:
         )
         for key, value in self._joined_marks({}).items():
             spec[key] = keys.flag_spec(value.shape, self._device)
-        taken = {*dict(leaves(spec)), ("action",), ("reward",)}
+        made = dict(leaves(spec))
+        taken, sensors = {*made, ("action",), ("reward",)}, made.keys() & self.sensors.kinds
         for key, leaf in leaves(stacked):
-            if key in self._replaced or (key in (_MASK, _ACTION_MASK) and key in taken):
+            if key in self._replaced or (key in (_MASK, _ACTION_MASK) and key in made):
                 continue
-            if key not in taken:
+            if not any(key[: len(other)] == other[: len(key)] for other in taken):
                 spec[key] = leaf.clone()
-            elif not (key in self.sensors.kinds and leaf.shape == spec[key].shape):
+            elif not (key in sensors and leaf.shape == spec[key].shape):
                 raise self._refusal(key, "but the VMAS keys use that name for something else")
         return spec
 
     def _check_sizes(self, kinds: Mapping[Path, Kind]) -> None:
-        sizes = {("reward", *key): 1 for key in self.rewards}
-        sizes |= {("done", "done"): 1, ("observation", *_MASK): 1}
-        if self.actions.branches:
-            sizes[("observation", *_ACTION_MASK)] = sum(self.actions.branches)
-        for key, size in sizes.items():
-            if key in kinds and torch.Size(kinds[key].shape).numel() != size:
-                raise self._refusal(key[1:], f"which is {kinds[key]} and not of size {size}")
+        rewards = [("reward", *key) for key in self.rewards]
+        for key in (*rewards, ("done", "done"), ("observation", *_MASK)):
+            if key in kinds and torch.Size(kinds[key].shape).numel() != 1:
+                raise self._refusal(key[1:], f"which is {kinds[key]} and not of size 1")
 
     def _refusal(self, key: Path, fault: str) -> LayoutError:
         return LayoutError(

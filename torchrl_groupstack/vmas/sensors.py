@@ -1,6 +1,6 @@
 """Turn a stacked group's floating-point observations into the convention's sensor keys."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -11,18 +11,20 @@ from torchrl_groupstack.grouping.kinds import Kind, Path, Shape
 from torchrl_groupstack.vmas import keys
 
 
-def sensors_in(kinds: Mapping[Path, Kind]) -> list[Path]:
+def sensors_in(kinds: Mapping[Path, Kind], bookkeeping: Collection[str]) -> list[Path]:
+    """The floating-point observations, but for masks, info, and what transforms keep as state."""
     return [
         key[1:]
         for key, kind in kinds.items()
-        if key[0] == "observation" and key[1] != "info"
+        if key[0] == "observation" and key[1] not in ("info", "mask", "action_mask")
         if kind.dtype is not None and kind.dtype.is_floating_point
+        if not (key[-1] in bookkeeping and ("state", *key[1:]) in kinds)
     ]
 
 
-def matched_by_position(agents: Sequence[Agent]) -> list[Agent]:
+def matched_by_position(agents: Sequence[Agent], bookkeeping: Collection[str]) -> list[Agent]:
     """Give sensors common names, if the agents name them differently."""
-    own = [sensors_in(dict(agent.kinds)) for agent in agents]
+    own = [sensors_in(dict(agent.kinds), bookkeeping) for agent in agents]
     if all(sensors == own[0] for sensors in own):
         return list(agents)
     matched = []

@@ -1,30 +1,38 @@
 """The transform behind `as_vmas`."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 from tensordict import TensorDictBase
 from torchrl.data import Composite
 from torchrl.envs import EnvBase
 
 from torchrl_groupstack._tensordict import entries
-from torchrl_groupstack.errors import LayoutError
+from torchrl_groupstack.errors import DataError, LayoutError
 from torchrl_groupstack.grouping.agents import Agent, specs_of
 from torchrl_groupstack.grouping.kinds import leaves
+from torchrl_groupstack.stacking.neighbours import bookkeeping_in
 from torchrl_groupstack.stacking.plan import Plan
 from torchrl_groupstack.stacking.specs import move_spec
 from torchrl_groupstack.stacking.stack import StackAgents
 from torchrl_groupstack.vmas import keys
 from torchrl_groupstack.vmas.group import GroupKeys
+from torchrl_groupstack.vmas.rewards import SharedRewards
 from torchrl_groupstack.vmas.sensors import matched_by_position
+
+_ONLY_IN_ITS_ENV = (
+    "The transform of as_vmas works only as a part of its env. For stored data, or an env that "
+    "carries no transform, use StackAgents.from_env(env)."
+)
 
 
 class StackAsVmas(StackAgents):
     """Stacks the agents, then gives each group the VMAS keys."""
 
     _groups: list[GroupKeys] | None = None
+    _shared: SharedRewards
 
     def _agents_of(self, env: EnvBase) -> list[Agent]:
-        return matched_by_position(super()._agents_of(env))
+        return matched_by_position(super()._agents_of(env), bookkeeping_in(env))
 
     def _plan_for(self, env: EnvBase) -> Plan:
         plan = super()._plan_for(env)
@@ -36,6 +44,12 @@ class StackAsVmas(StackAgents):
         self._groups = None
         return plan
 
+    def reverse(self) -> NoReturn:
+        raise LayoutError(_ONLY_IN_ITS_ENV)
+
+    def _convert(self, *_: Any) -> NoReturn:
+        raise LayoutError(_ONLY_IN_ITS_ENV)
+
     def groups(self) -> list[GroupKeys]:
         plan = self._planned()
         if self._groups is None:
@@ -43,10 +57,11 @@ class StackAsVmas(StackAgents):
                 part: move_spec(spec, plan.forward, marks_padding=part == "observation")
                 for part, spec in specs_of(self.parent).items()
             }
-            self._groups = [
-                GroupKeys(name, rows, {p: s.get(name, Composite()) for p, s in specs.items()})
-                for name, rows in plan.group_map.items()
-            ]
+            bookkeeping, groups = bookkeeping_in(self.parent), []
+            for name, rows in plan.group_map.items():
+                own = {part: spec.get(name, Composite()) for part, spec in specs.items()}
+                groups.append(GroupKeys(name, rows, own, plan.paddings(name), bookkeeping))
+            self._groups, self._shared = groups, SharedRewards(self.parent.full_reward_spec, plan)
         return self._groups
 
     def transform_observation_spec(self, observation_spec: Composite) -> Composite:
@@ -62,10 +77,11 @@ class StackAsVmas(StackAgents):
         return spec
 
     def transform_reward_spec(self, reward_spec: Composite) -> Composite:
-        spec = super().transform_reward_spec(reward_spec)
-        if "reward" in spec:
-            del spec["reward"]
-        for group in self.groups():
+        groups, own = self.groups(), reward_spec.clone()
+        for key in self._shared.keys:
+            del own[key]
+        spec = super().transform_reward_spec(own)
+        for group in groups:
             spec[group.name] = group.reward_spec.clone()
         return spec
 
@@ -84,18 +100,21 @@ class StackAsVmas(StackAgents):
     def _to_outer(
         self, output: TensorDictBase, data: TensorDictBase, is_reset: bool
     ) -> TensorDictBase:
-        before = self._memory
-        stacked = super()._to_outer(output, data, is_reset)
+        if output.batch_size != self.parent.batch_size:
+            raise DataError(
+                f"as_vmas keeps the env's batch size of {list(self.parent.batch_size)}, but the "
+                f"env gave {list(output.batch_size)}. For other sizes use StackAgents alone."
+            )
+        before, groups, shared = self._memory, self.groups(), self._shared
+        own = output.exclude(*shared.keys) if shared.keys else output
+        stacked = super()._to_outer(own, data, is_reset)
         root, action_spec = dict(entries(stacked)), self._attached().masks.moved
-        for group in self.groups():
+        for group in groups:
             # What an agent earns after its ending belongs to its next episode.
             ended = before.get((group.name,), {}).get("done")
-            pays: Any = 1 if ended is None else ~ended.reshape(*stacked.shape, -1, 1)
-            node = group.show(
-                root[group.name], root, action_spec[group.name], None if is_reset else pays
-            )
+            paid = None if is_reset else shared.paid_to(group.name, output)
+            node = group.show(root[group.name], root, action_spec[group.name], paid, ended)
             stacked.set(group.name, node)
-        stacked.pop("reward", None)
         return stacked.set("truncated", root["done"] & ~root["terminated"])
 
     def _masked_actions(self, outer: TensorDictBase, changed: bool) -> Composite | None:
@@ -114,4 +133,4 @@ class StackAsVmas(StackAgents):
         return super()._to_inner(data, for_env)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_groups": None}
+        return {**super().__getstate__(), "_groups": None, "_shared": None}
