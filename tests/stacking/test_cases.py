@@ -24,6 +24,7 @@ from torchrl.envs import (
     ActionMask,
     CatFrames,
     ConditionalSkip,
+    FrameSkipTransform,
     ObservationNorm,
     ParallelEnv,
     RewardSum,
@@ -36,7 +37,7 @@ from torchrl.envs import (
 )
 
 from tests.stacking.envs import ALL, Clocks, Samples, assert_same, chain, clocks_of, samples
-from torchrl_groupstack import StackAgents, UnstackAgents
+from torchrl_groupstack import StackAgents, UnstackAgents, as_vmas
 from torchrl_groupstack.errors import DataError, LayoutError
 from torchrl_groupstack.standin import LocalEnvironment, Probe, Team
 
@@ -397,6 +398,14 @@ def test_an_agent_that_skips_a_decision_under_unitys_wrapper():
     asked = [[d.serial for d in unity.ledger.decisions if d.body == body] for body in (0, 1)]
     assert serials[:, 0].tolist() == asked[0]
     assert serials[:, 1].tolist() == [asked[1][0]] * 3 + [asked[1][1]] * 3
+
+
+def test_an_agent_that_decided_in_a_skipped_frame_under_unitys_wrapper():
+    unity = LocalEnvironment(Probe([Team(size=2, periods=(1, 4))], areas=1))
+    env = as_vmas(UnityMLAgentsWrapper(unity)).append_transform(FrameSkipTransform(3))
+    serials = env.rollout(6)["group_0", "observation"][:, 1, 2]
+    asked = [d.serial for d in unity.ledger.decisions if d.body == 1]
+    assert serials.tolist() == [asked[3 * step // 4] for step in range(6)]
 
 
 @pytest.mark.parametrize("categorical", [False, True])

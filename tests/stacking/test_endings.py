@@ -3,7 +3,7 @@ from functools import partial
 import pytest
 import torch
 from torchrl.data import Composite, Unbounded
-from torchrl.envs import SerialEnv, check_env_specs
+from torchrl.envs import FrameSkipTransform, SerialEnv, check_env_specs
 
 from tests.stacking.envs import ALL, EACH, FLAGS, Clocks, chain, clocks_of, flag_specs, samples
 from torchrl_groupstack import StackAgents, UnstackAgents
@@ -67,6 +67,21 @@ def test_all_keeps_each_envs_memory_through_partial_resets(native):
         [1, 0, 0, 0, 0, 1, 0],
     ]
     assert ending(data[1]) == [["terminated"]]
+
+
+def test_all_remembers_the_steps_that_a_later_transform_takes():
+    env = chain(Clocks(2, ends={0: 2, 1: 5}), StackAgents(done="all"), FrameSkipTransform(2))
+    data = env.rollout(6, break_when_any_done=False)
+    assert ended_at(data) == [3, 6]
+    assert data["next", "team", "mask"].int().tolist() == [[0, 1], [0, 1], [0, 0]] * 2
+
+
+def test_a_clone_remembers_nothing_of_another_env():
+    env = chain(Clocks(2, batch=(2,), ends={0: 1}), StackAgents(done="all"))
+    data = env.step_mdp(env.rand_step(env.reset()))
+    other = chain(Clocks(2, batch=(3,)), env.transform[0].clone())
+    assert other.rollout(2)["next", "team", "mask"].all()
+    assert env.rand_step(data)["next", "team", "mask"].tolist() == [[False, True]] * 2
 
 
 def test_none_resets_one_agent_of_one_env():

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection
 from functools import reduce
-from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
@@ -73,15 +72,17 @@ def spread_reset(data: TensorDictBase, nodes: dict[Path, tuple[int, ...]]) -> No
 
 
 def hold_flags(
-    data: TensorDictBase, nodes: Collection[Path], memory: Memory, resets: Any = None
+    data: TensorDictBase, nodes: Collection[Path], memory: Memory, reset: Tensor | None = None
 ) -> Memory:
-    """Keep the flags of those who have ended, until `resets` (a reset's input) frees them."""
+    """Keep the flags of those who have ended. At a partial reset, keep those of the other envs."""
     held = {}
     for path in nodes:
         node, old = data.get(path), memory.get(path)
         flags = {flag: node.get(flag) for flag in FLAGS if flag in node}
         if old is not None:
-            keep = old["done"] if resets is None else ~_reset_of(resets, path, old["done"])
+            keep = old["done"]
+            if reset is not None:
+                keep = ~expand_right(reset.reshape(data.shape), keep.shape)
             flags = {flag: torch.where(keep, old[flag], new) for flag, new in flags.items()}
             node.update(flags)
         held[path] = {flag: value.clone() for flag, value in flags.items()}
@@ -104,13 +105,6 @@ def who_is_asked(group: TensorDictBase, device: torch.device) -> Tensor:
         return torch.ones(group.shape, dtype=torch.bool, device=device)
     mask, valid = mask.reshape(group.shape).bool(), group.get((VALID, "mask"), None)
     return mask if valid is None else mask | ~valid.reshape(group.shape)
-
-
-def _reset_of(resets: TensorDictBase, path: Path, like: Tensor) -> Tensor:
-    root = resets.get("_reset", None)
-    if root is not None:
-        return expand_right(root.reshape(resets.shape), like.shape)
-    return resets.get((*path, "_reset"), torch.ones_like(like))
 
 
 def _over_agents(judge: Callable[..., Tensor], flag: Tensor, dim: int) -> Tensor:

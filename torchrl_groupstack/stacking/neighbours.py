@@ -1,6 +1,7 @@
 """What a transform must know about the env and the transforms beneath it."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from tensordict import NestedKey
 from torchrl.envs import (
@@ -28,6 +29,26 @@ def transforms_in(transform: Transform) -> Iterator[Transform]:
             yield from transforms_in(part)
     else:
         yield transform
+
+
+def transforms_on(env: EnvBase) -> Iterator[Transform]:
+    """Every transform between an env and the innermost one."""
+    while isinstance(env, TransformedEnv):
+        yield from transforms_in(env.transform)
+        env = env.base_env
+
+
+def innermost(env: EnvBase) -> EnvBase:
+    return innermost(env.base_env) if isinstance(env, TransformedEnv) else env
+
+
+def notes_on(env: EnvBase) -> dict[str, Any]:
+    """Where a transform keeps what it knows of the episode.
+
+    That is on the env, since `FrameSkipTransform` and its kin step it through a clone of each
+    earlier transform.
+    """
+    return vars(innermost(env)).setdefault("_groupstack_notes", {})
 
 
 def is_first_in(parent: TransformedEnv) -> bool:
@@ -73,13 +94,11 @@ def refuse_group_flags(parent: TransformedEnv, plan: Plan, name: str) -> None:
 def bookkeeping_in(env: EnvBase) -> set[str]:
     """The names of the leaves that transforms keep among an env's observations, as their state."""
     keys: list[NestedKey] = ["episode_reward"]  # A batched env hides its workers' transforms.
-    while isinstance(env, TransformedEnv):
-        for transform in transforms_in(env.transform):
-            if isinstance(transform, RewardSum):
-                keys += transform.out_keys
-            elif isinstance(transform, TensorDictPrimer):
-                keys += transform.primers.keys(True, True)
-        env = env.base_env
+    for transform in transforms_on(env):
+        if isinstance(transform, RewardSum):
+            keys += transform.out_keys
+        elif isinstance(transform, TensorDictPrimer):
+            keys += transform.primers.keys(True, True)
     return {key if isinstance(key, str) else key[-1] for key in keys}
 
 

@@ -17,9 +17,11 @@ from torchrl_groupstack.stacking.masks import Masks, copy_masks
 from torchrl_groupstack.stacking.neighbours import (
     is_first_in,
     keeper_of_masks,
+    notes_on,
     refuse_group_flags,
     refuse_misplaced,
     transforms_in,
+    transforms_on,
 )
 from torchrl_groupstack.stacking.plan import Plan
 from torchrl_groupstack.stacking.shortcut import Shortcut
@@ -38,7 +40,9 @@ class _Attachment:
         self.shown_actions = self.masks.moved
         self.shortcut = Shortcut.if_possible(plan.forward)
         self.state_keys = parent.state_keys
-        self.unity = UnityWrapperCare.if_needed(parent)
+        self.notes = notes_on(parent)
+        is_nearest = not any(isinstance(t, Regroup) for t in transforms_on(parent))
+        self.unity = UnityWrapperCare.if_needed(parent) if is_nearest else None
         chain = transforms_in(transform.container.transform)
         earlier = [
             t for t in takewhile(lambda t: t is not transform, chain) if isinstance(t, Regroup)

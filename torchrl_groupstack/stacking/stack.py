@@ -49,7 +49,6 @@ class StackAgents(Regroup):
         # Where the stacked flags are that the root's are made from. Empty if none are added.
         self._flags: dict[Path, Shape] = {}
         self._masked: list[str] = []
-        self._memory: endings.Memory = {}
 
     @classmethod
     def from_env(
@@ -96,6 +95,11 @@ class StackAgents(Regroup):
     def _waits(self) -> bool:
         return self._done == "all" and bool(self._flags)
 
+    @property
+    def _memory(self) -> endings.Memory:
+        """The flags of those who have ended, under `done="all"`."""
+        return self._attached().notes.get("flags", {}) if self._waits else {}
+
     def transform_observation_spec(self, observation_spec: Composite) -> Composite:
         spec = super().transform_observation_spec(observation_spec)
         endings.add_mask_specs(spec, self._masked)
@@ -127,8 +131,10 @@ class StackAgents(Regroup):
     ) -> TensorDictBase:
         stacked = super()._to_outer(output, data, is_reset)
         if self._waits:
-            resets = data if is_reset else None
-            self._memory = endings.hold_flags(stacked, self._flags, self._memory, resets)
+            reset = data.get("_reset", None) if is_reset else None
+            memory = {} if is_reset and reset is None else self._memory
+            held = endings.hold_flags(stacked, self._flags, memory, reset)
+            self._attached().notes["flags"] = held
             endings.add_masks(stacked, self._masked)
         if self._flags:
             endings.add_root_flags(stacked, self._flags, self._waits)

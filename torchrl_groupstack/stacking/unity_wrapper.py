@@ -4,6 +4,7 @@ from tensordict import TensorDictBase
 from torchrl.envs import TransformedEnv, UnityMLAgentsWrapper
 
 from torchrl_groupstack._torchrl import refresh_unity_masks, unity_beneath
+from torchrl_groupstack.stacking.neighbours import innermost, notes_on
 
 
 class UnityWrapperCare:
@@ -16,13 +17,11 @@ class UnityWrapperCare:
     def __init__(self, wrapper: UnityMLAgentsWrapper, parent: TransformedEnv) -> None:
         self._wrapper = wrapper
         self._keys = set(parent.observation_keys) - set(parent.state_keys)
-        self._last: TensorDictBase | None = None
+        self._notes = notes_on(wrapper)
 
     @classmethod
     def if_needed(cls, parent: TransformedEnv) -> "UnityWrapperCare | None":
-        env = parent
-        while isinstance(env, TransformedEnv):
-            env = env.base_env
+        env = innermost(parent)
         return cls(env, parent) if isinstance(env, UnityMLAgentsWrapper) else None
 
     def before_reset(self, data: TensorDictBase | None) -> TensorDictBase:
@@ -50,8 +49,8 @@ class UnityWrapperCare:
                         output.set(key, shown.new_tensor(first[position]))
 
     def remember(self, output: TensorDictBase) -> None:
-        self._last = output
+        self._notes["last output"] = output
 
     def before_step(self, data: TensorDictBase) -> None:
-        if self._last is not None:
-            data.update(self._last.select(*self._keys, strict=False))
+        if (last := self._notes.get("last output")) is not None:
+            data.update(last.select(*self._keys, strict=False))
