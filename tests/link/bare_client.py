@@ -1,4 +1,4 @@
-"""Sends files as Exchange calls, and saves the replies. It runs on Python 3.6 and grpcio 1.14."""
+"""Sends files as Exchange calls, and saves the replies. It runs on Python 3.6 and grpcio 1.10."""
 
 import sys
 from pathlib import Path
@@ -12,4 +12,3 @@ if __name__ == "__main__":
     exchange = channel.unary_unary("/communicator_objects.UnityToExternalProto/Exchange")
     for path in sorted(Path(folder).glob("*.call")):
         path.with_suffix(".reply").write_bytes(exchange(path.read_bytes(), timeout=60))
-    channel.close()

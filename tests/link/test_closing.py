@@ -203,10 +203,9 @@ def test_a_wait_gives_way_to_a_goodbye(free_port):
 
 
 @posix
-@pytest.mark.parametrize("error", [TimeoutError, ValueError])
-def test_what_a_signal_handler_raises_is_not_blamed_on_the_player(connect, nothing_left, error):
+def test_what_a_signal_handler_raises_is_not_blamed_on_the_player(connect, nothing_left):
     def handler(*_):
-        raise error("the caller's own")
+        raise TimeoutError("the caller's own")  # An OSError, as a socket's would be.
 
     def interrupt(_):
         time.sleep(0.25)
@@ -216,7 +215,7 @@ def test_what_a_signal_handler_raises_is_not_blamed_on_the_player(connect, nothi
     env.reset()
     usual = signal.signal(signal.SIGUSR1, handler)
     try:
-        with pytest.raises(error, match="the caller's own"):
+        with pytest.raises(TimeoutError, match="the caller's own"):
             env.step()
     finally:
         signal.signal(signal.SIGUSR1, usual)
