@@ -78,6 +78,19 @@ def test_each_flaw_in_the_data_is_named(capsys, scene, alter, line):
     assert line in report(capsys, Altered(scene, alter), steps=10).partition("Suspicious")[2]
 
 
+def test_blind_agents_that_run_out_of_time_are_not_taken_for_cut_short(capsys):
+    class Blind(LocalEnvironment):
+        def get_steps(self, behavior_name):
+            both = super().get_steps(behavior_name)
+            for rows in both:
+                rows.obs[0].fill(0)
+            return both
+
+    text = report(capsys, Blind("probe", areas=2, max_step=20), steps=10)
+    assert "4 episodes (0 terminated, 4 interrupted)" in text
+    assert "cut short" not in text
+
+
 def test_a_game_that_neither_pays_nor_ends_is_named(capsys):
     text = report(capsys, LocalEnvironment("probe", teams=[Team(sensors=[Sensor((6,))])]), steps=5)
     assert "No reward was paid" in text

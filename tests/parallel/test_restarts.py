@@ -178,3 +178,12 @@ def test_a_new_player_with_other_sensors_is_refused(arena):
         arena.players()[0].kill()
         with pytest.raises(LayoutError, match="differ from the first player's"):
             env.reset()
+
+
+def test_a_message_that_is_too_large_is_no_reason_to_restart(arena):
+    # Every agent ends and decides again at once, which doubles the message.
+    command = arena.command("probe", areas=100, max_step=20)
+    with one_worker(command, max_message_bytes=8_000) as env:
+        with pytest.raises(PlayerError, match="larger than max_message_bytes"):
+            env.rollout(20, break_when_any_done=False)
+        assert env.restarts == 0

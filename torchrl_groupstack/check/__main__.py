@@ -42,6 +42,7 @@ def open_env(build: str | None, **options: Any) -> "UnityGroupEnv":
 
     if build is None:
         return UnityGroupEnv(**options)
+    print(f"Launching {build}", file=sys.stderr)
     # A worker finds a free port, and keeps the log of a player that fails.
     return unity_factories(build, 1, max_restarts=0, **options)[0]()
 

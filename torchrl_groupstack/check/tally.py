@@ -62,7 +62,9 @@ class Tally:
     def _end(self, ended: torch.Tensor, after: TensorDictBase, then: TensorDictBase) -> None:
         truncated = ended & after["truncated"][..., 0]
         # An agent that was cut short plays on from the same observation in the next episode.
-        cut = truncated & ~then["done"][..., 0]
+        # That tells nothing if the observation is always the same.
+        telling = any(not torch.equal(sensor.low, sensor.high) for sensor in self.sensors)
+        cut = truncated & ~then["done"][..., 0] & telling
         for key in ("agent_id", *self._keys):
             cut &= (after[key] == then[key]).flatten(2).all(2)
         self.terminated += int((ended & ~truncated).sum())

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from multiprocessing.process import BaseProcess
 from multiprocessing.util import Finalize
 
-_GRACE = 5.0  # Seconds.
+_GRACE = 15.0  # Seconds: more than the link gives a player that is quitting.
 
 
 def call_on_exit(owner: object, cleanup: Callable[[], None]) -> None:

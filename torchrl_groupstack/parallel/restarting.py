@@ -13,6 +13,7 @@ from torchrl_groupstack.parallel.exits import call_on_exit, unwind_on_sigterm
 from torchrl_groupstack.parallel.player import WorkerPlayer
 from torchrl_groupstack.unity.env import UnityGroupEnv
 from torchrl_groupstack.unity.layout import Layout
+from torchrl_groupstack.unity.link.failures import MessageTooLargeError
 from torchrl_groupstack.unity.player import Player
 from torchrl_groupstack.unity.scene import Scene
 
@@ -72,7 +73,8 @@ class RestartingEnv(UnityGroupEnv):
         try:
             move(*args)
         except BaseException as error:
-            if isinstance(error, PlayerError) and not self.is_closed:
+            lost = isinstance(error, PlayerError) and not isinstance(error, MessageTooLargeError)
+            if lost and not self.is_closed:
                 raise _LostError(str(error)) from error
             self.close()
             raise
@@ -101,6 +103,8 @@ class RestartingEnv(UnityGroupEnv):
                 try:
                     player.start({})
                     return self._adopt(self._new_scene(layout=self.layout))
+                except MessageTooLargeError:
+                    raise
                 except PlayerError as error:
                     cause = error
             limit = f", and has used its max_restarts={player.restarts}" if player.restarts else ""
