@@ -192,13 +192,18 @@ def posthumous_pay(data, group_map, ledger):
 
 
 def _due(ledger, death, last_message):
-    reports = [
-        t.next_message
-        for t in ledger.transitions
-        if t.group_id == death.group_id and t.message <= last_message
-        if death.message < t.next_message <= last_message
-    ]
-    heard = max(reports, default=death.message)
+    ours = [t for t in ledger.transitions if t.group_id == death.group_id]
+    closed = {t.serial for t in ours}
+    asked = [d for d in ledger.decisions if d.group_id == death.group_id]
+    spans = [(t.message, t.next_message, t.done) for t in ours]
+    spans += [(d.message, np.inf, False) for d in asked if d.serial not in closed]
+    reports = {t.next_message for t in ours} | {d.message for d in asked}
+    heard = death.message
+    for message in sorted(m for m in reports if death.message <= m <= last_message):
+        heard = message
+        # The group's episode is over once every decision of its members has led to an ending.
+        if not any(a < message < b or (a < message == b and not done) for a, b, done in spans):
+            break
     return sum(
         payment.amount
         for payment in ledger.payments

@@ -8,7 +8,8 @@ from torchrl.envs import MarlGroupMapType
 
 from tests.unity import oracle
 from torchrl_groupstack import UnityGroupEnv
-from torchrl_groupstack.standin import PROBES, LocalEnvironment, Probe, Team, make_scene
+from torchrl_groupstack.standin import PROBES, LocalEnvironment, Probe, Team
+from torchrl_groupstack.standin.scenes import make_scene
 from torchrl_groupstack.standin.scenes.probe import VERBS
 
 LATE = dict.fromkeys(("rates", "late", "switch", "grid"), 60)
@@ -83,6 +84,16 @@ def test_each_sensor_arrives_whole_under_its_key(scene):
 def test_the_dead_are_paid_what_their_group_earns_later(periods):
     team = Team(size=3, grouped=True, periods=periods)
     rates = {"pay_group": 0.1, "die": 0.02, "end_area": 0.01, "interrupt_area": 0.003}
+    env, data, ledger, _ = play(Probe([team], rates=rates), 200, warmup_steps=20)
+    paid, due = zip(*oracle.posthumous_pay(data, env.group_map, ledger), strict=True)
+    assert paid == due
+    assert sum(amount > 0 for amount in paid) > 10
+
+
+@pytest.mark.parametrize("periods", [(5,), (2, 7, 3)])
+def test_the_dead_are_paid_though_team_mates_restart_alone(periods):
+    team = Team(size=3, grouped=True, periods=periods)
+    rates = {"pay_group": 0.2, "die": 0.02, "end": 0.02, "end_area": 0.01}
     env, data, ledger, _ = play(Probe([team], rates=rates), 200, warmup_steps=20)
     paid, due = zip(*oracle.posthumous_pay(data, env.group_map, ledger), strict=True)
     assert paid == due

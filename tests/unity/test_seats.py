@@ -152,6 +152,18 @@ def test_a_seat_shows_the_id_that_ended_until_its_area_resets():
     assert seen(step(env, now)[0], "group_id") == [1]
 
 
+@pytest.mark.parametrize(
+    ("group", "areas", "warnings"), [(1, "auto", 0), (2, "auto", 1), (2, 1, 0)]
+)
+def test_an_agent_that_registers_too_late_for_its_area_is_reported_once(
+    group, areas, warnings, caplog
+):
+    restart = [ends(0, 1), ends(1, 1), ends(2, 2), ends(3, 2), Row(7), Row(8)]
+    seating_after(TWO_GROUPS, restart, [Row(7, group)], [Row(8, group)], areas=areas)
+    lines = [line for line in caplog.messages if "RegisterAgent" in line]
+    assert [line.startswith("Agent 7 joined Unity group 2") for line in lines] == [True] * warnings
+
+
 def test_a_newcomer_needs_a_spare_seat():
     messages = TWO_GROUPS, [Row(-7, 2)]
     assert seating_after(*messages, spare_seats=1) == [[0, 1, -1], [2, 3, 2**32 - 7]]

@@ -201,10 +201,38 @@ TEAM = rows(0, 1, 2, group=1)
             [0, 2, 0.5],
             id="revived in the middle of its group's episode",
         ),
+        pytest.param(
+            [
+                [ends(0, 1), ends(1, 1), ends(2, 1), *rows(1, 2, group=1)],
+                rows(1, 2, group=1, shared=2),
+                [Row(5, 1)],
+                [ends(5, 1)],
+                [Row(1, 1, shared=0.5)],
+            ],
+            [0, 0, 0, 0.5],
+            id="revived late, having died in an earlier episode",
+        ),
+        pytest.param(
+            [
+                [ends(0, 1), *rows(1, 2, group=1)],
+                rows(1, 2, group=1, shared=2),
+                [Row(5, 1, shared=2)],
+                [ends(5, 1)],
+                [Row(1, 1, shared=0.5)],
+            ],
+            [0, 2, 0, 0.5],
+            id="a first row that holds what team-mates have reported",
+        ),
     ],
 )
 def test_posthumous_reward(messages, paid):
     assert posthumous(TEAM, *messages, steps=len(paid)) == paid
+
+
+def test_a_team_mate_that_restarts_alone_reports_for_the_dead():
+    env, _, now = start(TEAM, [ends(0, 1), ends(1, 1)], [Row(1, 1, shared=1)])
+    then, _ = step(env, now)
+    assert (flags(then), seen(then, "info", "posthumous_reward")) == ("C:TTC", [1, 1, 0])
 
 
 def test_first_rows_count_towards_the_total_that_the_dead_are_brought_to():
@@ -216,6 +244,15 @@ def test_first_rows_count_towards_the_total_that_the_dead_are_brought_to():
         [Row(1, 1, shared=0.5)],
     ]
     assert posthumous(*messages, steps=3) == [0, 0, 0.5]
+
+
+def test_a_payment_from_before_a_reset_is_not_owed_to_one_that_reported_it():
+    after_reset = [Row(0, 1)], [Row(1, 1, shared=1)], [ends(0, 1)], [Row(1, 1)]
+    env, _, now = start(TEAM, [Row(0, 1, shared=1)], *after_reset)
+    step(env, now)
+    _, now = step(env, env.reset())
+    then, _ = step(env, now)
+    assert (flags(then), seen(then, "info", "posthumous_reward")) == (".:T..", [0, 0, 0])
 
 
 def test_the_dead_are_paid_by_their_own_group_only():

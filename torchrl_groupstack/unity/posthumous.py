@@ -28,8 +28,8 @@ class Posthumous:
         return self._group_ids.size > 1
 
     def forget(self) -> None:
-        for values in (self._level, self._total, self.follows):
-            values.fill(0)
+        """End every group's episode. Unity keeps what its members have yet to report."""
+        self._restart(np.ones(self._level.size, bool))
 
     def next_message(self) -> None:
         self._message += 1
@@ -46,8 +46,8 @@ class Posthumous:
         self._joined_at[moved] = self._message
 
     def replace(self, seats: Ints) -> None:
-        """Start new ids' totals: with the group's episode, or from where it stands now."""
-        self._total[seats] = self._level[self._group[seats]] * self.follows[seats]
+        """Note that new ids take these seats."""
+        self._joined_at[seats] = self._message
 
     def count(self, seats: Ints, reported: Floats) -> None:
         """Take rows that end nothing. What they report is not reported again."""
@@ -68,6 +68,9 @@ class Posthumous:
     def decide(self, seats: Ints, reported: Floats, playing: Flags) -> tuple[Ints, Floats]:
         """Take decision rows. Give the seats that are owed something, and how much."""
         self._total[seats] += reported
+        new = self._joined_at[seats] == self._message
+        if np.count_nonzero(new):
+            self._guess(seats[new], reported[new])
         self._joined_at[seats[~playing[seats]]] = self._message
         # Members that decide together have seen the same payments. Where their totals differ,
         # a first row held older ones, so the total that goes back furthest is written last.
@@ -78,9 +81,18 @@ class Posthumous:
         joined_at = np.empty(self._level.size, np.int64)
         joined_at[groups] = self._joined_at[seats]
         self._joined_at[seats] = joined_at[groups]
-        owed = self._settle(groups[~self.follows[seats]])
+        owed = self._settle(groups)
         self.follows[seats] = False
         return owed
+
+    def _guess(self, seats: Ints, first_rows: Floats) -> None:
+        """Start new members' totals. Unity does not say since when they have been paid.
+
+        As a rule it is since the group's episode began, but not for one that replaces a member
+        who ended in this episode, nor for one that has seen nothing of it.
+        """
+        late = self.follows[seats] | (first_rows == 0)
+        self._total[seats] = np.where(late, self._level[self._group[seats]], first_rows)
 
     def _settle(self, reporting: Ints) -> tuple[Ints, Floats]:
         seats = self.follows.nonzero()[0]

@@ -1,5 +1,6 @@
 """Which agent sits where. Seats are fixed; Unity's ids come and go on them."""
 
+import logging
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,6 +13,8 @@ Flags = NDArray[np.bool_]
 Floats = NDArray[np.floating]
 
 EMPTY = -1
+
+log = logging.getLogger("torchrl_groupstack")
 
 
 class Seats:
@@ -33,6 +36,7 @@ class Seats:
         self._home = np.zeros_like(self.agent_id)
         self._left_at = np.zeros_like(self.agent_id)
         self._clock = 1
+        self._warned = False
         every = np.tile(np.array(behaviors), areas)
         self._seats = {name: np.flatnonzero(every == name) for name in set(behaviors)}
         self._index = {name: self._sorted(name) for name in self._seats}
@@ -80,6 +84,9 @@ class Seats:
         """Record these seats' Unity groups, and say whether any changed."""
         if self.group_id[seats].tobytes() == groups.tobytes():
             return False
+        late = (self.group_id[seats] == 0) & (groups != 0) & (groups != self._home[seats])
+        if not self._warned and np.count_nonzero(late):
+            self._warn_of_strays(seats[late], groups[late])
         self.group_id[seats] = groups
         self._home[seats] = np.where(groups, groups, self._home[seats])
         return True
@@ -88,6 +95,21 @@ class Seats:
         """Note that these seats stopped playing, in this order."""
         self._left_at[seats] = np.arange(self._clock, self._clock + seats.size)
         self._clock += seats.size
+
+    def _warn_of_strays(self, seats: Ints, groups: Ints) -> None:
+        for seat, group in zip(seats, groups, strict=True):
+            areas = self.area[self._home == group]
+            if areas.size and self.area[seat] not in areas:
+                self._warned = True
+                log.warning(
+                    "Agent %d joined Unity group %d after its first decision, and had been seated "
+                    "in another area by then. Each agent's transitions stay right, but areas now "
+                    "mix teams, and posthumous reward can fall short. In the game, call "
+                    "RegisterAgent as soon as an agent is enabled.",
+                    unity_id(self.agent_id[seat]),
+                    unity_id(group),
+                )
+                return
 
     def _sorted(self, behavior: str) -> tuple[Ints, Ints]:
         seats = self._seats[behavior]
