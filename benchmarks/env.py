@@ -3,7 +3,8 @@
 Run: python benchmarks/env.py
 
 One call is `step_and_maybe_reset` with ready actions. There is no transport and no game, so this
-is each env's own cost. Agents have 8 observations and 2 continuous actions.
+is each env's own cost, partial resets included. Agents have 8 observations and 2 continuous
+actions.
 """
 
 import itertools

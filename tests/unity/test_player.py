@@ -251,6 +251,8 @@ def test_a_misshapen_action_is_refused_before_anything_is_sent(continuous, actio
         ({"spare_seats": -1}, "spare_seats=-1"),
         ({"warmup_steps": 1.5}, "warmup_steps=1.5"),
         ({"time_scale": 0}, "time_scale=0"),
+        ({"time_scale": 0.5}, "time_scale=0.5 must be finite and 1 or more"),
+        ({"time_scale": float("inf")}, "time_scale=inf"),
         ({"timeout_wait": float("nan")}, "timeout_wait=nan"),
         ({"worker_id": -1}, "worker_id=-1"),
         ({"file_name": "build"}, "only one of"),

@@ -12,15 +12,16 @@ from tensordict import TensorDictBase
 from torchrl.data import Composite
 from torchrl.envs import EnvBase
 
-from torchrl_groupstack._tensordict import assemble
+from torchrl_groupstack._tensordict import assemble, entries
 from torchrl_groupstack.errors import LayoutError
 from torchrl_groupstack.grouping.resolve import GroupMap
 from torchrl_groupstack.unity._mlagents import registered_build
 from torchrl_groupstack.unity.areas import Areas, check_areas
+from torchrl_groupstack.unity.merge import merge_reset
 from torchrl_groupstack.unity.player import Player
 from torchrl_groupstack.unity.scene import Scene
 from torchrl_groupstack.unity.seats import Flags
-from torchrl_groupstack.unity.tensors import GroupTensors, tensors
+from torchrl_groupstack.unity.tensors import GroupTensors, as_tensordict, tensors
 from torchrl_groupstack.vmas import keys
 
 if TYPE_CHECKING:
@@ -117,7 +118,7 @@ class UnityGroupEnv(EnvBase):
     ) -> None:
         check_areas(areas)
         _check_counts(spare_seats=spare_seats, warmup_steps=warmup_steps)
-        _check_positive(time_scale=time_scale, timeout_wait=timeout_wait)
+        _check_times(time_scale, timeout_wait)
         source, additional_args = _one_source(source, file_name, registered_name, additional_args)
         player = self._player_type(
             source,
@@ -181,6 +182,17 @@ class UnityGroupEnv(EnvBase):
             (['Ball/Drops'], {})
         """
         return self._scene.player.channels.pop_stats()
+
+    def maybe_reset(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """Reset the areas that are done, with the same result as `EnvBase.maybe_reset`."""
+        done = _areas_in(tensordict, "done")
+        if done is None or not (rows := done.nonzero()[0]).size:
+            return tensordict
+        if rows.size < done.size == self.batch_size[0] and "_reset" not in entries(tensordict):
+            self._scene.episodes.reset(done)
+            if merge_reset(tensordict, self._arrays(with_reward=False), rows):
+                return tensordict
+        return super().maybe_reset(tensordict)
 
     def close(self, *, raise_if_closed: bool = True) -> None:
         """Stop the player. Closing twice is harmless."""
@@ -262,7 +274,12 @@ class UnityGroupEnv(EnvBase):
             raise
 
     def _show(self, *, with_reward: bool) -> TensorDictBase:
-        episodes, device = self._scene.episodes, self.device
+        arrays, device = self._arrays(with_reward=with_reward), self.device
+        groups = {g.name: as_tensordict(arrays.pop(g.name), g.rows, device) for g in self._groups}
+        return assemble({**tensors(arrays, device), **groups}, self.batch_size, device)
+
+    def _arrays(self, *, with_reward: bool) -> dict[str, Any]:
+        episodes = self._scene.episodes
         seats = episodes.seats.shape
         shape = (*seats, 1)
         showing, mask = episodes.showing()
@@ -279,11 +296,9 @@ class UnityGroupEnv(EnvBase):
         if with_reward:
             state["reward"] = rewards[0] + rewards[1] + rewards[2]
         done, truncated = episodes.over[:, None].copy(), episodes.interrupted()[:, None].copy()
-        flags = {"done": done, "terminated": done ^ truncated, "truncated": truncated}
-        entries, blank = tensors(flags, device), ~showing.reshape(seats)
-        for group in self._groups:
-            entries[group.name] = group.entries(state, rewards, blank, device)
-        return assemble(entries, self.batch_size, device)
+        blank = ~showing.reshape(seats)
+        groups = {group.name: group.arrays(state, rewards, blank) for group in self._groups}
+        return {"done": done, "terminated": done ^ truncated, "truncated": truncated, **groups}
 
 
 def _areas_in(tensordict: TensorDictBase | None, key: str) -> Flags | None:
@@ -310,7 +325,13 @@ def _check_counts(**counts: object) -> None:
             raise LayoutError(f"{name}={count!r} is not a count. Pass a whole number, 0 or more.")
 
 
-def _check_positive(**amounts: float | None) -> None:
-    for name, amount in amounts.items():
-        if amount is not None and not amount > 0:
-            raise LayoutError(f"{name}={amount!r} must be above 0. Leave it out for the default.")
+def _check_times(time_scale: float | None, timeout_wait: float | None) -> None:
+    if time_scale is not None and not 1 <= time_scale < np.inf:
+        raise LayoutError(
+            f"time_scale={time_scale!r} must be finite and 1 or more: Unity takes less for 1. "
+            "Leave it out for the default."
+        )
+    if timeout_wait is not None and not timeout_wait > 0:
+        raise LayoutError(
+            f"timeout_wait={timeout_wait!r} must be above 0. Leave it out for the default."
+        )

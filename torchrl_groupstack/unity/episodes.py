@@ -33,8 +33,9 @@ class Episodes:
     def reset(self, areas: Flags) -> None:
         """Begin new episodes in these areas, with whoever is playing there."""
         self.over[areas] = False
+        others = ~areas.repeat(self.seats.shape[1])
         for flags in (self.terminated, self.truncated, self.ended):
-            flags.reshape(self.seats.shape)[areas] = False
+            flags &= others
         self._begin()
 
     def forget(self) -> None:
@@ -100,8 +101,8 @@ class Episodes:
         now = self.seats.agent_id, self.seats.group_id
         if not np.count_nonzero(self.ended):
             return now
-        agent_id, group_id = np.where(self.ended, self._last_ids, now)
-        return agent_id, group_id
+        last = self._last_ids
+        return np.where(self.ended, last[0], now[0]), np.where(self.ended, last[1], now[1])
 
     def interrupted(self) -> Flags:
         """Give the areas that are over, and in which some seat did not terminate."""

@@ -115,8 +115,7 @@ class Player:
             port = self._options.get("base_port", FastUnityEnvironment.DEFAULT_EDITOR_PORT)
             print(f"Waiting for the Unity editor on port {port}: press Play.", file=sys.stderr)
         return FastUnityEnvironment(
-            # Without a folder, a build's name would be looked up on PATH.
-            os.path.join(os.curdir, str(self.source)) if self._is_build else None,
+            str(self.source) if self._is_build else None,
             worker_id=self.worker_id,
             timeout_wait=None if self._timeout == math.inf else self._timeout,
             side_channels=list(self.channels.all),

@@ -105,9 +105,11 @@ class Scene:
         """Keep the terminal rows that close a decision: at most one for each seat."""
         seats = self.seats.find(behavior.name, self.seats.agent_ids(steps.agent_id))
         known, playing = seats != EMPTY, self.episodes.playing[seats]
-        rows, ignored = (known & playing).nonzero()[0], known & ~playing
-        self.episodes.posthumous.count(seats[ignored], steps.group_reward[ignored])
-        if rows.size > 1:
+        rows = (known & playing).nonzero()[0]
+        if rows.size < seats.size:
+            ignored = known & ~playing
+            self.episodes.posthumous.count(seats[ignored], steps.group_reward[ignored])
+        if len(set(seats.tolist())) < seats.size:
             rows = rows[np.sort(np.unique(seats[rows], return_index=True)[1])]
         shown = rows[~self.episodes.over[self.seats.area[seats[rows]]]]
         behavior.end(seats[shown], steps, shown)

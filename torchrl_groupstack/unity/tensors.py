@@ -1,5 +1,7 @@
 """One group's side of the tensordicts: its specs, its entries and its actions."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -26,6 +28,12 @@ def tensors(arrays: dict[str, NDArray], device: Device) -> dict[str, torch.Tenso
     return {key: torch.from_numpy(array).to(device) for key, array in arrays.items()}
 
 
+def as_tensordict(arrays: dict[str, Any], rows: torch.Size, device: Device) -> TensorDict:
+    """Turn the result of `GroupTensors.arrays` into tensors, which take over its memory."""
+    info = assemble(tensors(arrays.pop("info"), device), rows, device)
+    return assemble({**tensors(arrays, device), "info": info}, rows, device)
+
+
 class GroupTensors:
     """Cuts a group's entries out of arrays that are laid out as `[areas, all seats, ...]`."""
 
@@ -50,17 +58,13 @@ class GroupTensors:
             spec[key] = Unbounded((*self.rows, 1), dtype=torch.int64, device=device)
         return spec
 
-    def entries(
-        self, state: dict[str, NDArray], rewards: Floats, blank: Flags, device: Device
-    ) -> TensorDict:
+    def arrays(self, state: dict[str, NDArray], rewards: Floats, blank: Flags) -> dict[str, Any]:
         """Copy out the group's part of `state`, with its sensors and the parts of its reward."""
         arrays = {key: values[self._columns].copy() for key, values in state.items()}
         for key, values in self._sensors.show(blank[self._columns].ravel().nonzero()[0]).items():
             arrays[key] = values.reshape(*self.rows, *values.shape[1:])
         info = {key: rewards[i][self._columns].copy() for i, key in enumerate(INFO)}
-        entries: dict = tensors(arrays, device)
-        entries["info"] = assemble(tensors(info, device), self.rows, device)
-        return assemble(entries, self.rows, device)
+        return {**arrays, "info": info}
 
     def actions(self, tensordict: TensorDictBase) -> Actions:
         return Actions(self._action(tensordict, "continuous"), self._action(tensordict, "discrete"))
