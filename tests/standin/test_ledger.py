@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 
 from tests.standin.rows import play, transitions
 from torchrl_groupstack.errors import DataError
-from torchrl_groupstack.standin import PROBES, VERBS, Ledger, LocalEnvironment, Probe, Team
+from torchrl_groupstack.standin import PROBES, Ledger, LocalEnvironment, Probe, Team
 from torchrl_groupstack.standin.ledger import BOOKS
+from torchrl_groupstack.standin.scenes.probe import VERBS
 
 
 def check_ledger_against_rows(env, steps, resets):

@@ -12,9 +12,9 @@ from torchrl_groupstack.standin import (
     Probe,
     Sensor,
     Team,
-    make_scene,
     mean_returns,
 )
+from torchrl_groupstack.standin.scenes import make_scene
 
 # The least that the script earns, and the most that chance does.
 BOUNDS = {

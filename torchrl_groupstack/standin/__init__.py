@@ -10,20 +10,18 @@ if TYPE_CHECKING:
     from torchrl_groupstack.standin.local import LocalEnvironment
     from torchrl_groupstack.standin.messages import Sensor
     from torchrl_groupstack.standin.returns import mean_returns
-    from torchrl_groupstack.standin.scenes import LEARNABLE, PROBES, make_scene
-    from torchrl_groupstack.standin.scenes.probe import VERBS, Probe, Team
+    from torchrl_groupstack.standin.scenes import LEARNABLE, PROBES
+    from torchrl_groupstack.standin.scenes.probe import Probe, Team
 
 __all__ = [
     "LEARNABLE",
     "PROBES",
-    "VERBS",
     "Ledger",
     "LocalEnvironment",
     "Probe",
     "Sensor",
     "Team",
     "launch",
-    "make_scene",
     "mean_returns",
     "write_build",
 ]
@@ -33,14 +31,12 @@ __getattr__ = lazy_names(
     {
         "LEARNABLE": ".scenes",
         "PROBES": ".scenes",
-        "VERBS": ".scenes.probe",
         "Ledger": ".ledger",
         "LocalEnvironment": ".local",
         "Probe": ".scenes.probe",
         "Sensor": ".messages",
         "Team": ".scenes.probe",
         "launch": ".launching",
-        "make_scene": ".scenes",
         "mean_returns": ".returns",
         "write_build": ".launching",
     },
