@@ -183,6 +183,17 @@ def test_random_actions_obey_spec_masks(kind, moves, batch):
     assert base.checked == 24
 
 
+def test_a_mask_that_the_env_lifts():
+    base = Clocks(2, action=lambda k: Categorical(2))
+    env, own = chain(base, StackAgents()), base.full_action_spec["team", "agent_1", "act"]
+    own.update_mask(torch.tensor([False, True]))
+    data = env.reset()
+    assert env.full_action_spec["team", "act"].mask.tolist() == [[True, True], [False, True]]
+    own.update_mask(None)
+    env.rand_step(data)
+    assert env.full_action_spec["team", "act"].mask is None
+
+
 def test_masks_pass_through_nested_envs_and_unstacking():
     base = OneLegalChoice("Categorical")
     inner = TransformedEnv(chain(base), StackAgents(), auto_unwrap=False)
@@ -304,14 +315,15 @@ def test_a_typo_lists_the_agents():
         Clocks().append_transform(StackAgents({"g": ["agent_0", "agnet_1", "agent_2"]}))
 
 
-def test_an_env_that_edits_its_action(group):
+@pytest.mark.parametrize("home", ["team", None], ids=["by the shortcut", "by the walk"])
+def test_an_env_that_edits_its_action(group, home):
     class Clipping(Clocks):
         def _step(self, tensordict):
-            tensordict["team", "agent_1", "act"].zero_()
+            tensordict[self.homes[1]]["act"].zero_()
             return super()._step(tensordict)
 
     data = TensorDict({(group, "act"): torch.ones(3, 1)})
-    chain(Clipping(), stack(group)).step(data)
+    chain(Clipping(group=home), StackAgents(lambda name: group)).step(data)
     assert data[group, "act"].flatten().tolist() == [1, 1, 1]
     assert data["next", group, "obs"][:, 2].tolist() == [1, 0, 1]
 

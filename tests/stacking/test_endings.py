@@ -76,6 +76,13 @@ def test_all_remembers_the_steps_that_a_later_transform_takes():
     assert data["next", "team", "mask"].int().tolist() == [[0, 1], [0, 1], [0, 0]] * 2
 
 
+def test_all_is_not_misled_by_edits_to_its_output():
+    env = chain(Clocks(2, ends={0: 1}), StackAgents(done="all"))
+    data = env.step_mdp(env.rand_step(env.reset()))
+    data["team", "done"].zero_()
+    assert env.rand_step(data)["next", "team", "mask"].tolist() == [False, True]
+
+
 def test_a_clone_remembers_nothing_of_another_env():
     env = chain(Clocks(2, batch=(2,), ends={0: 1}), StackAgents(done="all"))
     data = env.step_mdp(env.rand_step(env.reset()))

@@ -194,6 +194,23 @@ def test_an_env_that_reuses_its_buffers(transforms):
     assert obs[:, 1].tolist() == [1, 2, 3]
 
 
+def test_unstacked_rows_are_no_views_of_the_input():
+    transform = StackAgents.from_env(Clocks())
+    data = transform(Clocks().reset())
+    rows = transform.reverse()(data)
+    data[OBS].fill_(9)
+    assert rows["team", "agent_1", "obs"].tolist() == [1, 0, 0]
+
+
+def test_an_entry_that_only_a_later_agent_gives_is_not_dropped():
+    class Chatty(Clocks):
+        def observe(self, actions, stepped):
+            return super().observe(actions, stepped).set((*self.homes[2], "extra"), torch.ones(1))
+
+    with pytest.raises(DataError, match="'extra' is missing for agent_0, agent_1"):
+        chain(Chatty(), StackAgents()).reset()
+
+
 def test_an_env_that_builds_its_output_from_its_input():
     class Echoing(Clocks):
         def _step(self, tensordict):
@@ -215,6 +232,15 @@ def test_a_stateless_env_skips_steps_from_an_outer_env():
     assert step(outer).squeeze(-1).tolist() == [[1, 11], [0, 10]]
     with pytest.raises(LayoutError, match="Wrap that env again"):
         step(chain(Stateless(), StackAgents(), skip()))
+
+
+@pytest.mark.parametrize("use_buffers", [True, False])
+def test_a_partial_step_passes_on_the_flags_that_it_is_given(use_buffers):
+    env = chain(SerialEnv(2, partial(Clocks, 2), use_buffers=use_buffers), StackAgents(done=None))
+    data = env.reset().set("_step", torch.tensor([True, False]))
+    data["team", "done"][1, 0] = data["team", "terminated"][1, 0] = True
+    done = env.rand_step(data)["next", "team", "done"]
+    assert done.squeeze(-1).tolist() == [[False, False], [True, False]]
 
 
 @pytest.mark.parametrize("use_buffers", [True, False])
