@@ -31,6 +31,7 @@ class Scene:
         group_map: GroupMap,
         spare_seats: int,
         warmup_steps: int,
+        *,
         layout: Layout | None = None,
     ) -> None:
         residents = take_census(_warm_up(player, warmup_steps))
