@@ -74,12 +74,13 @@ def test_it_equals_the_stock_loss_on_the_decisions_alone():
     actor, critic, steps = setup("branches", dead=False, centralized=False)
     shake(actor)
     steps = DecisionGAE("team", critic)(steps)
-    ours = MaskedPPOLoss("team", actor, critic)(steps.flatten())
+    loss = MaskedPPOLoss("team", actor, critic)
+    ours = loss(steps.flatten())
     decisions = steps["team"][steps["team", "loss_mask"]].unsqueeze(-1)
     only = steps.empty()[0, 0].expand(len(decisions)).set("team", decisions)
     theirs = stock_loss(actor, critic, normalize_advantage=True)(only)
     assert theirs["clip_fraction"] > 0
-    assert set(ours.keys()) == {*LOSSES, "kl_approx", "clip_fraction"}
+    assert set(ours.keys()) == set(loss.out_keys) == {*LOSSES, "kl_approx", "clip_fraction"}
     for name in ours.keys():  # noqa: SIM118
         torch.testing.assert_close(ours[name], theirs[name])
 

@@ -60,7 +60,7 @@ class MaskedPPOLoss(ClipPPOLoss):
             value=(group, "state_value"),
             sample_log_prob=(group, "action_log_prob"),
         )
-        losses = [name for name in self.out_keys if name.startswith("loss_")]
+        losses = [name for name in super().out_keys if name.startswith("loss_")]
         self.out_keys = [*losses, *_STATISTICS]
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:

@@ -126,9 +126,10 @@ def _one_row(bound: Tensor, group: str) -> Tensor:
 
 def _for_any_number_of_seats(module: nn.Module) -> nn.Module:
     """Swap each shared `MultiAgentMLP` for the one network that it holds."""
-    # Not a subclass, whose own forward would be lost.
-    if type(module) is MultiAgentMLP and module.share_params and not module.centralized:
-        return _Concatenating(module.get_stateful_net())
+    # A subclass's own forward would be lost.
+    plain = isinstance(module, MultiAgentMLP) and type(module).forward is MultiAgentMLP.forward
+    if plain and module.share_params and not module.centralized:
+        return _Concatenating(MultiAgentMLP.get_stateful_net(module))
     for name, child in list(module.named_children()):
         swapped = _for_any_number_of_seats(child)
         if swapped is not child:
