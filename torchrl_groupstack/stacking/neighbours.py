@@ -32,9 +32,9 @@ def transforms_in(transform: Transform) -> Iterator[Transform]:
 
 
 def transforms_on(env: EnvBase) -> Iterator[Transform]:
-    """Every transform between an env and the innermost one."""
+    """Every transform between an env and the innermost one, the outermost first."""
     while isinstance(env, TransformedEnv):
-        yield from transforms_in(env.transform)
+        yield from reversed(list(transforms_in(env.transform)))
         env = env.base_env
 
 

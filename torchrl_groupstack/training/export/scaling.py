@@ -1,21 +1,12 @@
 """The normalisation that an env's transforms apply, as something that can go into a graph."""
 
-from collections.abc import Iterator
-
 import torch
 from tensordict import NestedKey, unravel_key
 from torch import Tensor
-from torchrl.envs import (
-    Compose,
-    DTypeCastTransform,
-    EnvBase,
-    ObservationNorm,
-    Transform,
-    TransformedEnv,
-    VecNormV2,
-)
+from torchrl.envs import DTypeCastTransform, EnvBase, ObservationNorm, Transform, VecNormV2
 
 from torchrl_groupstack.errors import LayoutError
+from torchrl_groupstack.stacking.neighbours import transforms_on
 
 _REMEDY = (
     "Only ObservationNorm and VecNormV2, placed after the stacking, can go into the model. Move "
@@ -31,7 +22,7 @@ def scalings(env: EnvBase, group: str, reads: set[NestedKey]) -> list[Scaling]:
     found: list[Scaling] = []
     reads = set(reads)
     shown = {*env.observation_spec.keys(True), *env.full_action_spec.keys(True)}
-    for transform in _outermost_first(env):
+    for transform in transforms_on(env):
         if isinstance(transform, DTypeCastTransform):
             continue
         name = type(transform).__name__
@@ -61,18 +52,6 @@ def scalings(env: EnvBase, group: str, reads: set[NestedKey]) -> list[Scaling]:
 def _is_per_agent(key: NestedKey, shown: set[NestedKey]) -> bool:
     """Tell a sensor or action that the stacking has renamed, and so cannot be followed."""
     return isinstance(key, tuple) and key not in shown and key[-1] not in ("reward", "group_reward")
-
-
-def _outermost_first(env: EnvBase) -> Iterator[Transform]:
-    while isinstance(env, TransformedEnv):
-        pending = [env.transform]
-        while pending:
-            transform = pending.pop()
-            if isinstance(transform, Compose):
-                pending.extend(transform.transforms)
-            else:
-                yield transform
-        env = env.base_env
 
 
 def _loc_scale(transform: Transform, key: NestedKey) -> tuple[Tensor, Tensor]:
