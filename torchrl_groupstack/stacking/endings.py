@@ -7,12 +7,13 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from tensordict.utils import expand_right
 from torch import Tensor
-from torchrl.data import Categorical, Composite
+from torchrl.data import Composite
 
 from torchrl_groupstack._tensordict import entries
 from torchrl_groupstack.errors import LayoutError
 from torchrl_groupstack.grouping.kinds import Path, leaves
 from torchrl_groupstack.stacking.layout import VALID
+from torchrl_groupstack.stacking.specs import flag_spec
 
 FLAGS = ("done", "terminated", "truncated")
 Memory = dict[Path, dict[str, Tensor]]
@@ -26,14 +27,13 @@ def flag_nodes(done_spec: Composite) -> dict[Path, tuple[int, ...]]:
 
 def add_flag_specs(done_spec: Composite) -> None:
     for flag in FLAGS:
-        shape = (*done_spec.shape, 1)
-        done_spec[flag] = Categorical(2, shape, dtype=torch.bool, device=done_spec.device)
+        done_spec[flag] = flag_spec((*done_spec.shape, 1), done_spec.device)
 
 
 def add_mask_specs(observation_spec: Composite, groups: Collection[str]) -> None:
     for name in groups:
         group = observation_spec[name]
-        mask = Categorical(2, group.shape, dtype=torch.bool, device=group.device)
+        mask = flag_spec(group.shape, group.device)
         own = group.get("mask", mask)
         if (own.shape, own.dtype) != (mask.shape, mask.dtype):
             raise LayoutError(

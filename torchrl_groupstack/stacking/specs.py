@@ -37,6 +37,10 @@ def move_spec(spec: Composite, route: Route, marks_padding: bool = False) -> Com
     return mover.node(mover.move(spec, route), spec.shape).clone()
 
 
+def flag_spec(shape: tuple[int, ...], device: torch.device | None) -> TensorSpec:
+    return Categorical(2, shape, dtype=torch.bool, device=device)
+
+
 def bounded(low: Tensor, high: Tensor, batch_dims: int, **options: Any) -> Bounded:
     """Make a `Bounded` that keeps these bounds in a `Composite` of that many dimensions."""
     first = (0,) * batch_dims
@@ -114,9 +118,7 @@ class _SpecMover(Mover):
         return list(node.unbind(self.dim)) if isinstance(node, StackedComposite) else None
 
     def valid(self, marks: Tensor) -> TensorSpec | None:
-        shape = (*self.batch, *marks.shape)
-        spec = Categorical(2, shape, dtype=torch.bool, device=self.device)
-        return spec if self.marks_padding else None
+        return flag_spec((*self.batch, *marks.shape), self.device) if self.marks_padding else None
 
     def _bounds(self, specs: list[Any], padding: Padding | None) -> list[Tensor]:
         lows = [None if spec is None else spec.space.low for spec in specs]

@@ -12,6 +12,7 @@ from torchrl.data import Bounded, Categorical, Composite, MultiCategorical, Tens
 from torchrl_groupstack.errors import LayoutError
 from torchrl_groupstack.grouping.kinds import Shape
 from torchrl_groupstack.stacking.endings import FLAGS
+from torchrl_groupstack.stacking.specs import flag_spec
 
 Device = torch.device | None
 
@@ -44,10 +45,6 @@ def is_channels_last(shape: Shape, dimension_properties: Sequence[int] = ()) -> 
     """Tell an HWC image from a CHW one, by Unity's dimension properties or else by its shape."""
     known = {(2, 2, 1): True, (1, 2, 2): False}
     return known.get(tuple(dimension_properties), shape[-1] < shape[0])  # type: ignore[arg-type]
-
-
-def flag_spec(shape: Shape, device: Device) -> TensorSpec:
-    return Categorical(2, shape, dtype=torch.bool, device=device)
 
 
 def done_spec(rows: Shape, device: Device) -> Composite:
