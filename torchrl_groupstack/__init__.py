@@ -26,10 +26,12 @@ __all__ = [
 __getattr__ = lazy_names(
     __name__,
     {
+        "DecisionCollector": ".unity.decisions.collector",
         "StackAgents": ".stacking.stack",
         "UnityGroupEnv": ".unity.env",
         "UnstackAgents": ".stacking.unstack",
         "as_vmas": ".vmas.env",
+        "make_unity_env": ".make",
         "parallel_unity": ".parallel.env",
         "resolve_group_map": ".grouping.resolve",
     },

@@ -11,5 +11,6 @@ if TYPE_CHECKING:
 __all__ = ["FastUnityEnvironment", "parse_name"]
 
 __getattr__ = lazy_names(
-    __name__, {"FastUnityEnvironment": ".link.environment", "parse_name": ".names"}
+    __name__,
+    {"FastUnityEnvironment": ".link.environment", "parse_name": ".names", "read_demos": ".demos"},
 )

@@ -5,6 +5,7 @@ Wherever a function takes `rows`, that is the group's batch size, `[*batch, n_ag
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from enum import IntEnum
 
 import torch
 from torchrl.data import Bounded, Categorical, Composite, MultiCategorical, TensorSpec, Unbounded
@@ -18,6 +19,20 @@ Device = torch.device | None
 
 REWARD_PARTS = ("individual_reward", "group_reward")
 _SENSOR_KEYS = {1: "observation", 2: "entities", 3: "pixels"}
+
+
+class SeatState(IntEnum):
+    """The values of `(group, "seat_state")`. An ending stays until its area is reset."""
+
+    EMPTY = 0  # Nobody is there, or the agent has yet to decide.
+    PLAYING = 1
+    TERMINATED = 2
+    INTERRUPTED = 3  # The game cut the agent's episode short, as Unity does at its max step.
+    CUT = 4  # The area's episode ended, and the agent plays on in the next one.
+
+
+def seat_state_spec(rows: Shape, device: Device) -> TensorSpec:
+    return Categorical(len(SeatState), (*rows, 1), dtype=torch.int8, device=device)
 
 
 def in_reward_order(groups: Iterable[str]) -> list[str]:
