@@ -10,12 +10,13 @@ if TYPE_CHECKING:
     from torchrl_groupstack.standin.local import LocalEnvironment
     from torchrl_groupstack.standin.messages import Sensor
     from torchrl_groupstack.standin.returns import mean_returns
-    from torchrl_groupstack.standin.scenes import LEARNABLE, PROBES
+    from torchrl_groupstack.standin.scenes import LEARNABLE, PROBES, SCENES
     from torchrl_groupstack.standin.scenes.probe import Probe, Team
 
 __all__ = [
     "LEARNABLE",
     "PROBES",
+    "SCENES",
     "Ledger",
     "LocalEnvironment",
     "Probe",
@@ -31,6 +32,7 @@ __getattr__ = lazy_names(
     {
         "LEARNABLE": ".scenes",
         "PROBES": ".scenes",
+        "SCENES": ".scenes",
         "Ledger": ".ledger",
         "LocalEnvironment": ".local",
         "Probe": ".scenes.probe",

@@ -7,7 +7,7 @@ from typing import Any
 
 from torchrl_groupstack.errors import LayoutError
 from torchrl_groupstack.standin.scene import Scene
-from torchrl_groupstack.standin.scenes import presets
+from torchrl_groupstack.standin.scenes import games, presets
 from torchrl_groupstack.standin.scenes.ball import Ball
 from torchrl_groupstack.standin.scenes.drills import Duel, Hybrid, Masked, Tracking
 from torchrl_groupstack.standin.scenes.probe import Probe
@@ -25,10 +25,19 @@ LEARNABLE = tuple(_MAKERS)
 PROBES = tuple(presets.PROBES)
 _MAKERS["probe"] = Probe
 _MAKERS.update((name, partial(Probe, **preset)) for name, preset in presets.PROBES.items())
+# Programs loop over the two tuples above and expect a fixed grid, so those never grow.
+_MAKERS |= {
+    "turns": games.Turns,
+    "walljump": games.WallJump,
+    "waits": games.Waits,
+    "earned": games.Earned,
+    "growing": partial(Probe, **presets.GROWING),
+}
+SCENES = tuple(_MAKERS)
 
 
 def make_scene(name: str, **options: Any) -> Scene:
-    """Make one of the scenes in `LEARNABLE` or `PROBES`, or the bare `"probe"`.
+    """Make one of the scenes in `SCENES`.
 
     Args:
         name: The scene's name.

@@ -92,3 +92,8 @@ PROBES: dict[str, dict[str, Any]] = {
         "rates": ALONE,
     },
 }
+GROWING: dict[str, Any] = {
+    "teams": [Team("Ant?team=0", 256, spawn_period=10)],
+    "areas": 1,
+    "rates": {"pay": 0.1, "end": 0.01, "respawn": 0.002},
+}

@@ -50,6 +50,7 @@ class Team:
         offset: The phase of the periodic decisions.
         starts_at: The tick at which the team appears.
         switches_to: The name of the behaviour that the verb `switch` moves a member to and from.
+        spawn_period: Ticks from one member's appearance to the next one's.
 
     Examples:
         >>> Team("Striker?team=0", size=2, continuous=0, branches=(3, 3), grouped=True).size
@@ -67,6 +68,7 @@ class Team:
     offset: int = 0
     starts_at: int = 0
     switches_to: str | None = None
+    spawn_period: int = 0
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "sensors", _instances(Sensor, self.sensors))
@@ -147,7 +149,7 @@ class Probe(Scene):
                 team.periods[member % len(team.periods)],
                 team.offset,
                 self.max_step,
-                enabled=team.starts_at <= 0,
+                enabled=team.starts_at + member * team.spawn_period <= 0,
             )
             for index, team in enumerate(self.teams)
             for member in range(team.size)
@@ -155,7 +157,8 @@ class Probe(Scene):
 
     def awake(self) -> None:
         self._team = [team for team in self.teams for _ in range(team.size)] * self.areas
-        self._starts_at = np.array([team.starts_at for team in self._team])
+        starts = [t.starts_at + t.spawn_period * np.arange(t.size) for t in self.teams]
+        self._starts_at = np.concatenate(starts * self.areas)
         self._masked = np.array([team.masked for team in self._team])
         self._schedule: dict[int, list[tuple[str, int]]] = defaultdict(list)
         for body in np.flatnonzero(self._starts_at > 0).tolist():
