@@ -57,6 +57,9 @@ class UnityGroupEnv(EnvBase):
             default each behaviour and team is a group.
         spare_seats: Empty seats to add to each area, for each behaviour.
         warmup_steps: Steps to play before the specs are fixed, to find agents that appear late.
+        max_steps: The steps after which an area's episode is truncated. Its agents play on.
+        agent_flags: Whether each group has `done`, `terminated` and `truncated` for its seats.
+            `seat_state` says the same, and is always there.
         time_scale: Unity's speed. By default 20 for a build, and left alone in the editor.
         environment_parameters: The first values for `set_environment_parameters`.
         timeout_wait: The seconds that the launch, or one whole step, may take. By default 60 for
@@ -99,6 +102,8 @@ class UnityGroupEnv(EnvBase):
         group_map: GroupMap = None,
         spare_seats: int = 0,
         warmup_steps: int = 0,
+        max_steps: int | None = None,
+        agent_flags: bool = True,
         time_scale: float | None = None,
         environment_parameters: Mapping[str, float] | None = None,
         timeout_wait: float | None = None,
@@ -139,8 +144,9 @@ class UnityGroupEnv(EnvBase):
         )
         try:
             player.start(environment_parameters or {})
-            scene = self._open_scene(player, areas, group_map, spare_seats, warmup_steps)
+            scene = self._open_scene(player, areas, group_map, spare_seats, warmup_steps, max_steps)
             super().__init__(device=device, batch_size=(scene.layout.areas,))
+            self._agent_flags = agent_flags
             self._adopt(scene)
         except BaseException:
             player.close()
@@ -236,7 +242,9 @@ class UnityGroupEnv(EnvBase):
             specs = {group.name: spec(group) for group in self._groups}
             return Composite(specs, shape=self.batch_size, device=device)
 
-        self.full_observation_spec = by_group(lambda group: group.observation_spec(device))
+        self.full_observation_spec = by_group(
+            lambda group: group.observation_spec(device, agent_flags=self._agent_flags)
+        )
         self.full_action_spec = by_group(lambda group: group.body.action_spec(group.rows, device))
         self.full_reward_spec = by_group(lambda group: keys.reward_spec(group.rows, device))
         self.full_done_spec = keys.done_spec(self.batch_size, device)
@@ -287,12 +295,14 @@ class UnityGroupEnv(EnvBase):
         rewards = episodes.rewards.reshape(-1, *shape)
         state = {
             "mask": mask.reshape(seats),
-            "done": episodes.ended.reshape(shape),
-            "terminated": episodes.terminated.reshape(shape),
-            "truncated": episodes.truncated.reshape(shape),
+            "seat_state": episodes.states(showing).reshape(shape),
             "agent_id": agent_id.reshape(shape),
             "group_id": group_id.reshape(shape),
         }
+        if self._agent_flags:
+            state["done"] = episodes.ended.reshape(shape)
+            state["terminated"] = episodes.terminated.reshape(shape)
+            state["truncated"] = episodes.truncated.reshape(shape)
         if with_reward:
             state["reward"] = rewards[0] + rewards[1] + rewards[2]
         done, truncated = episodes.over[:, None].copy(), episodes.interrupted()[:, None].copy()

@@ -1,9 +1,11 @@
 """The episodes of seats and of areas, and the rewards of one step."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from torchrl_groupstack.unity.posthumous import Posthumous
 from torchrl_groupstack.unity.seats import Flags, Floats, Ints, Seats
+from torchrl_groupstack.vmas.keys import SeatState
 
 INDIVIDUAL, GROUP, POSTHUMOUS = range(3)
 
@@ -15,8 +17,11 @@ class Episodes:
     The flags follow each area's episode, and stand still from its end until its reset.
     """
 
-    def __init__(self, seats: Seats) -> None:
+    def __init__(self, seats: Seats, max_steps: int | None = None) -> None:
         self.seats = seats
+        self._max_steps = max_steps
+        self._steps = np.zeros(seats.shape[0], np.int64)
+        self._cut_areas = np.zeros(seats.shape[0], bool)
         count = seats.area.size
         self.playing = np.zeros(count, bool)  # It has an open decision.
         self.asked = np.zeros(count, bool)  # Unity waits for its action now.
@@ -26,16 +31,19 @@ class Episodes:
         self.rewards = np.zeros((3, count), np.float32)
         self.ended = np.zeros(count, bool)
         self._cut = np.zeros(count, bool)  # It was cut short in this step.
+        self._ending = np.zeros(count, np.int8)  # A `SeatState`, or 0 until it ends.
         self._acted = np.zeros(count, bool)  # Its open decision got the policy's action.
         self._last_ids = np.zeros((2, count), np.int64)
         self.posthumous = Posthumous(count)
 
     def reset(self, areas: Flags) -> None:
         """Begin new episodes in these areas, with whoever is playing there."""
-        self.over[areas] = False
+        self.over[areas] = self._cut_areas[areas] = False
+        self._steps[areas] = 0
         others = ~areas.repeat(self.seats.shape[1])
         for flags in (self.terminated, self.truncated, self.ended):
             flags &= others
+        self._ending *= others
         self._begin()
 
     def forget(self) -> None:
@@ -85,9 +93,21 @@ class Episodes:
         ending[areas] = True
         ending &= ~self.over
         if np.count_nonzero(ending):
-            self._cut = self.playing & ending[self.seats.area]
-            self._finish(self._cut.nonzero()[0], True)
+            cut = (self.playing & ending[self.seats.area]).nonzero()[0]
+            self._finish(cut, True)
+            self._cut[cut], self._ending[cut] = True, SeatState.CUT
             self.over |= ending
+            self._cut_areas |= ending
+
+    def count_step(self, idle: Flags) -> None:
+        """End a step, and cut the areas that have reached `max_steps`."""
+        if self._max_steps is not None:
+            self._steps += ~idle
+            self.cut_short((self._steps >= self._max_steps).nonzero()[0])
+
+    def states(self, showing: Flags) -> NDArray[np.int8]:
+        """Give each seat's `SeatState`."""
+        return np.maximum(self._ending, showing.view(np.int8))
 
     def showing(self) -> tuple[Flags, Flags]:
         """Give the seats that show their last decision's observation, and those that may act."""
@@ -108,7 +128,7 @@ class Episodes:
         """Give the areas that are over, and in which some seat did not terminate."""
         if not np.count_nonzero(self.over):
             return self.over
-        return self.over & self._any_by_area(self.truncated)
+        return self._cut_areas | self.over & self._any_by_area(self.truncated)
 
     def _begin(self) -> None:
         self.rewards.fill(0)
@@ -127,6 +147,7 @@ class Episodes:
     def _finish(self, seats: Ints, truncated: Flags | bool) -> None:
         self.ended[seats] = True
         self.truncated[seats], self.terminated[seats] = truncated, np.logical_not(truncated)
+        self._ending[seats] = np.where(truncated, SeatState.INTERRUPTED, SeatState.TERMINATED)
         self._last_ids[0][seats] = self.seats.agent_id[seats]
         self._last_ids[1][seats] = self.seats.group_id[seats]
 

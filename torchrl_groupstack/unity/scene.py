@@ -31,6 +31,7 @@ class Scene:
         group_map: GroupMap,
         spare_seats: int,
         warmup_steps: int,
+        max_steps: int | None,
         *,
         layout: Layout | None = None,
     ) -> None:
@@ -43,7 +44,7 @@ class Scene:
         self.player, self.layout = player, layout
         behaviors = [behavior for group in layout.groups for behavior in group.behaviors]
         self.seats = Seats(layout.areas, behaviors, player.launch)
-        self.episodes = Episodes(self.seats)
+        self.episodes = Episodes(self.seats, max_steps)
         self.sensors = [Sensors(g.body, layout.areas * len(g.seats)) for g in layout.groups]
         self._behaviors = {
             name: Behavior(name, player.specs[name], layout, self.sensors) for name in found
@@ -70,6 +71,7 @@ class Scene:
         self._advance(self.player.step(answers))
         if idle_seats is not None:
             self.episodes.rewards[:, idle_seats] = 0
+        self.episodes.count_step(idle)
 
     def _seat(self, behavior: str, areas: Sequence[Area], columns: Sequence[int]) -> None:
         places = [

@@ -52,8 +52,11 @@ class GroupTensors:
             for key, spec in action.items(True, True)
         }
 
-    def observation_spec(self, device: Device) -> Composite:
+    def observation_spec(self, device: Device, *, agent_flags: bool) -> Composite:
         spec = keys.observation_spec(self.rows, self.body.sensors, self.body.branches, INFO, device)
+        spec["seat_state"] = keys.seat_state_spec(self.rows, device)
+        for flag in () if agent_flags else keys.FLAGS:
+            del spec[flag]
         for key in IDS:
             spec[key] = Unbounded((*self.rows, 1), dtype=torch.int64, device=device)
         return spec
