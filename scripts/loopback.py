@@ -1,0 +1,13 @@
+"""Stock mlagents-envs listens on every interface, with no authentication."""
+
+from grpc._server import _Server
+
+
+def hold_to_loopback() -> None:
+    """Make this process's gRPC servers listen on 127.0.0.1 where they ask for every interface."""
+    listen = _Server.add_insecure_port
+
+    def listen_on_loopback(server: _Server, address: str) -> int:
+        return listen(server, address.replace("[::]", "127.0.0.1"))
+
+    _Server.add_insecure_port = listen_on_loopback
