@@ -1,23 +1,44 @@
 """Running observation statistics, kept in the network so that they are saved and exported."""
 
+import logging
+
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from torchrl_groupstack.errors import DataError, LayoutError
 
+log = logging.getLogger("torchrl_groupstack")
+
 _LIMIT = 5.0  # in standard deviations
+_LARGEST_INPUT = 1e6  # Adam squares a gradient that squares this, which float32 still holds.
+_LARGEST_MEASUREMENT = 1e18  # Its square fits in float32.
+_INT_MAX = 2.0**31  # C#'s int.MaxValue, as a float
+
+
+def bounded(sensor: Tensor) -> Tensor:
+    """Clip a sensor that is not normalised, so that `float.MaxValue` overflows no network."""
+    return sensor.clamp(-_LARGEST_INPUT, _LARGEST_INPUT) if sensor.is_floating_point() else sensor
 
 
 class Normalizer(nn.Module):
-    """Standardises a group's `observation`. Until its first update it changes nothing."""
+    """Standardises `observation`. Until its first update it only applies `bounded`.
+
+    Games write `float.MaxValue`, `int.MaxValue` or infinity for "nothing there". Such a value
+    would drown its column's real ones, so it stays out of the statistics and reads as the limit.
+
+    Args:
+        group: the group that holds `observation`, or None where it is at the root.
+        size: its width.
+    """
 
     count: Tensor
     mean: Tensor
     variance: Tensor
     limit: Tensor
+    _warned = False
 
-    def __init__(self, group: str, size: int) -> None:
+    def __init__(self, group: str | None, size: int) -> None:
         super().__init__()
         self.group, self.size = group, size
         self.register_buffer("count", torch.tensor(0))
@@ -25,29 +46,63 @@ class Normalizer(nn.Module):
         self.register_buffer("variance", torch.ones(size))
         self.register_buffer("limit", torch.tensor(torch.finfo(torch.float32).max))
 
+    def key(self, name: str) -> tuple[str, ...]:
+        return (name,) if self.group is None else (self.group, name)
+
     def forward(self, observation: Tensor) -> Tensor:
         if not self.size:  # the group senses no vector, so this is another sensor
             return observation
         scaled = (observation - self.mean) / (self.variance + 1e-8).sqrt()
-        return scaled.minimum(self.limit).maximum(-self.limit)
+        limit = bounded(self.limit)
+        return scaled.minimum(limit).maximum(-limit)
 
     @torch.no_grad()
     def update(self, rows: Tensor) -> None:
         if not len(rows):
             return
-        variance, mean = torch.var_mean(rows.to(self.mean), 0, correction=0)
+        rows = rows.to(self.mean)
+        measured = self._measured(rows)
+        counts = measured.sum(0)
+        mean = (rows.where(measured, 0).sum(0, dtype=torch.float64) / counts.clamp_min(1)).to(rows)
+        variance = ((rows - mean).where(measured, 0).square() / counts.clamp_min(1)).sum(0)
         self.count += len(rows)
-        share, shift = len(rows) / self.count, mean - self.mean
-        self.variance.lerp_(variance, share).add_(share * (1 - share) * shift.square())
+        share, shift = (counts > 0) * (len(rows) / self.count), mean - self.mean
+        self.variance.lerp_(variance, share.to(rows)).add_(share * (1 - share) * shift.square())
         self.mean += share * shift
         self.limit.fill_(_LIMIT)
+
+    def _measured(self, rows: Tensor) -> Tensor:
+        size = rows.abs()
+        measured = (size < _LARGEST_MEASUREMENT) & (size != _INT_MAX)
+        if measured.all():
+            return measured
+        if rows.isnan().any():
+            raise DataError(
+                f"The sensor {self.key('observation')} holds NaN, in columns "
+                f"{_columns(rows.isnan())}. Mend the game or the transform that writes them. The "
+                "statistics are unchanged."
+            )
+        if not self._warned:
+            self._warned = True
+            log.warning(
+                f"The sensor {self.key('observation')} holds values such as "
+                f"{rows[~measured][0]:.3g}, in columns {_columns(~measured)}. They stay out of its "
+                f"statistics, and the network sees them as {_LIMIT:g} deviations from the mean."
+            )
+        return measured
+
+
+def _columns(flags: Tensor) -> list[int]:
+    return flags.any(0).nonzero().flatten().tolist()
 
 
 def update_normalization(module: nn.Module, data: TensorDictBase) -> None:
     """Add a batch to the running statistics by which actors and critics scale `observation`.
 
     Only seats whose `mask` is True count. Call it after learning from the batch, so that the
-    stored log-probabilities still match the actor while you learn.
+    stored log-probabilities still match the actor while you learn. From the first call on,
+    observations are standardised and clipped to 5 deviations. Values that stand for "nothing
+    there" (`int.MaxValue`, or 1e18 and beyond, of either sign) stay out of the statistics.
 
     Args:
         module: an actor from `make_actor`, a critic from `make_critic`, or a module such as a loss
@@ -56,6 +111,7 @@ def update_normalization(module: nn.Module, data: TensorDictBase) -> None:
 
     Raises:
         LayoutError: if `module` holds no such actor or critic.
+        DataError: if the observations are missing, of another width, or NaN.
 
     Examples:
         >>> from torchrl.envs import VmasEnv
@@ -64,20 +120,42 @@ def update_normalization(module: nn.Module, data: TensorDictBase) -> None:
         >>> actor = make_actor(env, "agents")
         >>> update_normalization(actor, env.rollout(3, actor))
     """
+    if isinstance(module, TensorDictBase):
+        raise LayoutError(
+            "Found nothing to normalise in the steps, which come second: call "
+            "update_normalization(module, steps)."
+        )
+    if not isinstance(module, nn.Module):
+        raise LayoutError(
+            f"update_normalization takes one module, not a {type(module).__name__}. Call it for "
+            "each actor and critic, or once for the loss that holds them."
+        )
     normalizers = [part for part in _parts(module) if isinstance(part, Normalizer)]
     if not normalizers:
         raise LayoutError(
-            f"Found nothing to normalise in a {type(module).__name__}. Pass a module from "
-            "make_actor or make_critic, or one that holds it, and then the steps."
+            f"Found nothing to normalise in a {type(module).__name__}: only networks from "
+            "make_actor and make_critic keep statistics. For another network, append TorchRL's "
+            "VecNormV2 to the env."
         )
     for normalizer in normalizers:
-        if not normalizer.size:
-            continue
-        key = (normalizer.group, "observation")
-        observation, mask = data.get(key, None), data.get((normalizer.group, "mask"), None)
-        if observation is None:
-            raise DataError(f"The steps have no {key!r}. Pass what a collector returned.")
-        normalizer.update(observation.flatten(0, -2) if mask is None else observation[mask])
+        if normalizer.size:
+            normalizer.update(_rows(normalizer, data))
+
+
+def _rows(normalizer: Normalizer, data: TensorDictBase) -> Tensor:
+    key = normalizer.key("observation")
+    observation, mask = data.get(key, None), data.get(normalizer.key("mask"), None)
+    if observation is None:
+        raise DataError(
+            f"The steps have no {key!r}, which the module reads. Their entries are "
+            f"{list(data.keys())}. Use steps from the env that it was built for."
+        )
+    if observation.shape[-1] != normalizer.size:
+        raise DataError(
+            f"{key!r} is {observation.shape[-1]} wide, but the module was built for "
+            f"{normalizer.size}. Build it after appending the env's transforms."
+        )
+    return observation.reshape(-1, normalizer.size) if mask is None else observation[mask]
 
 
 def _parts(module: object) -> set[nn.Module]:
