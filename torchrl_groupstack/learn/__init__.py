@@ -1,0 +1,1 @@
+"""`groupstack-learn`: train from the configuration file and flags of `mlagents-learn`."""

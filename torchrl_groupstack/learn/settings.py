@@ -1,0 +1,431 @@
+"""Every key of an ML-Agents configuration file, with its type and its default there."""
+
+from contextlib import suppress
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    field_validator,
+    model_serializer,
+    model_validator,
+)
+from pydantic_core import PydanticCustomError
+
+
+def _exponent(value: Any) -> Any:
+    """Let a whole number be written as 5e6."""
+    if isinstance(value, str) and "e" in value.lower():
+        with suppress(ValueError):
+            return float(value)
+    return value
+
+
+Whole = Annotated[int, BeforeValidator(_exponent)]
+Count = Annotated[Whole, Field(ge=0)]
+Size = Annotated[Whole, Field(ge=1)]
+Limit = Annotated[Whole, Field(ge=-1)]
+Amount = Annotated[float, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Schedule = Literal["constant", "linear"]
+
+
+class Section(BaseModel):
+    """A mapping in the file. An unknown key is an error that suggests the right one."""
+
+    model_config = ConfigDict(allow_inf_nan=False, validate_default=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_keys(cls, given: Any) -> Any:
+        given = cls.expand({} if given is None else given)
+        for key in given if isinstance(given, dict) else ():
+            if key not in cls.model_fields:
+                context = {"key": key, "advice": cls._advice(str(key))}
+                raise PydanticCustomError("unknown_key", "unknown key. {advice}", context)
+        return given
+
+    @classmethod
+    def expand(cls, given: Any) -> Any:
+        """Spell out a short form, or a default that depends on another key."""
+        return given
+
+    @classmethod
+    def _advice(cls, key: str) -> str:
+        if issubclass(cls, POCASettings | SACSettings):
+            for trainer, section in HYPERPARAMETERS.items():
+                if key in section.model_fields:
+                    return f"It is for trainer_type {trainer}."
+        for place, section in PLACES:
+            if key in section.model_fields:
+                return f"It belongs {place}."
+        if near := get_close_matches(key.lower(), cls.model_fields, n=1):
+            return f"Did you mean {near[0]!r}?"
+        return f"The keys here are {', '.join(cls.model_fields)}."
+
+
+class MemorySettings(Section):
+    sequence_length: Size = 64
+    memory_size: Annotated[Size, Field(multiple_of=2)] = 128
+
+
+class NetworkSettings(Section):
+    normalize: bool = False
+    hidden_units: Size = 128
+    num_layers: Count = 2
+    vis_encode_type: Literal["simple", "nature_cnn", "resnet", "match3", "fully_connected"] = (
+        "simple"
+    )
+    memory: MemorySettings | None = None
+    goal_conditioning_type: Literal["hyper", "none"] = "hyper"
+    deterministic: bool = False
+
+    def arguments(self) -> dict[str, Any]:
+        """The keyword arguments of a `Backbone` or a `Policy`."""
+        memory_size = self.memory.memory_size if self.memory else 0
+        return self.model_dump(exclude={"memory", "deterministic"}) | {"memory_size": memory_size}
+
+
+class POCASettings(Section):
+    batch_size: Size = 1024
+    buffer_size: Size = 10240
+    learning_rate: Amount = 3e-4
+    beta: Amount = 5e-3
+    epsilon: Amount = 0.2
+    lambd: Share = 0.95
+    num_epoch: Size = 3
+    learning_rate_schedule: Schedule = "linear"
+    beta_schedule: Schedule = "linear"
+    epsilon_schedule: Schedule = "linear"
+
+    @model_validator(mode="after")
+    def _follow_the_learning_rate(self) -> "POCASettings":
+        for name in {"beta_schedule", "epsilon_schedule"} - self.model_fields_set:
+            setattr(self, name, self.learning_rate_schedule)
+        return self
+
+
+class PPOSettings(POCASettings):
+    shared_critic: bool = False
+
+
+class SACSettings(Section):
+    batch_size: Size = 128
+    buffer_size: Size = 50000
+    learning_rate: Amount = 3e-4
+    learning_rate_schedule: Schedule = "constant"
+    buffer_init_steps: Count = 0
+    tau: Share = 0.005
+    steps_per_update: Positive = 1
+    save_replay_buffer: bool = False
+    init_entcoef: Positive = 1.0
+    reward_signal_steps_per_update: Positive = 1
+
+    @model_validator(mode="after")
+    def _follow_steps_per_update(self) -> "SACSettings":
+        if "reward_signal_steps_per_update" not in self.model_fields_set:
+            self.reward_signal_steps_per_update = self.steps_per_update
+        return self
+
+
+HYPERPARAMETERS: dict[str, type[Section]] = {
+    "ppo": PPOSettings,
+    "poca": POCASettings,
+    "sac": SACSettings,
+}
+
+
+class SignalSettings(Section):
+    gamma: Share = 0.99
+    strength: float = 1.0
+    network_settings: NetworkSettings = NetworkSettings()
+
+
+class CuriositySettings(SignalSettings):
+    learning_rate: Amount = 3e-4
+    encoding_size: Size | None = None
+
+    @model_validator(mode="after")
+    def _apply_encoding_size(self) -> "CuriositySettings":
+        if self.encoding_size and "network_settings" not in self.model_fields_set:
+            self.network_settings.hidden_units = self.encoding_size
+        return self
+
+
+class RNDSettings(CuriositySettings):
+    learning_rate: Amount = 1e-4
+
+
+class GAILSettings(CuriositySettings):
+    use_actions: bool = False
+    use_vail: bool = False
+    demo_path: str
+
+
+class RewardSignals(Section):
+    extrinsic: SignalSettings | None = None
+    curiosity: CuriositySettings | None = None
+    rnd: RNDSettings | None = None
+    gail: GAILSettings | None = None
+
+    @classmethod
+    def expand(cls, given: Any) -> Any:
+        if given == {}:
+            raise ValueError("name at least one signal, such as extrinsic")
+        # A name with nothing under it asks for that signal's defaults.
+        return {k: v or {} for k, v in given.items()} if isinstance(given, dict) else given
+
+    def given(self) -> dict[str, SignalSettings]:
+        """The signals in use, by name."""
+        return {name: signal for name, signal in self if signal is not None}
+
+    @model_serializer
+    def _dump(self) -> dict[str, Any]:
+        return {name: signal.model_dump() for name, signal in self.given().items()}
+
+
+class CloningSettings(Section):
+    demo_path: str
+    steps: Count = 0
+    strength: Amount = 1.0
+    samples_per_update: Count = 0
+    num_epoch: Size | None = None
+    batch_size: Size | None = None
+
+
+class SelfPlaySettings(Section):
+    save_steps: Size = 20000
+    team_change: Size = 100000
+    swap_steps: Size = 2000
+    window: Size = 10
+    play_against_latest_model_ratio: Share = 0.5
+    initial_elo: float = 1200.0
+
+    @model_validator(mode="after")
+    def _follow_save_steps(self) -> "SelfPlaySettings":
+        if "team_change" not in self.model_fields_set:
+            self.team_change = 5 * self.save_steps
+        return self
+
+
+class BehaviorSettings(Section):
+    trainer_type: Literal["ppo", "poca", "sac"] = "ppo"
+    # One of HYPERPARAMETERS, by trainer_type.
+    hyperparameters: Any = None
+    network_settings: NetworkSettings = NetworkSettings()
+    reward_signals: RewardSignals = RewardSignals.model_construct(extrinsic=SignalSettings())
+    self_play: SelfPlaySettings | None = None
+    behavioral_cloning: CloningSettings | None = None
+    max_steps: Count = 500000
+    time_horizon: Size = 64
+    summary_freq: Size = 50000
+    checkpoint_interval: Size = 500000
+    keep_checkpoints: Whole = 5
+    even_checkpoints: bool = False
+    init_path: str | None = None
+    threaded: bool = False
+
+    @field_validator("hyperparameters", mode="before")
+    @classmethod
+    def _of_the_trainer(cls, given: Any, info: ValidationInfo) -> Any:
+        kind = info.data.get("trainer_type")  # absent where it was wrong, which is reported
+        return HYPERPARAMETERS[kind].model_validate(given) if kind else given
+
+    @model_validator(mode="after")
+    def _check(self) -> "BehaviorSettings":
+        if self.model_fields_set & {"hyperparameters", "trainer_type"} == {"hyperparameters"}:
+            raise ValueError("hyperparameters need a trainer_type beside them: ppo, poca or sac")
+        memory, batch_size = self.network_settings.memory, self.hyperparameters.batch_size
+        if memory and memory.sequence_length > batch_size:
+            raise ValueError(
+                f"network_settings.memory.sequence_length ({memory.sequence_length}) "
+                f"must not exceed hyperparameters.batch_size ({batch_size})"
+            )
+        if self.even_checkpoints:
+            if self.keep_checkpoints < 1:
+                raise ValueError("even_checkpoints needs keep_checkpoints of at least 1")
+            self.checkpoint_interval = max(1, self.max_steps // self.keep_checkpoints)
+        return self
+
+
+class ConstantSettings(Section):
+    seed: Whole = -1
+    value: float = 0.0
+
+
+class UniformSettings(Section):
+    seed: Whole = -1
+    min_value: float = 0.0
+    max_value: float = 1.0
+
+    @model_validator(mode="after")
+    def _check(self) -> "UniformSettings":
+        if self.min_value > self.max_value:
+            raise ValueError("min_value must not exceed max_value")
+        return self
+
+
+class GaussianSettings(Section):
+    seed: Whole = -1
+    mean: float = 1.0
+    st_dev: Amount = 1.0
+
+
+class MultiRangeSettings(Section):
+    seed: Whole = -1
+    intervals: list[tuple[float, float]] = Field([(0.0, 1.0)], min_length=1)
+
+    @model_validator(mode="after")
+    def _check(self) -> "MultiRangeSettings":
+        if any(low > high for low, high in self.intervals):
+            raise ValueError("each of the intervals must be [low, high]")
+        return self
+
+
+SAMPLERS: dict[str, type[Section]] = {
+    "constant": ConstantSettings,
+    "uniform": UniformSettings,
+    "gaussian": GaussianSettings,
+    "multirangeuniform": MultiRangeSettings,
+}
+
+
+class SamplerSettings(Section):
+    sampler_type: Literal["constant", "uniform", "gaussian", "multirangeuniform"]
+    # One of SAMPLERS, by sampler_type.
+    sampler_parameters: Any
+
+    @classmethod
+    def expand(cls, given: Any) -> Any:
+        if isinstance(given, dict):
+            return given
+        return {"sampler_type": "constant", "sampler_parameters": {"value": given}}
+
+    @field_validator("sampler_parameters", mode="before")
+    @classmethod
+    def _of_the_sampler(cls, given: Any, info: ValidationInfo) -> Any:
+        kind = info.data.get("sampler_type")
+        return SAMPLERS[kind].model_validate(given) if kind else given
+
+
+class CompletionCriteria(Section):
+    behavior: str
+    measure: Literal["reward", "progress"] = "reward"
+    min_lesson_length: Count = 0
+    signal_smoothing: bool = True
+    threshold: float = 0.0
+    require_reset: bool = False
+
+    @model_validator(mode="after")
+    def _check(self) -> "CompletionCriteria":
+        if self.measure == "progress" and not 0 <= self.threshold <= 1:
+            raise ValueError("a threshold of progress must lie between 0 and 1")
+        return self
+
+
+class Lesson(Section):
+    name: str
+    value: SamplerSettings
+    completion_criteria: CompletionCriteria | None = None
+
+
+class ParameterSettings(Section):
+    curriculum: list[Lesson] = Field(min_length=1)
+
+    @model_validator(mode="after")
+    def _check(self) -> "ParameterSettings":
+        for lesson in self.curriculum[:-1]:
+            if lesson.completion_criteria is None:
+                raise ValueError(f"{lesson.name!r} needs completion_criteria, as a lesson follows")
+        return self
+
+
+class EnvSettings(Section):
+    env_path: str | None = None
+    env_args: list[str] | None = None
+    base_port: Annotated[Size, Field(le=65535)] = 5005
+    num_envs: Size = 1
+    num_areas: Size = 1
+    timeout_wait: Size = 60
+    seed: Annotated[Limit, Field(lt=2**31 - 2**16)] = -1  # players and samplers count on from it
+    max_lifetime_restarts: Limit = 10
+    restarts_rate_limit_n: Limit = 1
+    restarts_rate_limit_period_s: Count = 60
+
+
+class EngineSettings(Section):
+    width: Size = 84
+    height: Size = 84
+    quality_level: Count = 5
+    time_scale: Positive = 20
+    target_frame_rate: Limit = -1
+    capture_frame_rate: Count = 60
+    no_graphics: bool = False
+    no_graphics_monitor: bool = False
+
+
+class CheckpointSettings(Section):
+    run_id: str = Field("ppo", min_length=1)
+    initialize_from: str | None = None
+    load_model: bool = False
+    resume: bool = False
+    force: bool = False
+    train_model: bool = False
+    inference: bool = False
+    results_dir: str = "results"
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.results_dir, self.run_id)
+
+
+class TorchSettings(Section):
+    device: str | None = None
+
+
+class RunSettings(Section):
+    """The whole file, after `config.py` has merged each behaviour over `default_settings`."""
+
+    default_settings: BehaviorSettings | None = None
+    behaviors: dict[str, BehaviorSettings] = Field(default_factory=dict)
+    env_settings: EnvSettings = EnvSettings()
+    engine_settings: EngineSettings = EngineSettings()
+    environment_parameters: dict[str, ParameterSettings] | None = None
+    checkpoint_settings: CheckpointSettings = CheckpointSettings()
+    torch_settings: TorchSettings = TorchSettings()
+    debug: bool = False
+
+    @field_validator("environment_parameters", mode="before")
+    @classmethod
+    def _as_curricula(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        return {
+            name: value
+            if isinstance(value, dict) and not value.keys() & SamplerSettings.model_fields
+            else {"curriculum": [{"name": name, "value": value}]}
+            for name, value in given.items()
+        }
+
+
+# Where a key goes, for the message about one that is indented wrongly.
+PLACES: list[tuple[str, type[Section]]] = [
+    ("at the top level", RunSettings),
+    ("directly under a behaviour's name", BehaviorSettings),
+    ("under network_settings", NetworkSettings),
+    ("under network_settings.memory", MemorySettings),
+    ("under hyperparameters", PPOSettings),
+    ("under hyperparameters", SACSettings),
+    ("under one of the reward_signals", SignalSettings),
+    ("under reward_signals", RewardSignals),
+    ("under self_play", SelfPlaySettings),
+    ("under env_settings", EnvSettings),
+    ("under engine_settings", EngineSettings),
+    ("under checkpoint_settings", CheckpointSettings),
+]
