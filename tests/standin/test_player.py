@@ -176,8 +176,8 @@ def test_the_command_says_what_is_wrong(free_port, arguments, text):
 def test_bad_options_raise_before_any_process_starts(tmp_path, free_port):
     with pytest.raises(LayoutError, match="no option 'area'"):
         launch("ball", free_port, area=2)
-    with pytest.raises(LayoutError, match="Pass a name and options"):
-        write_build(Probe(), tmp_path)
+    with pytest.raises(LayoutError, match="to the scene itself"):
+        write_build(Probe(), tmp_path, areas=2)
     assert list(tmp_path.iterdir()) == []
 
 

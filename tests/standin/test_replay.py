@@ -122,3 +122,32 @@ def test_a_missing_file_and_a_scenes_options_are_refused(recordings):
     for options in ({"areas": 2}, {"shuffle": True}):
         with pytest.raises(LayoutError, match="A recording"):
             LocalEnvironment(recordings / "ExpertBasic.demo", **options)
+
+
+def demo_of(*rows):
+    return (
+        b"\x02\x18\x01".ljust(33, b"\0")
+        + b"\x03\x3a\x01A"
+        + b"".join(bytes([len(r)]) + r for r in rows)
+    )
+
+
+# Before 2020 a row's floats were its field 1; this one also has a reward and an id.
+OLD_ROW = b"\x0a\x04\x00\x00\x80\x3f" + b"\x3d\x00\x00\x80\x3f" + b"\x50\x07"
+
+
+@pytest.mark.parametrize(
+    ("data", "text"),
+    [
+        (b"", "is empty"),
+        (bytes(40), "holds no rows"),
+        (demo_of(), "cut off"),
+        (demo_of(OLD_ROW)[:-1], "cut off"),
+        (demo_of(OLD_ROW), "before 2020"),
+        (demo_of(b"\x0a\x0d" + OLD_ROW), "before 2020"),
+    ],
+)
+def test_a_demo_that_cannot_be_replayed_is_named_with_the_cause(tmp_path, data, text):
+    (tmp_path / "walk.demo").write_bytes(data)
+    with pytest.raises(DataError, match=rf"walk\.demo: .*{text}"):
+        LocalEnvironment(tmp_path / "walk.demo")

@@ -8,8 +8,9 @@ if TYPE_CHECKING:
     from torchrl_groupstack.standin.launching import launch, write_build
     from torchrl_groupstack.standin.ledger import Ledger
     from torchrl_groupstack.standin.local import LocalEnvironment
-    from torchrl_groupstack.standin.messages import Sensor
+    from torchrl_groupstack.standin.messages import Behavior, Body, Sensor
     from torchrl_groupstack.standin.returns import mean_returns
+    from torchrl_groupstack.standin.scene import Scene
     from torchrl_groupstack.standin.scenes import LEARNABLE, PROBES, SCENES
     from torchrl_groupstack.standin.scenes.probe import Probe, Team
 
@@ -17,9 +18,12 @@ __all__ = [
     "LEARNABLE",
     "PROBES",
     "SCENES",
+    "Behavior",
+    "Body",
     "Ledger",
     "LocalEnvironment",
     "Probe",
+    "Scene",
     "Sensor",
     "Team",
     "launch",
@@ -33,9 +37,12 @@ __getattr__ = lazy_names(
         "LEARNABLE": ".scenes",
         "PROBES": ".scenes",
         "SCENES": ".scenes",
+        "Behavior": ".messages",
+        "Body": ".messages",
         "Ledger": ".ledger",
         "LocalEnvironment": ".local",
         "Probe": ".scenes.probe",
+        "Scene": ".scene",
         "Sensor": ".messages",
         "Team": ".scenes.probe",
         "launch": ".launching",

@@ -4,6 +4,7 @@ import argparse
 import json
 import logging
 import os
+import pickle
 import sys
 
 from torchrl_groupstack.errors import GroupStackError
@@ -53,7 +54,11 @@ def main(arguments: list[str]) -> int:
         from torchrl_groupstack.standin.game import Game
         from torchrl_groupstack.standin.player import play
 
-        play(Game(given.scene, **given.options), given.mlagents_port, given.wait, given.parent)
+        scene = given.scene
+        if scene == "-":  # from `launch` or `write_build`, which were given a scene object
+            sys.path[:0] = pickle.load(sys.stdin.buffer)
+            scene = pickle.load(sys.stdin.buffer)
+        play(Game(scene, **given.options), given.mlagents_port, given.wait, given.parent)
     except KeyboardInterrupt:
         return 130
     except Exception as error:

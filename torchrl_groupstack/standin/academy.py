@@ -1,22 +1,45 @@
 """Unity's rules for ticks, rows, ids and groups, over arrays with one entry for each body."""
 
+from collections.abc import Sequence
+from typing import Protocol
+
 import numpy as np
 
-from torchrl_groupstack.errors import DataError
-from torchrl_groupstack.standin.channels import Channels
+from torchrl_groupstack.errors import DataError, LayoutError
+from torchrl_groupstack.standin.channels import PlayerChannels
 from torchrl_groupstack.standin.ledger import Bookkeeper, Decision, Ledger, Payment
-from torchrl_groupstack.standin.messages import Behavior, Command, Message, Rows, Silence
-from torchrl_groupstack.standin.scene import Scene
+from torchrl_groupstack.standin.messages import Behavior, Body, Command, Message, Rows, Silence
 
 # A game that writes no row for this many ticks has fallen silent.
 PATIENCE = 10_000
+# Body numbers, or a mask over all the bodies.
+Bodies = np.ndarray | Sequence[int] | int
+
+
+class SceneHooks(Protocol):
+    """What the academy calls. `Scene` describes each."""
+
+    areas: int
+    updates_on_reset: bool
+
+    def bodies(self) -> list[Body]: ...
+    def observe(self, behavior: Behavior, bodies: np.ndarray) -> list[np.ndarray]: ...
+    def forbidden(self, behavior: Behavior, bodies: np.ndarray) -> np.ndarray | None: ...
+    def begin(self, bodies: np.ndarray) -> None: ...
+    def reset(self) -> None: ...
+    def update(self) -> None: ...
 
 
 class Academy:
     """Runs a scene from one exchange to the next. Scenes read its arrays and call its verbs."""
 
     def __init__(
-        self, scene: Scene, seed: int, channels: Channels, ledger: Ledger | None, shuffle: bool
+        self,
+        scene: SceneHooks,
+        seed: int,
+        channels: PlayerChannels,
+        ledger: Ledger | None,
+        shuffle: bool,
     ) -> None:
         self.scene, self.channels = scene, channels
         self.rng, order = (np.random.default_rng([seed % 2**32, stream]) for stream in (0, 1))
@@ -30,16 +53,16 @@ class Academy:
         self._asked: list[tuple[Behavior, np.ndarray, np.ndarray | None]] = []
         self._announced: set[Behavior] = set()
         self._populate()
-        scene.academy = self
-        scene.awake()
 
     def _populate(self) -> None:
         cast, areas = self.scene.bodies(), self.scene.areas
         bodies = cast * areas
         n = len(bodies)
         self.everyone = np.arange(n)
-        self.area = self.everyone // len(cast)
+        self.area = np.repeat(np.arange(areas), len(cast))
         self.behaviors = list(dict.fromkeys(body.behavior for body in cast))
+        if not cast or len({behavior.name for behavior in self.behaviors}) < len(self.behaviors):
+            raise LayoutError("A scene needs bodies, and one set of sensors and actions per name.")
         self.behavior = np.array([self.behaviors.index(body.behavior) for body in cast] * areas)
         self.period, self._offset, self._max_step = np.array(
             [(body.period, body.offset, body.max_step) for body in bodies]
@@ -73,15 +96,18 @@ class Academy:
                 return self._send()
         raise Silence(f"No agent wrote a row in {PATIENCE} ticks.")
 
-    def add_reward(self, bodies: np.ndarray, amounts: np.ndarray | float) -> None:
-        """Pay agents, each named at most once."""
-        self._reward[bodies] += amounts
+    def add_reward(self, bodies: Bodies, amounts: np.ndarray | float) -> None:
+        """Pay agents one amount, or one each."""
+        bodies = self._numbers(bodies)
+        np.add.at(self._reward, bodies, amounts)
         if self._books:
             each = np.broadcast_to(amounts, len(bodies)).tolist()
             self._books.earn(bodies.tolist(), each, shared=False)
 
     def add_group_reward(self, group_id: int, amount: float) -> None:
         """Pay every registered member of a group. The dead get nothing."""
+        if not group_id:  # the id of agents that are in no group
+            return
         members = np.flatnonzero(self.group_id == group_id)
         self._group_reward[members] += amount
         if self._books:
@@ -91,25 +117,26 @@ class Academy:
             payment = Payment(self.messages, self.tick, int(group_id), float(amount), absent)
             self._books.ledger.payments.append(payment)
 
-    def request(self, bodies: np.ndarray) -> None:
+    def request(self, bodies: Bodies) -> None:
         """Ask for a decision on the next tick."""
-        self._flagged[bodies] = True
+        self._flagged[self._numbers(bodies)] = True
 
-    def end(self, bodies: np.ndarray, interrupted: bool = False) -> None:
+    def end(self, bodies: Bodies, interrupted: bool = False) -> None:
         """End the episodes of those who are alive, and begin their next."""
-        bodies = bodies[self.enabled[bodies]]
+        bodies = self._living(bodies)
         self._finish(bodies, interrupted)
         self._begin(bodies)
 
-    def disable(self, bodies: np.ndarray) -> None:
+    def disable(self, bodies: Bodies) -> None:
         """Kill agents. The last row of each still holds its group id."""
-        bodies = bodies[self.enabled[bodies]]
+        bodies = self._living(bodies)
         self._finish(bodies, False)
         self.enabled[bodies] = False
         self.group_id[bodies] = 0
 
-    def enable(self, bodies: np.ndarray) -> None:
+    def enable(self, bodies: Bodies) -> None:
         """Revive the dead among these, with new ids and no group."""
+        bodies = self._numbers(bodies)
         bodies = bodies[~self.enabled[bodies]]
         self.agent_id[bodies] = self._ids + np.arange(len(bodies))
         self._ids += len(bodies)
@@ -118,19 +145,27 @@ class Academy:
             self._begin(bodies)
             self._borrowing[bodies] = True
 
-    def register(self, bodies: np.ndarray) -> None:
+    def register(self, bodies: Bodies) -> None:
         """Put living agents into their groups."""
-        self.group_id[bodies] = self.home_group[bodies] * self.enabled[bodies]
+        bodies = self._living(bodies)
+        self.group_id[bodies] = self.home_group[bodies]
 
-    def switch(self, bodies: np.ndarray, behavior: Behavior) -> None:
+    def switch(self, bodies: Bodies, behavior: Behavior) -> None:
         """Move agents to a behaviour with the same actions. They keep their ids."""
-        bodies = bodies[self.enabled[bodies]]
+        bodies = self._living(bodies)
         self._finish(bodies, False)
         if behavior not in self.behaviors:
             self.behaviors.append(behavior)
         self.behavior[bodies] = self.behaviors.index(behavior)
         self.episode[bodies] += 1
         self._borrowing[bodies] = True
+
+    def _numbers(self, bodies: Bodies) -> np.ndarray:
+        return np.atleast_1d(self.everyone[np.asarray(bodies) if np.size(bodies) else []])
+
+    def _living(self, bodies: Bodies) -> np.ndarray:
+        bodies = self._numbers(bodies)
+        return bodies[self.enabled[bodies]]
 
     def _reset(self) -> None:
         if self._books:
@@ -174,7 +209,8 @@ class Academy:
         tired = (self._max_step > 0) & (self.steps >= self._max_step)
         if tired.any():
             self.end(np.flatnonzero(tired), interrupted=True)
-        self.scene.update()
+        if self.step or self.scene.updates_on_reset:
+            self.scene.update()
 
     def _collect(self) -> None:
         # The dead are flagged too, which is why they can decide out of phase once revived.
@@ -211,13 +247,19 @@ class Academy:
                 self._books.settle(body, serial, self.messages, done, interrupted)
 
     def _read(self, behavior: Behavior, bodies: np.ndarray, done: bool, interrupted: bool) -> Rows:
+        observations = [np.array(each, np.float32) for each in self.scene.observe(behavior, bodies)]
+        _check("observe", behavior, observations, [s.shape for s in behavior.sensors], len(bodies))
+        forbidden = None if done else self.scene.forbidden(behavior, bodies)
+        if forbidden is not None:
+            forbidden = np.array(forbidden, bool)
+            _check("forbidden", behavior, [forbidden], [(sum(behavior.branches),)], len(bodies))
         return Rows(
             self.agent_id[bodies],
             self.group_id[bodies],
             self._reward[bodies].astype(np.float32),
             self._group_reward[bodies].astype(np.float32),
-            [np.array(values, np.float32) for values in self.scene.observe(behavior, bodies)],
-            None if done else self.scene.forbidden(behavior, bodies),
+            observations,
+            forbidden,
             done,
             interrupted,
         )
@@ -228,6 +270,17 @@ class Academy:
         self._announced.update(new)
         self.messages += 1
         return Message(rows, new, self.channels.drain())
+
+
+def _check(
+    hook: str, behavior: Behavior, arrays: list[np.ndarray], shapes: list[tuple[int, ...]], n: int
+) -> None:
+    given, expected = [array.shape for array in arrays], [(n, *shape) for shape in shapes]
+    if given != expected:
+        raise DataError(
+            f"The scene's {hook}() gave shapes {given} for {n} bodies of {behavior.name!r}, "
+            f"which needs {expected}. Return one row for each body that it is given."
+        )
 
 
 def _actions_for(behavior: Behavior, count: int, command: Command) -> tuple[np.ndarray, ...]:

@@ -26,7 +26,7 @@ ENGINE_SETTINGS = (
 )
 
 
-class Channels:
+class PlayerChannels:
     """Holds the engine's settings and the environment parameters, and queues statistics."""
 
     def __init__(self, statistics: bool) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 
 from torchrl_groupstack.errors import LayoutError
 from torchrl_groupstack.standin.academy import Academy
-from torchrl_groupstack.standin.channels import Channels
+from torchrl_groupstack.standin.channels import PlayerChannels
 from torchrl_groupstack.standin.ledger import Ledger, Setting
 from torchrl_groupstack.standin.messages import Command, Crash, Freeze, Message, Silence
 from torchrl_groupstack.standin.replay import READERS, Replay
@@ -57,6 +57,7 @@ class Game:
         ledger: bool | str | os.PathLike = False,
         shuffle: bool = False,
         statistics: bool = False,
+        package_version: str | None = "3.0.0",
         **options: Any,
     ) -> None:
         names = [fault.name for fault in fields(Faults) if fault.name in options]
@@ -64,11 +65,14 @@ class Game:
         self.source = _open(source, options)
         if isinstance(self.source, Replay) and (shuffle or self._faults.nan_after is not None):
             raise LayoutError("A recording is sent unchanged. Use shuffle or nan_after on a scene.")
+        if not isinstance(package_version, str | None):
+            raise LayoutError(f"Pass package_version as text like '3.0.0', not {package_version}.")
+        self.package_version = package_version or ""
         self.ledger = Ledger()
         self._keeps_books, self._shuffle = bool(ledger), shuffle
         path = "" if isinstance(ledger, bool) or not ledger else os.fspath(ledger)
         self._ledger_path = path.replace("{pid}", str(os.getpid()))
-        self._channels = Channels(statistics)
+        self._channels = PlayerChannels(statistics)
         self.engine, self.parameters = self._channels.engine, self._channels.parameters
         self.sent = 0
 
@@ -88,16 +92,20 @@ class Game:
         if num_areas > 1:
             self.source.areas = num_areas
         books = self.ledger if self._keeps_books else None
-        self._engine = Academy(self.source, seed, self._channels, books, self._shuffle)
+        self.source.academy = Academy(self.source, seed, self._channels, books, self._shuffle)
+        self._engine = self.source.academy
+        self.source.awake()
 
     def exchange(self, command: Command) -> Message | bytes:
         self._faults.strike(self.sent, self._rng)
         for name, value in self._channels.receive(command.side_channel):
             self.ledger.settings.append(Setting(self.sent, name, value))
         message = self._engine.exchange(command)
-        after = self._faults.nan_after
-        if isinstance(message, Message) and after is not None and self.sent >= after:
-            _spoil(message)
+        if isinstance(message, Message):
+            if self.package_version.startswith("3."):
+                _put_channels_last(message)
+            if self._faults.nan_after is not None and self.sent >= self._faults.nan_after:
+                _spoil(message)
         self.sent += 1
         if self._ledger_path:
             self.ledger.append_to(self._ledger_path)
@@ -108,12 +116,27 @@ def _open(source: Source, options: dict[str, Any]) -> Scene | Replay:
     if isinstance(source, Scene):
         if options:
             raise LayoutError(f"Pass {sorted(options)} to the scene itself, or name the scene.")
-        return deepcopy(source)
+        try:
+            return deepcopy(source)
+        except TypeError as error:
+            raise LayoutError(f"Cannot copy the scene: {error}. Make that in awake().") from error
+    if not isinstance(source, str | os.PathLike):
+        raise LayoutError(f"Cannot play {source!r}. Pass a name, a path or an instance of Scene.")
     if (path := Path(source)).suffix not in READERS:
         return make_scene(str(source), **options)
     if unknown := sorted(options.keys() - {"loop"}):
         raise LayoutError(f"A recording has no option {unknown[0]!r}. It takes loop=True.")
     return Replay(path, **options)
+
+
+def _put_channels_last(message: Message) -> None:
+    """Unity's package 3 declares an uncompressed image CHW, but writes its floats in HWC order."""
+    for behavior, batches in message.rows.items():
+        for position, sensor in enumerate(behavior.sensors):
+            if len(sensor.shape) == 3 and sensor.channels_first and not sensor.png:
+                for rows in batches:
+                    images = rows.observations[position]
+                    rows.observations[position] = images.transpose(0, 2, 3, 1).reshape(images.shape)
 
 
 def _spoil(message: Message) -> None:

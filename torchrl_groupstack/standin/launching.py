@@ -5,26 +5,32 @@ import os
 import shlex
 import subprocess
 import sys
+import tempfile
 from dataclasses import asdict, is_dataclass
 from pathlib import Path
+from pickle import PicklingError
 from typing import Any
 
 import numpy as np
 
+from torchrl_groupstack._imports import needs_extra
 from torchrl_groupstack.errors import LayoutError, PlayerError
-from torchrl_groupstack.standin.game import Game
+from torchrl_groupstack.standin.game import Game, Source
 from torchrl_groupstack.standin.replay import Replay
 from torchrl_groupstack.standin.scene import Scene
 
+with needs_extra("unity"):
+    import cloudpickle
 
-def launch(scene: str | os.PathLike, port: int, **options: Any) -> subprocess.Popen:
+
+def launch(scene: Source, port: int, **options: Any) -> subprocess.Popen:
     """Start a player that dials a loopback port, as the editor does when Play is pressed.
 
     Call it before making the env, whose constructor waits for the player. The player dials
     for up to a minute, and exits when the env closes or its process goes away.
 
     Args:
-        scene: A scene's name, or the path of a `.demo` or `.trace` file.
+        scene: A scene's name, a scene (which is pickled), or the path of a `.demo` or `.trace`.
         port: The env's `base_port`.
         **options: The scene's own options, and those of the player.
 
@@ -50,18 +56,20 @@ def launch(scene: str | os.PathLike, port: int, **options: Any) -> subprocess.Po
         command += ["--parent", str(os.getpid())]
     # In a group of its own, like a build, so that Ctrl-C reaches Python alone.
     apart = getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0)
-    return subprocess.Popen(
-        command, stdin=subprocess.DEVNULL, start_new_session=True, creationflags=apart
-    )
+    with tempfile.TemporaryFile() as stdin:
+        if isinstance(scene, Scene):
+            stdin.write(_pickled(scene))
+            stdin.seek(0)
+        return subprocess.Popen(command, stdin=stdin, start_new_session=True, creationflags=apart)
 
 
 def write_build(
-    scene: str | os.PathLike, folder: str | os.PathLike, *, name: str = "player", **options: Any
+    scene: Source, folder: str | os.PathLike, *, name: str = "player", **options: Any
 ) -> str:
     """Write a script that mlagents-envs launches as it would a Unity build, on Linux or macOS.
 
     Args:
-        scene: A scene's name, or the path of a `.demo` or `.trace` file.
+        scene: A scene's name, a scene (which is pickled), or the path of a `.demo` or `.trace`.
         folder: Where to write it.
         name: The build's name.
         **options: The scene's own options, and those of the player.
@@ -81,20 +89,35 @@ def write_build(
     script = build = Path(folder).absolute() / name
     if sys.platform == "darwin":
         script = Path(f"{build}.app") / "Contents" / "MacOS" / name
+    pickled = _pickled(scene) if isinstance(scene, Scene) else None
     script.parent.mkdir(parents=True, exist_ok=True)
+    if pickled:
+        Path(f"{script}.scene").write_bytes(pickled)
+        command += " < " + shlex.quote(f"{script}.scene")
     script.write_text(f'#!/bin/sh\nexec {command} "$@"\n', encoding="utf-8")
     script.chmod(0o755)
     return str(build)
 
 
-def _command(scene: str | os.PathLike, options: dict[str, Any]) -> list[str]:
-    if isinstance(scene, Scene):
-        raise LayoutError("A scene object cannot leave this process. Pass a name and options.")
+def _command(scene: Source, options: dict[str, Any]) -> list[str]:
     # A bad name or option raises here, not in a process that nobody is watching.
-    if isinstance(Game(scene, **options).source, Replay):
+    if isinstance(scene, Scene):
+        Game(scene, **options)
+        scene = "-"
+    elif isinstance(Game(scene, **options).source, Replay):
         scene = os.path.abspath(scene)
     text = json.dumps(options, default=_plain)
     return [sys.executable, "-m", "torchrl_groupstack.standin", str(scene), "--options", text]
+
+
+def _pickled(scene: Scene) -> bytes:
+    """Pickle the import path, and then the scene, whose modules may be found only there."""
+    try:
+        return b"".join(map(cloudpickle.dumps, ([*map(os.path.abspath, sys.path)], scene)))
+    except (TypeError, PicklingError) as error:
+        raise LayoutError(
+            f"Cannot send {type(scene).__name__} to a process: {error}. Make that in awake()."
+        ) from error
 
 
 def _plain(value: Any) -> Any:

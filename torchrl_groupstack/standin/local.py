@@ -31,8 +31,10 @@ Steps = tuple[DecisionSteps, TerminalSteps]
 class LocalEnvironment(UnityEnvironment):
     """A `UnityEnvironment` whose player runs in this process, with no port.
 
-    A scene's arrays arrive without being encoded. A recording's bytes go through
-    mlagents-envs' own decoder. Faults raise what mlagents-envs would raise, without the wait.
+    A scene's arrays arrive without being encoded, so images are right as declared, unless
+    `package_version="3.0.0"` asks for them as mlagents-envs would misread them. A recording's
+    bytes go through mlagents-envs' own decoder. Faults raise what mlagents-envs would raise,
+    without the wait.
 
     Args:
         scene: A scene's name, a scene (which is copied), or the path of a `.demo` or `.trace`.
@@ -44,6 +46,8 @@ class LocalEnvironment(UnityEnvironment):
     Attributes:
         ledger: The game's `Ledger`, which stays empty under `ledger=False`.
         game: Has the `engine` settings and environment `parameters` that arrived, as dicts.
+        package_version: The option of that name, or None.
+        uncompressed_sensors: Given that option, the positions of each behaviour's raw sensors.
 
     Examples:
         >>> env = LocalEnvironment("ball", seed=1)
@@ -64,9 +68,12 @@ class LocalEnvironment(UnityEnvironment):
         **options: Any,
     ) -> None:
         # The parent's constructor opens a port, so every public method is replaced instead.
-        self.game = Game(scene, **{"ledger": True, **options})
+        self.game = Game(scene, **{"ledger": True, "package_version": None, **options})
         self.game.start(seed, num_areas)
         self.ledger = self.game.ledger
+        self.package_version = self.game.package_version or None
+        self._uncompressed: dict[str, list[int]] = {}
+        self.uncompressed_sensors = self._uncompressed if self.package_version else {}
         self._channels = SideChannelManager(side_channels or [])
         self._specs: dict[str, BehaviorSpec] = {}
         self._steps: dict[str, Steps] = {}
@@ -146,11 +153,16 @@ class LocalEnvironment(UnityEnvironment):
         for brain in output.rl_initialization_output.brain_parameters:
             if rows.get(name := brain.brain_name):
                 self._specs[name] = rpc_utils.behavior_spec_from_proto(brain, rows[name][0])
+                sensors = enumerate(rows[name][0].observations)
+                self._uncompressed[name] = [i for i, s in sensors if not s.compression_type]
         steps = {n: rpc_utils.steps_from_proto(rows.get(n, []), s) for n, s in self._specs.items()}
         return steps, output.rl_output.side_channel
 
     def _convert(self, message: Message) -> tuple[dict[str, Steps], bytes]:
-        self._specs.update((behavior.name, _spec(behavior)) for behavior in message.new)
+        for behavior in message.new:
+            self._specs[behavior.name] = _spec(behavior)
+            sensors = enumerate(behavior.sensors)
+            self._uncompressed[behavior.name] = [i for i, s in sensors if not s.png]
         steps = {b.name: _steps(b, self._specs[b.name], rows) for b, rows in message.rows.items()}
         return steps, message.side_channel
 
@@ -160,7 +172,7 @@ def _spec(behavior: Behavior) -> BehaviorSpec:
         base_env.ObservationSpec(
             sensor.shape,
             tuple(map(base_env.DimensionProperty, sensor.dimension_properties)),
-            base_env.ObservationType.DEFAULT,
+            base_env.ObservationType(int(sensor.goal)),
             sensor.name,
         )
         for sensor in behavior.sensors

@@ -1,11 +1,21 @@
-"""What the player and Python say to each other, as arrays."""
+"""What agents are made of, and what the player and Python say to each other, as arrays."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from math import prod
+from typing import Any
 
 import numpy as np
 
 from torchrl_groupstack.errors import LayoutError
+
+
+def instances(kind: type, values: Iterable[Any]) -> tuple[Any, ...]:
+    """Rebuild the dataclasses that came to a player process as JSON objects."""
+    try:
+        return tuple(kind(**value) if isinstance(value, Mapping) else value for value in values)
+    except TypeError as error:
+        raise LayoutError(f"Cannot make a list of {kind.__name__}s: {error}.") from None
 
 
 @dataclass(frozen=True)
@@ -17,6 +27,9 @@ class Sensor:
         name: Its name, which Unity allows to be empty or repeated.
         png: Send an image as PNGs, not as floats.
         channels_first: Whether an image's shape is CHW (Unity's package 3.0 on) or HWC.
+        goal: Mark it as a goal signal.
+        grid: Write its PNGs as a grid sensor does: spare colours are black, and there is no
+            channel mapping. So a single channel fills red alone, where a grey camera fills all.
 
     Examples:
         >>> Sensor((8, 6, 3), "Camera", png=True, channels_first=False).pattern([1, 2], 0).shape
@@ -27,6 +40,8 @@ class Sensor:
     name: str = ""
     png: bool = False
     channels_first: bool = True
+    goal: bool = False
+    grid: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "shape", tuple(self.shape))
@@ -59,12 +74,60 @@ class Sensor:
 
 @dataclass(frozen=True)
 class Behavior:
-    """A behaviour's name, sensors and actions."""
+    """What a group of agents see and do: Unity's Behavior Parameters.
+
+    Args:
+        name: The name that Python sees. Unity's end in `?team=N`.
+        sensors: Its sensors, in order.
+        continuous: The number of continuous actions.
+        branches: The sizes of the discrete branches.
+
+    Examples:
+        >>> Behavior("Walker?team=0", [Sensor((8,))], branches=[3, 2]).branches
+        (3, 2)
+    """
 
     name: str
     sensors: tuple[Sensor, ...]
     continuous: int = 0
     branches: tuple[int, ...] = ()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "sensors", instances(Sensor, self.sensors))
+        object.__setattr__(self, "branches", tuple(self.branches))
+        needs = {
+            "a list of Sensors": {type(sensor) for sensor in self.sensors} == {Sensor},
+            "an action": self.continuous > 0 or self.branches,
+            "branches of 1 choice or more": min(self.branches, default=1) > 0,
+        }
+        for need, met in needs.items():
+            if not met:
+                raise LayoutError(f"Behaviour {self.name!r} needs {need}.")
+
+
+@dataclass(frozen=True)
+class Body:
+    """A game object with an agent on it. The body lasts; its agent ids come and go.
+
+    Args:
+        behavior: The behaviour that it starts in.
+        group: Which of its area's agent groups it joins, or None.
+        period: Ticks between its decisions. With 0 it decides only on demand.
+        offset: The academy's step, modulo the period, at which it decides.
+        max_step: Ticks after which it is interrupted, or 0 for never.
+        enabled: Whether it is there from the start.
+
+    Examples:
+        >>> Body(Behavior("Walker?team=0", [Sensor((8,))], continuous=2), period=5).period
+        5
+    """
+
+    behavior: Behavior
+    group: int | None = None
+    period: int = 1
+    offset: int = 0
+    max_step: int = 0
+    enabled: bool = True
 
 
 @dataclass

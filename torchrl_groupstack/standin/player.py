@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 EXCHANGE = "/communicator_objects.UnityToExternalProto/Exchange"
 CHANNEL_OPTIONS = (
     ("grpc.enable_http_proxy", 0),
-    ("grpc.max_receive_message_length", -1),
+    ("grpc.max_receive_message_length", 4 * 2**20),  # as Unity's
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 100),
 )
@@ -43,7 +43,7 @@ def play(game: Game, port: int, wait: float, parent: int) -> None:
             _converse(game, channel.unary_unary(EXCHANGE))
         except grpc.RpcError as error:
             if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
-                raise PlayerError(f"Python refused a message: {error.details()}") from None
+                raise PlayerError(f"One side refused a message: {error.details()}") from None
             log.info("Python has gone: %s", error.details())
         except Freeze as stop:
             log.error("%s", stop)
@@ -54,7 +54,7 @@ def play(game: Game, port: int, wait: float, parent: int) -> None:
 
 
 def _converse(game: Game, exchange: Callable[[bytes], bytes]) -> None:
-    reply = UnityMessageProto.FromString(exchange(wire.hello()))
+    reply = UnityMessageProto.FromString(exchange(wire.hello(game.package_version)))
     if reply.header.status != 200:
         return
     handshake = reply.unity_input.rl_initialization_input

@@ -7,6 +7,7 @@ from torchrl_groupstack.standin import wire
 from torchrl_groupstack.standin.messages import Command, Quit
 
 HANDSHAKE = 4
+OBSERVATIONS = 13
 # Unity keeps this much room for a demonstration's header, which it rewrites on closing.
 DEMO_HEADER = 33
 
@@ -20,13 +21,15 @@ class Replay:
 
     def __init__(self, path: Path, loop: bool = False) -> None:
         try:
-            self._messages = READERS[path.suffix](path.read_bytes())
+            if not (data := path.read_bytes()):
+                raise DataError("It is empty.")
+            self._messages = READERS[path.suffix](data)
             if not self._messages:
-                raise DataError("It holds no rows.")
-        except (OSError, DataError, LookupError, TypeError, UnicodeError) as error:
-            raise DataError(
-                f"Cannot replay {path}: {error} Pass a whole {path.suffix} file."
-            ) from error
+                raise DataError("It holds no rows, so its recording was never finished.")
+        except (OSError, DataError) as error:
+            raise DataError(f"Cannot replay {path}: {error}") from error
+        except (AttributeError, LookupError, TypeError, UnicodeError) as error:
+            raise DataError(f"Cannot replay {path}: It is not a {path.suffix} file.") from error
         self._loop, self._just_reset = loop, False
         self.position = -1
 
@@ -56,7 +59,10 @@ def _read_demo(data: bytes) -> list[bytes]:
     messages: list[bytes] = []
     for _ in range(dict(wire.fields(header)).get(3, 0)):
         pair, at = wire.read_delimited(data, at)
-        row = dict(wire.fields(pair))[1]
+        parts = dict(wire.fields(pair))
+        # Early rows were bare, with no action beside them, or held their floats in another field.
+        if parts.keys() - {1, 2} or OBSERVATIONS not in dict(wire.fields(row := parts[1])):
+            raise DataError("Its rows are in a format from before 2020, so record it again.")
         messages.append(wire.envelope({name: [row]}, [] if messages else [brain]))
     return messages
 

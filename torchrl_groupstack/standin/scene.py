@@ -1,50 +1,56 @@
 """The interface between a game and the academy that runs it."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from torchrl_groupstack.errors import LayoutError
-from torchrl_groupstack.standin.messages import Behavior
-
-if TYPE_CHECKING:
-    from torchrl_groupstack.standin.academy import Academy
+from torchrl_groupstack.standin.academy import Academy
+from torchrl_groupstack.standin.messages import Behavior, Body
 
 Actions = tuple[np.ndarray, np.ndarray]
 
 
-@dataclass(frozen=True)
-class Body:
-    """A game object with an agent on it. The body lasts; its agent ids come and go.
+class Scene(ABC):
+    """A game: `areas` copies of a few bodies. Subclass it to write your own.
+
+    Bodies are numbered area by area. Hooks get arrays of these numbers, and act on the game
+    through `self.academy`, which has:
+
+    - arrays with an entry for each body: the actions `continuous` and `discrete`, which are held
+      until the next decision, and `everyone`, `area`, `enabled`, `group_id` and `steps`;
+    - verbs, which take body numbers or a mask over the bodies: `add_reward(bodies, amounts)`,
+      `end(bodies, interrupted=False)`, `request`, `disable`, `enable`, `register` and
+      `switch(bodies, behavior)`; and `add_group_reward(group_id, amount)`;
+    - the seeded generator `rng`, `channels.parameter(name, default)` to read an environment
+      parameter, and `channels.record(name, value, aggregation="AVERAGE")` to send a statistic.
+
+    Args:
+        areas: The number of copies.
 
     Attributes:
-        behavior: The behaviour that it starts in.
-        group: Which of its area's agent groups it joins, or None.
-        period: Ticks between its decisions. With 0 it decides only on demand.
-        offset: The academy's step, modulo the period, at which it decides.
-        max_step: Ticks after which it is interrupted, or 0 for never.
-        enabled: Whether it is there from the start.
+        updates_on_reset: Whether `update` also runs, on zero actions, for the rest of the tick
+            in which Python resets the game. Unity does that; it is off so that games stay simple.
+
+    Examples:
+        >>> from torchrl_groupstack.standin import Sensor, mean_returns
+        >>> class Toll(Scene):
+        ...     def bodies(self):
+        ...         return [Body(Behavior("Toll?team=0", [Sensor((1,))], continuous=1))]
+        ...     def observe(self, behavior, bodies):
+        ...         return [np.ones((len(bodies), 1))]
+        ...     def update(self):
+        ...         self.academy.add_reward(self.academy.everyone, -2.0)
+        ...         self.academy.end(self.academy.everyone)
+        >>> mean_returns(Toll(areas=4), steps=3)
+        {'Toll?team=0': -2.0}
     """
 
-    behavior: Behavior
-    group: int | None = None
-    period: int = 1
-    offset: int = 0
-    max_step: int = 0
-    enabled: bool = True
+    academy: Academy
+    areas = 1
+    updates_on_reset = False
 
-
-class Scene(ABC):
-    """A game: `areas` copies of a few bodies, numbered area by area.
-
-    Hooks take arrays of body numbers, and act on the game through `self.academy`.
-    """
-
-    academy: "Academy"
-
-    def __init__(self, areas: int) -> None:
+    def __init__(self, areas: int = 1) -> None:
         if not isinstance(areas, int) or areas < 1:
             raise LayoutError(f"A scene cannot have areas={areas!r}. Pass a positive integer.")
         self.areas = areas
@@ -54,16 +60,15 @@ class Scene(ABC):
         """List the bodies of one area."""
 
     @abstractmethod
-    def awake(self) -> None:
-        """Make the game's state, now that `self.academy` is set."""
-
-    @abstractmethod
     def observe(self, behavior: Behavior, bodies: np.ndarray) -> list[np.ndarray]:
         """Read each sensor, as `[len(bodies), *shape]`."""
 
     @abstractmethod
     def update(self) -> None:
         """Run one tick of the game, under the actions that the academy holds."""
+
+    def awake(self) -> None:  # noqa: B027
+        """Make the game's state, now that `self.academy` is set and `self.areas` is final."""
 
     def begin(self, bodies: np.ndarray) -> None:  # noqa: B027
         """Start these agents' episodes: Unity's `OnEpisodeBegin`."""
@@ -80,7 +85,8 @@ class Scene(ABC):
     ) -> Actions:
         """Choose good continuous and discrete actions from the observations alone."""
         raise LayoutError(
-            f"{type(self).__name__} has no scripted policy. Choose a scene from LEARNABLE."
+            f"{type(self).__name__} has no scripted policy. Define scripted(), or choose a scene "
+            "from LEARNABLE."
         )
 
 

@@ -51,13 +51,13 @@ def read_varint(data: bytes, at: int) -> tuple[int, int]:
         value |= (byte & 127) << 7 * count
         if byte < 128:
             return value, at + count + 1
-    raise DataError("The data ends inside a number, or is not protobuf.")
+    raise DataError("It is cut off inside a number, or is not protobuf.")
 
 
 def read_delimited(data: bytes, at: int) -> tuple[bytes, int]:
     size, at = read_varint(data, at)
     if at + size > len(data):
-        raise DataError("The data ends inside a message.")
+        raise DataError("It is cut off inside a message.")
     return data[at : at + size], at + size
 
 
@@ -77,11 +77,12 @@ def fields(data: bytes) -> Iterator[tuple[int, Any]]:
         yield tag >> 3, value
 
 
-def hello() -> bytes:
+def hello(package_version: str = "3.0.0") -> bytes:
     """Write the player's first message, which claims every capability."""
     message = UnityMessageProto(header={"status": 200})
     output = message.unity_output.rl_initialization_output
-    output.name, output.communication_version, output.package_version = "Stand-in", "1.5.0", "3.0.0"
+    output.name, output.communication_version = "Stand-in", "1.5.0"
+    output.package_version = package_version
     for capability in output.capabilities.DESCRIPTOR.fields:
         setattr(output.capabilities, capability.name, True)
     return message.SerializeToString()
@@ -190,10 +191,12 @@ def _description(sensor: Sensor) -> tuple[bytes, bytes]:
     channels = sensor.shape[0 if sensor.channels_first else -1]
     # One channel is sent as a grey RGB image, and the mapping says to average the three.
     mapping = [0, 0, 0] if channels == 1 else [*range(channels), *[-1] * (-channels % 3)]
+    mapped = sensor.png and channels != 3 and not sensor.grid
     head = ObservationProto(shape=sensor.shape, compression_type=int(sensor.png))
     tail = ObservationProto(
-        compressed_channel_mapping=mapping if sensor.png and channels != 3 else [],
+        compressed_channel_mapping=mapping if mapped else [],
         dimension_properties=sensor.dimension_properties,
+        observation_type=int(sensor.goal),
         name=sensor.name,
     )
     return head.SerializeToString(), tail.SerializeToString()
@@ -205,7 +208,8 @@ def _pngs(sensor: Sensor, image: np.ndarray) -> bytes:
     if sensor.channels_first:
         pixels = pixels.transpose(1, 2, 0)
     channels = pixels.shape[2]
-    pixels = np.pad(pixels, [(0, 0), (0, 0), (0, -channels % 3)], "edge")
+    spare = [(0, 0), (0, 0), (0, -channels % 3)]
+    pixels = np.pad(pixels, spare) if sensor.grid else np.pad(pixels, spare, "edge")
     files = []
     for first in range(0, channels, 3):
         files.append(file := io.BytesIO())

@@ -9,7 +9,7 @@ from torchrl_groupstack.errors import LayoutError
 from torchrl_groupstack.standin.scene import Scene
 from torchrl_groupstack.standin.scenes import games, presets
 from torchrl_groupstack.standin.scenes.ball import Ball
-from torchrl_groupstack.standin.scenes.drills import Duel, Hybrid, Masked, Tracking
+from torchrl_groupstack.standin.scenes.drills import Duel, HybridDrill, Masked, Tracking
 from torchrl_groupstack.standin.scenes.probe import Probe
 from torchrl_groupstack.standin.scenes.sacrifice import Sacrifice
 
@@ -18,7 +18,7 @@ _MAKERS: dict[str, Callable[..., Scene]] = {
     "sacrifice": Sacrifice,
     "tracking": Tracking,
     "masked": Masked,
-    "hybrid": Hybrid,
+    "hybrid": HybridDrill,
     "duel": Duel,
 }
 LEARNABLE = tuple(_MAKERS)

@@ -17,6 +17,8 @@ class Ball(Scene):
     and ends that agent's episode. The environment parameter `gravity` is read at each start.
     """
 
+    updates_on_reset = True
+
     def __init__(self, areas: int = 12, period: int = 5, max_step: int = 250) -> None:
         super().__init__(areas)
         self._body = Body(BALL, period=period, max_step=max_step)

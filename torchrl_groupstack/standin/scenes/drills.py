@@ -58,8 +58,6 @@ class Drill(Scene):
 
     def update(self) -> None:
         academy = self.academy
-        if not academy.step:  # the rest of the tick in which Python reset the game
-            return
         self.score()
         if academy.step % self.ticks == 0:
             academy.end(academy.everyone)
@@ -124,7 +122,7 @@ class Masked(Drill):
         return _nothing(len(worth)), best_allowed(worth, self.branches, forbidden)
 
 
-class Hybrid(Drill):
+class HybridDrill(Drill):
     """An agent aims at two cues, and is paid only if it also picks the largest of three more."""
 
     cast = (Body(_behavior("Hybrid?team=0", 5, continuous=2, branches=(3,))),) * 2

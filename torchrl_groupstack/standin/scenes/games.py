@@ -13,7 +13,13 @@ SQUARES = np.arange(9).reshape(3, 3)
 LINES = np.vstack([SQUARES, SQUARES.T, SQUARES.diagonal(), SQUARES[::-1].diagonal()])
 
 
-class Turns(Probe):
+class RuledProbe(Probe):
+    """Takes a probe's bodies and observations, and replaces its schedule with its own `update`."""
+
+    updates_on_reset = False
+
+
+class Turns(RuledProbe):
     """Tic-tac-toe: two teams decide on demand, in turn, and the mask forbids taken squares.
 
     The winner earns 1 and the loser -1, and both end at once. An illegal move loses.
@@ -36,8 +42,6 @@ class Turns(Probe):
 
     def update(self) -> None:
         academy, mover = self.academy, self.mover
-        if not academy.step:
-            return
         square = np.arange(self.areas), academy.discrete[mover, 0] % 9
         illegal = self.board[square] >= 0
         self.board[square] = mover
@@ -56,7 +60,7 @@ class Turns(Probe):
         self.mover[areas] = 2 * areas + self.academy.rng.integers(2, size=len(areas))
 
 
-class WallJump(Probe):
+class WallJump(RuledProbe):
     """Each agent picks one of two behaviours for each episode, and every return is exactly 1.
 
     An episode has 2 to 8 decisions. Each costs 1/8, and the ending pays that back and 1 more.
@@ -88,18 +92,18 @@ class WallJump(Probe):
 
     def update(self) -> None:
         academy = self.academy
-        if not academy.step:
-            return
         since_decision = (academy.step - 1) % self.period
         if since_decision == 0:
             self.decisions += 1
             academy.add_reward(academy.everyone, -1 / 8)
         over = np.flatnonzero((self.decisions == self.length) & (self.last_tick == since_decision))
         academy.add_reward(over, 1 + self.length[over] / 8)
+        for length in self.length[over]:
+            academy.channels.record("WallJump/Decisions", length, "HISTOGRAM")
         academy.end(over)
 
 
-class Waits(Probe):
+class Waits(RuledProbe):
     """An agent makes its moves, earns 1 and ends. Only Python's `reset()` starts it again.
 
     `moves` may be a list, which is dealt to the areas in turn.
@@ -115,7 +119,7 @@ class Waits(Probe):
 
     def update(self) -> None:
         academy = self.academy
-        if not (academy.step and self.left.any()):
+        if not self.left.any():
             return
         last = np.flatnonzero(self.left == 1)
         self.left -= self.left > 0
@@ -124,7 +128,7 @@ class Waits(Probe):
         academy.request(np.flatnonzero(self.left))
 
 
-class Earned(Probe):
+class Earned(RuledProbe):
     """A second behaviour appears only for a good policy: random play never wakes it.
 
     A miner earns from 0 to 1 on each of 10 ticks, as its action goes from -1 to 1. A return of 9
@@ -145,8 +149,6 @@ class Earned(Probe):
 
     def update(self) -> None:
         academy = self.academy
-        if not academy.step:
-            return
         miners, bosses = academy.everyone.reshape(-1, 2).T
         pay = np.rint(4 + 4 * academy.continuous[miners, 0].clip(-1, 1)) / 8
         self.mined += pay

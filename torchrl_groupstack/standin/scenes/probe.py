@@ -3,13 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
 from torchrl_groupstack.errors import LayoutError
-from torchrl_groupstack.standin.messages import Behavior, Sensor
-from torchrl_groupstack.standin.scene import Body, Scene, random_mask
+from torchrl_groupstack.standin.messages import Behavior, Body, Sensor, instances
+from torchrl_groupstack.standin.scene import Scene, random_mask
 
 VERBS = (
     "pay",
@@ -27,11 +26,6 @@ VERBS = (
 STAMP_SIZE = 6
 # How often an on-demand agent asks for a decision, unless the rates say otherwise.
 REQUEST_RATE = 0.25
-
-
-def _instances(kind: type, values: Iterable[Any]) -> tuple[Any, ...]:
-    """Rebuild the dataclasses that came to a player process as JSON objects."""
-    return tuple(kind(**value) if isinstance(value, Mapping) else value for value in values)
 
 
 @dataclass(frozen=True)
@@ -71,7 +65,7 @@ class Team:
     spawn_period: int = 0
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "sensors", _instances(Sensor, self.sensors))
+        object.__setattr__(self, "sensors", instances(Sensor, self.sensors))
         vectors = [sensor.shape[0] for sensor in self.sensors if len(sensor.shape) == 1]
         needs = {
             f"a first rank-1 sensor of {STAMP_SIZE} or more": vectors and vectors[0] >= STAMP_SIZE,
@@ -115,6 +109,8 @@ class Probe(Scene):
         [[], [1]]
     """
 
+    updates_on_reset = True
+
     def __init__(
         self,
         teams: Sequence[Team] = (Team(),),
@@ -126,7 +122,7 @@ class Probe(Scene):
         events: Iterable[tuple[int, str, int]] = (),
     ) -> None:
         super().__init__(areas)
-        self.teams: tuple[Team, ...] = _instances(Team, teams)
+        self.teams: tuple[Team, ...] = instances(Team, teams)
         self.max_step, self.ignores_reset = max_step, ignores_reset
         self.register_delay = register_delay
         self.rates = {"request": REQUEST_RATE, **(rates or {})}

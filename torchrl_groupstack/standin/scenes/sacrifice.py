@@ -39,8 +39,6 @@ class Sacrifice(Scene):
 
     def update(self) -> None:
         academy = self.academy
-        if not academy.step:  # the rest of the tick in which Python reset the game
-            return
         choice = academy.discrete[:, 0]
         self.position = (self.position + (choice == FORWARD) - (choice == BACK)).clip(0, PIT)
         self.clock += 1
