@@ -1,10 +1,12 @@
 """Every private TorchRL name that this library uses, beyond the hooks of a subclass."""
 
 from collections.abc import Iterable
+from functools import partial
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-from torchrl.data import Bounded, Choice
+from torch import Tensor
+from torchrl.data import Bounded, Choice, TensorSpec
 from torchrl.envs import ParallelEnv, UnityMLAgentsWrapper
 
 
@@ -29,6 +31,22 @@ def options_of(spec: Choice) -> list[Any]:
 
 def unity_beneath(env: UnityMLAgentsWrapper) -> Any:
     return env._env
+
+
+def share_mask(spec: TensorSpec, mask: Tensor | None) -> TensorSpec:
+    """Give a discrete spec a mask that its clones share, so that `mask.copy_()` reaches them all.
+
+    A `TransformedEnv` draws random actions from a clone of the spec that it makes once. A subclass
+    will not do, since TorchRL's Q-value modules look a spec's exact class up. This can go when
+    `TransformedEnv.rand_action` reads its base env's masks.
+    """
+    spec.mask = mask
+    spec.clone = partial(_clone_with_shared_mask, spec)
+    return spec
+
+
+def _clone_with_shared_mask(spec: TensorSpec) -> TensorSpec:
+    return share_mask(type(spec).clone(spec), spec.mask)
 
 
 class _KeepsItsClass(type(Bounded)):  # type: ignore[misc]

@@ -71,6 +71,10 @@ class Regroup(Transform):
         raise NotImplementedError
 
     @property
+    def _name(self) -> str:
+        return type(self).__name__
+
+    @property
     def _adds_root_flags(self) -> bool:
         return False
 
@@ -82,9 +86,9 @@ class Regroup(Transform):
     def _planned(self) -> Plan:
         if self._is_stale and self._is_in_env():
             plan = self._plan_for(self.parent)
-            refuse_misplaced(self.parent, plan.forward, type(self).__name__)
+            refuse_misplaced(self.parent, plan.forward, self._name)
             if not self._adds_root_flags:
-                refuse_group_flags(self.parent, plan, type(self).__name__)
+                refuse_group_flags(self.parent, plan, self._name)
             self._plan, self._is_stale = plan, False
         if self._plan is None:
             raise LayoutError(

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 from torchrl.data import Bounded, Composite, TensorSpec, Unbounded
 
+from torchrl_groupstack._torchrl import share_mask
 from torchrl_groupstack.errors import DataError, LayoutError
 from torchrl_groupstack.grouping.agents import listing, show_key
 from torchrl_groupstack.grouping.kinds import Kind, Path, Shape, kind_of, leaves
@@ -52,9 +53,8 @@ class Actions:
         self._real = self._real_choices(paddings)
         self._sizes = self._own_sizes()
         self._own_places: tuple[Tensor, Tensor] | None = None
-        if self.branches and paddings:
-            self.spec[self.discrete_key].update_mask(self.mask(stacked, None))
-        self._masked = self.spec.clone()
+        if self.branches:
+            share_mask(self.spec[self.discrete_key], self.mask(stacked, None))
 
     def expect_own_mask(self, shape: Shape, padding: Padding | None) -> None:
         """Line up the env's `action_mask` with the choices, which are padded branch by branch."""
@@ -76,8 +76,8 @@ class Actions:
         self._own_places = places, ~given.any(-1, keepdim=True)
 
     def masked_spec(self, mask: Tensor) -> Composite:
-        self._masked[self.discrete_key].update_mask(mask.clone())
-        return self._masked
+        self.spec[self.discrete_key].mask.copy_(mask)
+        return self.spec
 
     def mask(self, stacked: Composite, own: Tensor | None) -> Tensor:
         """Join the masks in the stacked action spec, and the env's `action_mask` if it has one."""

@@ -1,16 +1,24 @@
 """as_vmas."""
 
+import warnings
+
 from torchrl.envs import EnvBase, TransformedEnv
 
 from torchrl_groupstack.errors import LayoutError
 from torchrl_groupstack.grouping.resolve import GroupMap
 from torchrl_groupstack.stacking.stack import Done
-from torchrl_groupstack.vmas import keys
+from torchrl_groupstack.vmas import keys, wrappers
 from torchrl_groupstack.vmas.transform import StackAsVmas
 
 
 def as_vmas(
-    env: EnvBase, group_map: GroupMap = None, *, pad: bool = False, done: Done = "any"
+    env: EnvBase,
+    group_map: GroupMap = None,
+    *,
+    pad: bool = False,
+    done: Done = "any",
+    agent_flags: bool = True,
+    integer_sensors: bool | None = None,
 ) -> TransformedEnv:
     """Stack an env's agents and give them the keys of `VmasEnv`, which TorchRL's scripts expect.
 
@@ -19,9 +27,14 @@ def as_vmas(
         group_map: As for `resolve_group_map`. Sensors match by position, not by name.
         pad: As for `StackAgents`.
         done: As for `StackAgents`.
+        agent_flags: Whether each group has `done`, `terminated` and `truncated`. TorchRL's
+            trainers and BenchMARL need `False`. `(group, "seat_state")` tells the same.
+        integer_sensors: Whether integer and boolean observations are sensors, or keep their keys.
+            By default they are sensors in a group that has no floating-point one.
 
     Returns:
-        A `TransformedEnv` with its own `group_map`, `n_agents` and `sensor_shapes`.
+        A `TransformedEnv` with its own `group_map`, `n_agents`, `sensor_shapes`, `goal_sensors`
+        and `package_version`.
 
     Example:
         >>> from torchrl.envs import MarlGroupMapType, UnityMLAgentsWrapper
@@ -38,7 +51,9 @@ def as_vmas(
             f"as_vmas takes a TorchRL env, but got a {type(env).__name__}. Wrap it first, as with "
             "UnityMLAgentsWrapper or PettingZooWrapper."
         )
-    return _VmasLikeEnv(env, StackAsVmas(group_map, pad=pad, done=done))
+    transform = StackAsVmas(group_map, pad=pad, done=done)
+    transform._agent_flags, transform._integer_sensors = agent_flags, integer_sensors
+    return _VmasLikeEnv(env, transform)
 
 
 class _VmasLikeEnv(TransformedEnv):
@@ -49,8 +64,27 @@ class _VmasLikeEnv(TransformedEnv):
 
     def __init__(self, env: EnvBase, transform: StackAsVmas) -> None:
         super().__init__(env, transform)
-        rows = transform.group_map
-        sensors = {group.name: group.sensors.shapes for group in transform.groups()}
+        rows, agents = transform.group_map, {a.name: a for a in transform._planned().agents}
+        sensors = {group.name: group.sensors for group in transform.groups()}
         self.group_map = {group: rows[group] for group in keys.in_reward_order(rows)}
         self.n_agents = sum(map(len, rows.values()))
-        self.sensor_shapes = {group: sensors[group] for group in self.group_map}
+        self.sensor_shapes = {group: sensors[group].shapes for group in self.group_map}
+        self.goal_sensors = {
+            group: wrappers.goal_sensors(env, [agents[n] for n in names], sensors[group].kinds)
+            for group, names in self.group_map.items()
+        }
+        self.package_version = wrappers.package_version(env)
+        for group in transform.groups():
+            group.report_unused()
+
+    def set_seed(self, seed: int | None = None, static_seed: bool = False) -> int | None:
+        """Seed the env, or warn if it takes no seed. TorchRL's scripts seed every env."""
+        try:
+            return super().set_seed(seed, static_seed)
+        except NotImplementedError:
+            warnings.warn(
+                f"The env beneath as_vmas cannot be seeded once it runs, so set_seed({seed}) did "
+                "nothing. Unity takes its seed at launch, as in UnityMLAgentsEnv(..., seed=0).",
+                stacklevel=2,
+            )
+            return EnvBase.set_seed(self, seed, static_seed)

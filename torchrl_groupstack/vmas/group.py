@@ -1,12 +1,13 @@
 """Give one stacked group the VMAS keys."""
 
+import logging
 from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase, is_leaf_nontensor
 from torch import Tensor
-from torchrl.data import Composite
+from torchrl.data import Bounded, Composite
 
 from torchrl_groupstack.errors import LayoutError
 from torchrl_groupstack.grouping.agents import listing, show_key
@@ -14,11 +15,13 @@ from torchrl_groupstack.grouping.kinds import Kind, Path, kind_of, leaves
 from torchrl_groupstack.stacking.endings import who_is_asked
 from torchrl_groupstack.stacking.layout import VALID
 from torchrl_groupstack.stacking.padding import Padding
-from torchrl_groupstack.vmas import keys
+from torchrl_groupstack.vmas import keys, wrappers
 from torchrl_groupstack.vmas.actions import Actions
 from torchrl_groupstack.vmas.sensors import Sensors, sensors_in
 
 _MASK, _ACTION_MASK, _GROUP_REWARD = ("mask",), ("action_mask",), ("group_reward",)
+
+logger = logging.getLogger("torchrl_groupstack")
 
 
 class GroupKeys:
@@ -31,9 +34,13 @@ class GroupKeys:
         specs: Mapping[str, Composite],
         paddings: Mapping[Path, Padding],
         bookkeeping: Collection[str],
+        agent_flags: bool,
+        integer_sensors: bool | None,
+        players: Tensor | None,
     ) -> None:
         observation = specs["observation"]
         self.name, self._agents = name, agents
+        self._agent_flags, self._players = agent_flags, players
         self._rows, self._device = observation.shape, observation.device
         kinds = {
             key: kind_of(leaf, len(self._rows))
@@ -41,8 +48,11 @@ class GroupKeys:
             for key, leaf in leaves(spec, (part,))
         }
         in_part = {part: [key[1:] for key in kinds if key[0] == part] for part in specs}
-        sensors = sensors_in(kinds, bookkeeping)
-        self.sensors = Sensors({k: kinds[("observation", *k)] for k in sensors}, len(self._rows))
+        if ("observation", "info", "individual_reward") in kinds:
+            raise LayoutError(f"Group {name!r} has the VMAS keys already. Use the env as it is.")
+        sensors = sensors_in(kinds, bookkeeping, integer_sensors)
+        self._unused = [] if integer_sensors is False else sensors_in(kinds, bookkeeping, True)
+        self.sensors = Sensors({key: observation[key] for key in sensors}, len(self._rows))
         self.actions = Actions(name, agents, specs["action"], tuple(self._rows), paddings)
         self.rewards = in_part["reward"]
         self._state = set(in_part["state"])
@@ -58,6 +68,15 @@ class GroupKeys:
         self._marks = self._marks_from(dict(leaves(observation)))
         self.observation_spec = self._observation_spec(observation)
         self.reward_spec = keys.reward_spec(self._rows, self._device)
+
+    def report_unused(self) -> None:
+        if unused := [show_key(key) for key in self._unused if key not in self.sensors.kinds]:
+            logger.warning(
+                "Group %r has floating-point sensors, so its integer entries (%s) keep their keys "
+                "and no network reads them. Pass integer_sensors=True to make them sensors.",
+                self.name,
+                listing(unused),
+            )
 
     def show(
         self,
@@ -76,6 +95,8 @@ class GroupKeys:
             shown[_ACTION_MASK] = self.actions.mask(action_spec, own.get(_ACTION_MASK))
         shown.update(self._flags(own, root))
         shown[_MASK] = who_is_asked(group, root["done"].device)
+        if self._players is not None:
+            shown[_MASK] = shown[_MASK] & wrappers.whose_turn(self._players, root["current_player"])
         shown.update(self._rewards(own, shared_reward, ended, root["done"].device))
         return TensorDict(shown, self._rows, device=self._device)
 
@@ -100,7 +121,12 @@ class GroupKeys:
             terminated = own["terminated",].reshape(shape)
         else:
             done, terminated = over.clone(), root["terminated"].unsqueeze(-1).expand(shape).clone()
-        return {("done",): done, ("terminated",): terminated, ("truncated",): done & ~terminated}
+        # A reset restarts the agents too, so none is merely cut off from its episode.
+        state = torch.full_like(done, keys.SeatState.PLAYING, dtype=torch.int8)
+        state.masked_fill_(done, keys.SeatState.INTERRUPTED)
+        state.masked_fill_(terminated, keys.SeatState.TERMINATED)
+        flags = {("done",): done, ("terminated",): terminated, ("truncated",): done & ~terminated}
+        return {("seat_state",): state, **(flags if self._agent_flags else {})}
 
     def _rewards(
         self,
@@ -150,6 +176,11 @@ class GroupKeys:
         spec = keys.observation_spec(
             self._rows, self.sensors.shapes, self.actions.branches, keys.REWARD_PARTS, self._device
         )
+        spec["seat_state"] = keys.seat_state_spec(self._rows, self._device)
+        for name in self.sensors.byte_keys:
+            spec[name] = Bounded(0, 255, spec[name].shape, dtype=torch.uint8, device=self._device)
+        for name in () if self._agent_flags else keys.FLAGS:
+            del spec[name]
         for key, value in self._joined_marks({}).items():
             spec[key] = keys.flag_spec(value.shape, self._device)
         made = dict(leaves(spec))

@@ -1,30 +1,50 @@
-"""Turn a stacked group's floating-point observations into the convention's sensor keys."""
+"""Turn a stacked group's observations into the convention's sensor keys."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from math import prod
 
 import torch
 from torch import Tensor
+from torchrl.data import Bounded, TensorSpec
 
 from torchrl_groupstack.grouping.agents import Agent
-from torchrl_groupstack.grouping.kinds import Kind, Path, Shape
+from torchrl_groupstack.grouping.kinds import Kind, Path, Shape, kind_of
 from torchrl_groupstack.vmas import keys
 
+_NO_SENSORS = ("info", "mask", "action_mask")
+# Integer entries that TorchRL's transforms, or the padding, add to an env's observations.
+_NO_INTEGER_SENSORS = ("step_count", "is_init", "valid", *keys.FLAGS)
 
-def sensors_in(kinds: Mapping[Path, Kind], bookkeeping: Collection[str]) -> list[Path]:
-    """The floating-point observations, but for masks, info, and what transforms keep as state."""
-    return [
-        key[1:]
+
+def sensors_in(
+    kinds: Mapping[Path, Kind], bookkeeping: Collection[str], integers: bool | None
+) -> list[Path]:
+    """The observations, but for masks, info, and what transforms keep as state.
+
+    With `integers=None`, integer ones count only if no floating-point one holds anything.
+    """
+    found = {
+        key[1:]: kind
         for key, kind in kinds.items()
-        if key[0] == "observation" and key[1] not in ("info", "mask", "action_mask")
-        if kind.dtype is not None and kind.dtype.is_floating_point
+        if key[0] == "observation" and key[1] not in _NO_SENSORS and kind.dtype is not None
         if not (key[-1] in bookkeeping and ("state", *key[1:]) in kinds)
-    ]
+    }
+    floats = [key for key, kind in found.items() if kind.dtype and kind.dtype.is_floating_point]
+    if integers is None:
+        integers = not any(prod(found[key].shape) for key in floats)
+    if not integers:
+        return floats
+    return [key for key in found if key in floats or key[0] not in _NO_INTEGER_SENSORS]
 
 
-def matched_by_position(agents: Sequence[Agent], bookkeeping: Collection[str]) -> list[Agent]:
+def matched_by_position(
+    agents: Sequence[Agent], bookkeeping: Collection[str], integers: bool | None
+) -> list[Agent]:
     """Give sensors common names, if the agents name them differently."""
-    own = [sensors_in(dict(agent.kinds), bookkeeping) for agent in agents]
+    if integers is None:
+        integers = not any(sensors_in(dict(agent.kinds), bookkeeping, False) for agent in agents)
+    own = [sensors_in(dict(agent.kinds), bookkeeping, integers) for agent in agents]
     if all(sensors == own[0] for sensors in own):
         return list(agents)
     matched = []
@@ -36,30 +56,46 @@ def matched_by_position(agents: Sequence[Agent], bookkeeping: Collection[str]) -
     return matched
 
 
+def _is_byte_image(spec: TensorSpec, dim: int) -> bool:
+    """Tell an image of 0 to 255 from a board that happens to be `uint8`."""
+    if spec.dtype != torch.uint8 or spec.ndim - dim not in (2, 3):
+        return False
+    if isinstance(spec, Bounded):
+        return bool(spec.space.high.max() == 255)
+    return kind_of(spec, dim).family == "Unbounded"
+
+
 class Sensors:
-    """One group's sensors, given each one's stacked kind.
+    """One group's sensors, given each one's stacked spec.
 
     Attributes:
         shapes: As the convention holds them: images as CHW, and scalars as one number.
+        byte_keys: The keys of the images that stay `uint8`. All else becomes `float32`.
     """
 
-    def __init__(self, kinds: Mapping[Path, Kind], dim: int) -> None:
-        self.kinds, self._dim = dict(kinds), dim
-        own = [kind.shape or (1,) for kind in kinds.values()]
+    def __init__(self, specs: Mapping[Path, TensorSpec], dim: int) -> None:
+        self.kinds, self._dim = {key: kind_of(spec, dim) for key, spec in specs.items()}, dim
+        are_bytes = [_is_byte_image(spec, dim) for spec in specs.values()]
+        own = [kind.shape for kind in self.kinds.values()]
         self._turned = [len(shape) == 3 and keys.is_channels_last(shape) for shape in own]
-        self.shapes: list[Shape] = [
-            (shape[2], *shape[:2]) if turned else shape
-            for shape, turned in zip(own, self._turned, strict=True)
-        ]
+        self.shapes: list[Shape] = []
+        for shape, turned, is_bytes in zip(own, self._turned, are_bytes, strict=True):
+            if not shape or (is_bytes and len(shape) == 2):
+                shape = (1, *shape)
+            self.shapes.append((shape[2], *shape[:2]) if turned else shape)
         self._keys = keys.sensor_keys(self.shapes)
+        self.byte_keys = [key for key, byte in zip(self._keys, are_bytes, strict=True) if byte]
 
     def join(self, values: Mapping[Path, Tensor], dtype: torch.dtype) -> dict[Path, Tensor]:
         parts: dict[str, list[Tensor]] = {}
-        for (path, kind), key, turned in zip(
-            self.kinds.items(), self._keys, self._turned, strict=True
+        for path, key, shape, turned in zip(
+            self.kinds, self._keys, self.shapes, self._turned, strict=True
         ):
-            value = values[path].to(dtype) if kind.shape else values[path].to(dtype)[..., None]
-            parts.setdefault(key, []).append(value.movedim(-1, -3) if turned else value)
+            value = values[path]
+            if key not in self.byte_keys:
+                value = value.to(dtype)
+            value = value.movedim(-1, -3) if turned else value
+            parts.setdefault(key, []).append(value.reshape(*value.shape[: self._dim], *shape))
         return {(key,): torch.cat(pieces, -1) for key, pieces in parts.items()}
 
     def split(self, values: Mapping[Path, Tensor]) -> dict[Path, Tensor]:

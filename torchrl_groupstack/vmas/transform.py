@@ -14,7 +14,7 @@ from torchrl_groupstack.stacking.neighbours import bookkeeping_in
 from torchrl_groupstack.stacking.plan import Plan
 from torchrl_groupstack.stacking.specs import move_spec
 from torchrl_groupstack.stacking.stack import StackAgents
-from torchrl_groupstack.vmas import keys
+from torchrl_groupstack.vmas import keys, wrappers
 from torchrl_groupstack.vmas.group import GroupKeys
 from torchrl_groupstack.vmas.rewards import SharedRewards
 from torchrl_groupstack.vmas.sensors import matched_by_position
@@ -30,9 +30,12 @@ class StackAsVmas(StackAgents):
 
     _groups: list[GroupKeys] | None = None
     _shared: SharedRewards
+    _agent_flags = True
+    _integer_sensors: bool | None = False
 
     def _agents_of(self, env: EnvBase) -> list[Agent]:
-        return matched_by_position(super()._agents_of(env), bookkeeping_in(env))
+        agents = super()._agents_of(env)
+        return matched_by_position(agents, bookkeeping_in(env), self._integer_sensors)
 
     def _plan_for(self, env: EnvBase) -> Plan:
         plan = super()._plan_for(env)
@@ -43,6 +46,10 @@ class StackAsVmas(StackAgents):
             )
         self._groups = None
         return plan
+
+    @property
+    def _name(self) -> str:
+        return "as_vmas"
 
     def reverse(self) -> NoReturn:
         raise LayoutError(_ONLY_IN_ITS_ENV)
@@ -58,9 +65,12 @@ class StackAsVmas(StackAgents):
                 for part, spec in specs_of(self.parent).items()
             }
             bookkeeping, groups = bookkeeping_in(self.parent), []
+            agents = {agent.name: agent for agent in plan.agents}
             for name, rows in plan.group_map.items():
                 own = {part: spec.get(name, Composite()) for part, spec in specs.items()}
-                groups.append(GroupKeys(name, rows, own, plan.paddings(name), bookkeeping))
+                players = wrappers.player_numbers(self.parent, [agents[row] for row in rows])
+                options = bookkeeping, self._agent_flags, self._integer_sensors, players
+                groups.append(GroupKeys(name, rows, own, plan.paddings(name), *options))
             self._groups, self._shared = groups, SharedRewards(self.parent.full_reward_spec, plan)
         return self._groups
 
