@@ -75,6 +75,12 @@ class Actions:
                 row[real] = own.nonzero().flatten()
         self._own_places = places, ~given.any(-1, keepdim=True)
 
+    def keep_mask_in(self, state: dict[Any, Any]) -> None:
+        """Use one mask for as long as the env lives, since the specs of outer envs share it."""
+        if self.branches:
+            spec = self.spec[self.discrete_key]
+            spec.mask = state.setdefault((self._group, spec.mask.shape, spec.device), spec.mask)
+
     def masked_spec(self, mask: Tensor) -> Composite:
         self.spec[self.discrete_key].mask.copy_(mask)
         return self.spec

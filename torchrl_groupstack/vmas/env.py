@@ -1,13 +1,14 @@
 """as_vmas."""
 
 import warnings
+from typing import Any
 
 from torchrl.envs import EnvBase, TransformedEnv
 
 from torchrl_groupstack.errors import LayoutError
 from torchrl_groupstack.grouping.resolve import GroupMap
 from torchrl_groupstack.stacking.stack import Done
-from torchrl_groupstack.vmas import keys, wrappers
+from torchrl_groupstack.vmas import keys, render, wrappers
 from torchrl_groupstack.vmas.transform import StackAsVmas
 
 
@@ -76,6 +77,16 @@ class _VmasLikeEnv(TransformedEnv):
         self.package_version = wrappers.package_version(env)
         for group in transform.groups():
             group.report_unused()
+        self._screen = transform._screen = render.Screen()
+
+    def __getattr__(self, name: str) -> Any:
+        """Give VMAS's `render` and `world` to an env that has none of its own."""
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name not in ("render", "world"):
+                raise
+            return self._screen.render if name == "render" else render.WORLD
 
     def set_seed(self, seed: int | None = None, static_seed: bool = False) -> int | None:
         """Seed the env, or warn if it takes no seed. TorchRL's scripts seed every env."""

@@ -10,12 +10,13 @@ from torchrl_groupstack._tensordict import entries
 from torchrl_groupstack.errors import DataError, LayoutError
 from torchrl_groupstack.grouping.agents import Agent, specs_of
 from torchrl_groupstack.grouping.kinds import leaves
-from torchrl_groupstack.stacking.neighbours import bookkeeping_in
+from torchrl_groupstack.stacking.neighbours import bookkeeping_in, notes_on
 from torchrl_groupstack.stacking.plan import Plan
 from torchrl_groupstack.stacking.specs import move_spec
 from torchrl_groupstack.stacking.stack import StackAgents
 from torchrl_groupstack.vmas import keys, wrappers
 from torchrl_groupstack.vmas.group import GroupKeys
+from torchrl_groupstack.vmas.render import Screen
 from torchrl_groupstack.vmas.rewards import SharedRewards
 from torchrl_groupstack.vmas.sensors import matched_by_position
 
@@ -30,6 +31,7 @@ class StackAsVmas(StackAgents):
 
     _groups: list[GroupKeys] | None = None
     _shared: SharedRewards
+    _screen: Screen | None = None
     _agent_flags = True
     _integer_sensors: bool | None = False
 
@@ -71,6 +73,7 @@ class StackAsVmas(StackAgents):
                 players = wrappers.player_numbers(self.parent, [agents[row] for row in rows])
                 options = bookkeeping, self._agent_flags, self._integer_sensors, players
                 groups.append(GroupKeys(name, rows, own, plan.paddings(name), *options))
+                groups[-1].actions.keep_mask_in(notes_on(self.parent))
             self._groups, self._shared = groups, SharedRewards(self.parent.full_reward_spec, plan)
         return self._groups
 
@@ -125,6 +128,8 @@ class StackAsVmas(StackAgents):
             paid = None if is_reset else shared.paid_to(group.name, output)
             node = group.show(root[group.name], root, action_spec[group.name], paid, ended)
             stacked.set(group.name, node)
+        if self._screen:
+            self._screen.keep(stacked, [group.name for group in groups])
         return stacked.set("truncated", root["done"] & ~root["terminated"])
 
     def _masked_actions(self, outer: TensorDictBase, changed: bool) -> Composite | None:
