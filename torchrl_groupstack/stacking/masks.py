@@ -40,7 +40,8 @@ class Masks:
 
 def copy_masks(source: Composite, target: Composite) -> None:
     for fresh, stale in _pair_up(source, target):
-        stale.update_mask(fresh.mask)
+        if stale.mask is not fresh.mask:
+            stale.update_mask(fresh.mask)
 
 
 def _pair_up(a: Composite, b: Composite) -> list[tuple[TensorSpec, TensorSpec]]:
