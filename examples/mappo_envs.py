@@ -33,9 +33,7 @@ def build_env(options: Options, build: str | list[str] | None, **arguments) -> E
     if options.wrapper:
         per_agent = UnityMLAgentsEnv(build, **arguments)
         return groupstack.as_vmas(per_agent, MarlGroupMapType.ALL_IN_ONE_GROUP)
-    if options.players > 1:
-        return groupstack.parallel_unity(build, options.players, **arguments)
-    return groupstack.UnityGroupEnv(build, **arguments)
+    return groupstack.make_unity_env(build, **{"players": options.players} | arguments)
 
 
 @contextmanager
@@ -60,8 +58,6 @@ def open_env(options: Options, seed: int) -> Iterator[EnvBase]:
 def build_stand_in(options: Options, arguments: dict, cleanup: ExitStack) -> EnvBase:
     scene, scene_options = options.scene, dict(options.scene_option)
     arguments.setdefault("timeout_wait", 60)
-    if scene in standin.PROBES and not options.wrapper:
-        arguments.setdefault("warmup_steps", 40)  # some of their agents appear late
     if options.players > 1:
         # A player would only log a wrong name or option.
         standin.LocalEnvironment(scene, **scene_options | {"ledger": False}).close()

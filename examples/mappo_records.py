@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from tensordict import TensorDictBase
 
 from torchrl_groupstack.errors import DataError
+from torchrl_groupstack.vmas.keys import SeatState
 
 CHECKPOINT = "checkpoint.pt"
 FORMAT = 1
@@ -24,7 +25,8 @@ def episode_returns(steps: TensorDictBase, group: str) -> list[float]:
     It is read at the end of the whole area's episode, so that the dead have been paid.
     """
     seats = steps["next", group]
-    ended = steps["next", "done"].unsqueeze(-2) & seats["done"]
+    played = seats["done"] if "done" in seats else seats["seat_state"] != SeatState.EMPTY
+    ended = steps["next", "done"].unsqueeze(-2) & played
     return seats["episode_reward"][ended].tolist()
 
 

@@ -21,6 +21,7 @@ from torchrl_groupstack.errors import DataError, LayoutError, PlayerError
 from torchrl_groupstack.standin import Ledger, launch, mean_returns, write_build
 
 QUICK = ["--iterations=2", "--horizon=30", "--epochs=1", "--width=8"]
+NO_WARMUP = "--env-option=warmup_steps=0"  # The ledger would count those steps too.
 SAMPLE = Path(__file__).parent / "format-1"
 
 
@@ -45,7 +46,7 @@ def actor_weights(checkpoint):
 @pytest.mark.parametrize("scene", ["ball", "sacrifice"])
 def test_logged_returns_equal_the_scenes_own_count(scene, tmp_path):
     book = tmp_path / "ledger"
-    checkpoint = run(tmp_path, "--scene", scene, f"--scene-option=ledger={book}")
+    checkpoint = run(tmp_path, NO_WARMUP, "--scene", scene, f"--scene-option=ledger={book}")
     ledger = Ledger.load(book)
     episodes = ledger.episodes
     if scene == "sacrifice":  # The early dead are counted when their match ends, so go by matches.
@@ -84,7 +85,10 @@ def test_logged_returns_equal_the_scenes_own_count_over_two_players(tmp_path):
     flags = [f"--scene-option=ledger={tmp_path}/ledger-{{pid}}", "--scene=hybrid", "--players=2"]
     # A forked worker starts seconds sooner, and parallel_unity's own tests cover both ways.
     checkpoint = run(
-        tmp_path, *flags, *["--env-option=mp_start_method=fork"] * (sys.platform == "linux")
+        tmp_path,
+        NO_WARMUP,
+        *flags,
+        *["--env-option=mp_start_method=fork"] * (sys.platform == "linux"),
     )
     ledgers = [Ledger.load(path) for path in tmp_path.glob("ledger-*")]
     assert sum(bool(ledger.episodes) for ledger in ledgers) == 2
@@ -203,7 +207,7 @@ def test_a_run_resumed_on_another_game_is_measured_against_that_game(tmp_path):
 
 def test_a_crashed_player_leaves_a_checkpoint(tmp_path):
     with pytest.raises(PlayerError):
-        run(tmp_path, "--scene=hybrid", "--scene-option=crash_after=45")
+        run(tmp_path, NO_WARMUP, "--scene=hybrid", "--scene-option=crash_after=45")
     assert len(load_checkpoint(tmp_path)["history"]) == 1
 
 
