@@ -25,7 +25,7 @@ from tests.link.puppet import listening
 from torchrl_groupstack.errors import PlayerError
 from torchrl_groupstack.standin import launch, write_build
 from torchrl_groupstack.unity import FastUnityEnvironment
-from torchrl_groupstack.unity.link import environment, server
+from torchrl_groupstack.unity.link import connection, server
 
 ONE = [row(1, vector([1]))]
 posix = pytest.mark.skipif(os.name != "posix", reason="needs a shell script as the build")
@@ -63,7 +63,7 @@ def test_a_build_that_is_killed(tmp_path, free_port, nothing_left):
 @posix
 @pytest.mark.parametrize("ending", ["step", "close"])
 def test_a_frozen_build_is_killed(tmp_path, free_port, nothing_left, monkeypatch, ending):
-    monkeypatch.setattr(environment, "_TIME_TO_QUIT", None)  # It has not earned this wait.
+    monkeypatch.setattr(connection, "_TIME_TO_QUIT", None)  # It has not earned this wait.
     env = FastUnityEnvironment(write_build("solo", tmp_path), base_port=free_port)
     env.reset()
     os.kill(env.pid, signal.SIGSTOP)
@@ -97,8 +97,8 @@ def test_a_build_that_is_quitting_may_finish(tmp_path, connect, monkeypatch, lea
 
 @posix
 def test_a_build_that_hangs_as_it_quits_is_killed(tmp_path, connect, nothing_left, monkeypatch):
-    monkeypatch.setattr(environment, "_GRACE", 0.5)
-    monkeypatch.setattr(environment, "_TIME_TO_QUIT", 0.1)
+    monkeypatch.setattr(connection, "_GRACE", 0.5)
+    monkeypatch.setattr(connection, "_TIME_TO_QUIT", 0.1)
     build = script(tmp_path, "#!/bin/sh\nexec sleep 600")
     env, _ = connect(first(ONE), lambda puppet: puppet.channel.close(), file_name=build)
     env.reset()

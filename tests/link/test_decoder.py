@@ -23,7 +23,7 @@ from tests.link.messages import (
     vector,
 )
 from tests.link.oracle import Both, decode
-from torchrl_groupstack.unity.link.behavior import Behavior
+from torchrl_groupstack.unity.link.behavior import BehaviorDecoder
 
 TRACES = ["solo", "teams", "dungeon", "rates", "switch"]
 # Rows, the first sensor's shape, and whether PNGs are channels first.
@@ -41,8 +41,8 @@ RECORDINGS = {
 @pytest.fixture
 def slow_rows(monkeypatch):
     """Collects the rows that missed the template and were read the long way."""
-    seen, read = [], Behavior._record
-    monkeypatch.setattr(Behavior, "_record", lambda *args: seen.append(args) or read(*args))
+    seen, read = [], BehaviorDecoder._record
+    monkeypatch.setattr(BehaviorDecoder, "_record", lambda *args: seen.append(args) or read(*args))
     return seen
 
 

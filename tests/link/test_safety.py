@@ -28,18 +28,25 @@ from tests.link.messages import (
 )
 from torchrl_groupstack.errors import DataError, PlayerError
 from torchrl_groupstack.unity import FastUnityEnvironment
-from torchrl_groupstack.unity.link import environment, server
+from torchrl_groupstack.unity.link import connection, server
 
 ONE = [row(1, vector([1]))]
 
 
-def test_a_reply_larger_than_the_sockets_buffers(connect):
-    channel, words = RawBytesChannel(uuid.uuid4()), np.random.default_rng(0).bytes(12 << 20)
-    env, puppet = connect(first(ONE), later(ONE), side_channels=[channel], timeout_wait=60)
+def test_a_reply_of_unitys_limit_is_sent_and_one_byte_more_is_refused(connect, nothing_left):
+    channel, words = RawBytesChannel(uuid.uuid4()), np.random.default_rng(0).bytes(4 << 20)
+    env, puppet = connect(first(ONE), *[later(ONE)] * 2, side_channels=[channel], timeout_wait=60)
     env.reset()
-    channel.send_raw_data(words)
+    channel.send_raw_data(words[:-80])
     env.step()
-    assert puppet.replies(3)[-1].unity_input.rl_input.side_channel[20:] == words
+    reply = puppet.replies(3)[-1]
+    assert reply.ByteSize() == 4 << 20
+    assert reply.unity_input.rl_input.side_channel[20:] == words[:-80]
+    channel.send_raw_data(words[:-79])
+    with pytest.raises(PlayerError, match="take 4,194,305 bytes, and Unity exits on more than"):
+        env.step()
+    assert puppet.replies(1)[0].header.status == 400
+    nothing_left()
 
 
 def test_pings_are_answered_while_python_is_busy(free_port):
@@ -141,7 +148,7 @@ def test_a_proxy_is_suspected_if_nobody_dials(free_port, monkeypatch, variables,
 def test_a_paused_editor_is_waited_for(connect, monkeypatch):
     """By the link's clock, the pause lasts for days."""
     days = itertools.count(step=86_400)
-    monkeypatch.setattr(environment, "time", SimpleNamespace(monotonic=lambda: next(days)))
+    monkeypatch.setattr(connection, "time", SimpleNamespace(monotonic=lambda: next(days)))
     env, _ = connect(first(ONE), lambda _: time.sleep(0.5), later([]))
     env.reset()
     env.step()

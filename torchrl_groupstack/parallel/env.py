@@ -3,10 +3,12 @@
 import logging
 import multiprocessing
 import time
-from collections.abc import Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from multiprocessing.connection import wait
+from multiprocessing.process import BaseProcess
 from typing import Any, NoReturn
 
 import torch
@@ -16,21 +18,26 @@ from torchrl.envs import EnvBase, ParallelEnv
 from torchrl_groupstack import _torchrl
 from torchrl_groupstack.errors import DataError, GroupStackError, LayoutError, PlayerError
 from torchrl_groupstack.parallel.exits import has_ended, stop_workers
-from torchrl_groupstack.parallel.factories import MAX_RESTARTS, Source, unity_factories
-from torchrl_groupstack.parallel.worker import start_worker
-from torchrl_groupstack.unity.channels import check_parameters, merge_stats
+from torchrl_groupstack.parallel.factories import Source, unity_factories
+from torchrl_groupstack.parallel.pulse import Pulse
+from torchrl_groupstack.parallel.worker import Worker
 from torchrl_groupstack.unity.env import LegalRandAction
+from torchrl_groupstack.unity.parameters import Parameters, check_parameters
+from torchrl_groupstack.unity.player import closed
+from torchrl_groupstack.unity.restarts import MAX_RESTARTS
+from torchrl_groupstack.unity.statistics import merge_statistics, summarize
 
 log = logging.getLogger("torchrl_groupstack")
 
 _NAP = 1e-4  # Seconds between looks at the workers.
+_POP_STATISTICS = "player.channels.pop_statistics"
 
 
 def parallel_unity(
     source: Source,
     n: int,
     *,
-    max_restarts: int = MAX_RESTARTS,
+    max_restarts: int | None = MAX_RESTARTS,
     mp_start_method: str | None = None,
     **options: Any,
 ) -> ParallelEnv:
@@ -44,7 +51,7 @@ def parallel_unity(
     Args:
         source: A build's path, or the words of a command that starts a player.
         n: The number of players.
-        max_restarts: How often each worker may start another player.
+        max_restarts: How often each worker may start another player, or `None` for no limit.
         mp_start_method: `"fork"`, `"spawn"` or `"forkserver"`. By default as in TorchRL.
         **options: Those of `UnityGroupEnv`. Worker k adds k to `worker_id`, and then that to `seed`
             and to `base_port`. With no `base_port`, each player gets a free port.
@@ -82,33 +89,28 @@ class ParallelUnityEnv(ParallelEnv):
         self.restarts = [0] * len(factories)
         self._groups = first._groups
         self._actions = dict(self.full_action_spec.items(True, True))
-        self._reports, senders = zip(
-            *(multiprocessing.Pipe(duplex=False) for _ in factories), strict=True
-        )
-        self.create_env_fn = [
-            partial(start_worker, *each.args, **each.keywords, layout=first.layout)
-            for each in factories
-        ]
-        self.create_env_kwargs = [{"reports": sender} for sender in senders]
-        self._last_totals: list[Any] = []
-        self._was_started = self._out_of_step = False
-        try:
-            with self._guard():
-                self.start()
-        finally:
-            for sender in senders:
-                sender.close()
+        self._factories, self._layout = factories, first._layout
+        self._timeout_wait = first._player.timeout
+        self._last_statistics: list[Any] = []
+        self._late: list[int] = []
+        self._may_start = self._out_of_step = False
+        self._launch()
 
-    def set_environment_parameters(self, parameters: Mapping[str, float]) -> None:
+    def set_environment_parameters(self, parameters: Parameters) -> None:
         """Set environment parameters in every player, and in those that replace them."""
         check_parameters(parameters)
         if not self.is_closed:
-            self._call("set_parameters", dict(parameters))
+            self._call("env.set_environment_parameters", dict(parameters))
 
-    def pop_stats(self) -> dict[str, float]:
-        """Give the statistics since the last call. Sums add up over players; the rest average."""
-        totals, self._last_totals = self._last_totals, []
-        return merge_stats(totals if self.is_closed else self._call("pop_totals"))
+    def pop_stats(self, *, histograms: bool = False) -> dict[str, Any]:
+        """Give the statistics since the last call. Sums add up over players; the rest average.
+
+        With `histograms`, a histogram is an array of every player's values.
+        """
+        players, self._last_statistics = self._last_statistics, []
+        if not self.is_closed:
+            players += self._call(_POP_STATISTICS)
+        return summarize(merge_statistics(players), histograms=histograms)
 
     def step_and_maybe_reset(self, tensordict: TensorDictBase) -> tuple[TensorDictBase, ...]:
         self._check(tensordict)
@@ -157,7 +159,7 @@ class ParallelUnityEnv(ParallelEnv):
 
     def _call(self, method: str, *arguments: Any) -> list[Any]:
         with self._guard():
-            return super().__getattr__(method)(*arguments)
+            return super().__getattr__("run")(method, *arguments)
 
     def _check(self, tensordict: TensorDictBase) -> None:
         """Shared buffers would keep the last action for a missing one, and broadcast or cast."""
@@ -182,16 +184,19 @@ class ParallelUnityEnv(ParallelEnv):
     def _guard(self) -> Iterator[None]:
         """An exchange that fails leaves the workers out of step, so they go with it."""
         try:
-            yield
+            with self._pulse.waiting():
+                yield
             if error := self._read_reports():
                 raise error
         except BaseException as error:
             reported = self._read_reports()
             died = any(map(has_ended, _torchrl.worker_processes(self)))
-            self._out_of_step = True
+            is_stuck, self._out_of_step = self._pulse.has_stopped and not self._out_of_step, True
             self._shutdown_workers() if self.is_closed else self.close()
             if isinstance(error, Exception) and reported:
                 raise reported from None
+            if isinstance(error, Exception) and is_stuck:
+                raise self._stuck() from None
             if isinstance(error, GroupStackError) or not isinstance(error, Exception):
                 raise
             if died or isinstance(error, EOFError | ConnectionError):
@@ -212,16 +217,45 @@ class ParallelUnityEnv(ParallelEnv):
                         log.warning("%s", report)
         return errors[0] if errors else None
 
+    def _stuck(self) -> PlayerError:
+        ids = [self._factories[index].keywords["worker_id"] for index in self._late]
+        who = f"Unity worker {ids[0]}" if ids else "A Unity worker"
+        return PlayerError(
+            f"{who} is stuck: its Python process did nothing for {self._pulse.limit:g} s, which "
+            "is longer than timeout_wait allows its player. Look for a side channel or an areas= "
+            "function that blocks. With fork, try mp_start_method='spawn'."
+        )
+
+    def _launch(self) -> None:
+        env, n = weakref.ref(self), len(self._factories)
+        self._pulse = Pulse(n, self._timeout_wait, lambda: _workers_of(env()))
+        weakref.finalize(self, self._pulse.cancel)
+        pipes = [multiprocessing.Pipe(duplex=False) for _ in range(n)]
+        self._reports, senders = zip(*pipes, strict=True)
+        self.create_env_fn = [
+            partial(Worker, factory, layout=self._layout, index=index, launches=0)
+            for index, factory in enumerate(self._factories)
+        ]
+        self.create_env_kwargs = [{"reports": each, "beats": self._pulse.beats} for each in senders]
+        self._may_start = True
+        try:
+            with self._guard():
+                self.start()
+        finally:
+            for sender in senders:
+                sender.close()
+
     def _start_workers(self) -> None:
-        if self._was_started:
-            raise _closed()
-        self._was_started = True
+        if not self._may_start:
+            raise closed()
+        self._may_start = False
         super()._start_workers()
 
     def _wait_for_workers(self, workers: Sequence[int]) -> None:
         # TorchRL waits in a busy loop, which takes a core from the players.
         while late := _torchrl.busy_workers(self, workers):
-            if any(map(has_ended, late)):
+            if self._pulse.has_stopped or any(map(has_ended, late)):
+                self._late = [k for k in workers if _torchrl.busy_workers(self, [k])]
                 raise _worker_died()
             time.sleep(_NAP)
         super()._wait_for_workers(workers)
@@ -231,12 +265,18 @@ class ParallelUnityEnv(ParallelEnv):
         try:
             if not (self._out_of_step or any(map(has_ended, processes))):
                 # A collector closes its env before it yields the last batch.
-                self._last_totals = super().__getattr__("pop_totals")()
-                super()._shutdown_workers()
+                with self._pulse.waiting(), suppress(EOFError, ConnectionError):
+                    self._last_statistics += super().__getattr__("run")(_POP_STATISTICS)
+                    super()._shutdown_workers()
         finally:
             stop_workers(processes)
+            self._pulse.close()
             for pipe in (*self._reports, *getattr(self, "parent_channels", ())):
                 pipe.close()
+
+
+def _workers_of(env: ParallelEnv | None) -> list[BaseProcess]:
+    return [] if env is None else _torchrl.worker_processes(env)
 
 
 def _worker_died() -> PlayerError:
@@ -244,7 +284,3 @@ def _worker_died() -> PlayerError:
         "A Unity worker's Python process has ended, and only players are restarted. See what it "
         'printed. It may have run out of memory, or your script lacks if __name__ == "__main__".'
     )
-
-
-def _closed() -> PlayerError:
-    return PlayerError("This env is closed, by close() or by an error. Make a new one.")

@@ -1,14 +1,17 @@
 """The ends of workers, which must take their players with them."""
 
 import multiprocessing
+import os
 import signal
 import threading
 import time
 from collections.abc import Callable, Sequence
+from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from multiprocessing.util import Finalize
 
 _GRACE = 15.0  # Seconds: more than the link gives a player that is quitting.
+_FOLLOWER = "unity-parent"
 
 
 def call_on_exit(owner: object, cleanup: Callable[[], None]) -> None:
@@ -16,12 +19,16 @@ def call_on_exit(owner: object, cleanup: Callable[[], None]) -> None:
     Finalize(owner, cleanup, exitpriority=0)
 
 
-def unwind_on_sigterm() -> None:
-    """TorchRL ends its workers with SIGTERM, which by default lets nothing clean up."""
-    in_worker = multiprocessing.parent_process() is not None
-    may_handle = threading.current_thread() is threading.main_thread()
-    if in_worker and may_handle and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+def leave_with_parent() -> None:
+    """In a worker, clean up on SIGTERM, as TorchRL ends its workers, and when the parent ends."""
+    parent = multiprocessing.parent_process()
+    if parent is None or threading.current_thread() is not threading.main_thread():
+        return
+    if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
         signal.signal(signal.SIGTERM, _leave)
+    if not any(thread.name == _FOLLOWER for thread in threading.enumerate()):
+        arguments = parent, os.getppid()
+        threading.Thread(target=_follow, args=arguments, name=_FOLLOWER, daemon=True).start()
 
 
 def stop_workers(workers: Sequence[BaseProcess]) -> None:
@@ -45,6 +52,16 @@ def has_ended(worker: BaseProcess) -> bool:
 
 def carry_on(*_: object) -> None:
     """A signal handler that does nothing. Players would inherit `SIG_IGN`."""
+
+
+def _follow(parent: BaseProcess, pid: int) -> None:
+    """A worker that waits for its player would not notice until the timeout."""
+    # The parent's other forks hold the sentinel open, and on Windows the id never changes.
+    while os.getppid() == pid and not wait([parent.sentinel], 0.25):
+        pass
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(_GRACE)
+    os._exit(1)
 
 
 def _leave(number: int, _: object) -> None:

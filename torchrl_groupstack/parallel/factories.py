@@ -4,21 +4,21 @@ import inspect
 import os
 from collections.abc import Sequence
 from functools import partial
-from numbers import Integral
 from typing import Any
 
 from torchrl_groupstack.errors import LayoutError
+from torchrl_groupstack.parallel.exits import call_on_exit, leave_with_parent
 from torchrl_groupstack.parallel.restarting import RestartingEnv
+from torchrl_groupstack.unity.channels import check_range
 from torchrl_groupstack.unity.env import UnityGroupEnv
+from torchrl_groupstack.unity.player import PLAYER_OPTIONS, Player
+from torchrl_groupstack.unity.restarts import MAX_RESTARTS, Restarts
 
 Source = str | os.PathLike | Sequence[str | os.PathLike] | None
 
-MAX_RESTARTS = 10
-_MOST_RESTARTS = (1 << 15) - 1  # What an id's high bits can count.
-
 
 def unity_factories(
-    source: Source, n: int, *, max_restarts: int = MAX_RESTARTS, **options: Any
+    source: Source, n: int, *, max_restarts: int | None = MAX_RESTARTS, **options: Any
 ) -> "list[partial[UnityGroupEnv]]":
     """Give `n` picklable env factories, for TorchRL's multi-process and Ray collectors.
 
@@ -29,7 +29,7 @@ def unity_factories(
     Args:
         source: A build's path, or the words of a command that starts a player.
         n: The number of workers.
-        max_restarts: How often each worker may start another player.
+        max_restarts: How often each worker may start another player, or `None` for no limit.
         **options: Those of `UnityGroupEnv`. Worker k adds k to `worker_id`, and then that to `seed`
             and to `base_port`. With no `base_port`, each player gets a free port.
 
@@ -44,16 +44,35 @@ def unity_factories(
     """
     first = options.pop("worker_id", 0)
     _check_source(source, options)
-    _check_range("n", n, 1, 1 << 16)
-    _check_range("worker_id", first, 0, (1 << 16) - n)
-    _check_range("max_restarts", max_restarts, 0, _MOST_RESTARTS)
-    if options.get("base_port") is not None:
-        _check_range("base_port", options["base_port"], 1, (1 << 16) - first - n)
-    inspect.signature(UnityGroupEnv.__init__).bind(None, source, **options)
+    check_range("n", n, 1, 1 << 16)
+    check_range("worker_id", first, 0, (1 << 16) - n)
+    Restarts(first, max_restarts, options.get("restart_rate_limit"))
+    if options.get("base_port") not in (None, "auto"):
+        check_range("base_port", options["base_port"], 1, (1 << 16) - first - n)
+    env_options = {name: value for name, value in options.items() if name not in PLAYER_OPTIONS}
+    inspect.signature(UnityGroupEnv.__init__).bind(None, source, **env_options)
     return [
-        partial(RestartingEnv, source, max_restarts=max_restarts, worker_id=first + k, **options)
+        partial(worker_env, source, max_restarts=max_restarts, worker_id=first + k, **options)
         for k in range(n)
     ]
+
+
+def worker_env(source: Source, **options: Any) -> UnityGroupEnv:
+    player, options = split_options(source, **options)
+    return open_env(player, **options)
+
+
+def split_options(source: Source, **options: Any) -> tuple[Player, dict[str, Any]]:
+    """Give a worker's player, not yet launched, and the options that are left for its env."""
+    its_own = {name: options.pop(name) for name in PLAYER_OPTIONS & options.keys()}
+    return Player(source, worker=True, **its_own), options
+
+
+def open_env(player: Player, **options: Any) -> UnityGroupEnv:
+    leave_with_parent()
+    env = RestartingEnv(player, **options)
+    call_on_exit(env, player.close)
+    return env
 
 
 def _check_source(source: object, options: dict[str, Any]) -> None:
@@ -66,8 +85,3 @@ def _check_source(source: object, options: dict[str, Any]) -> None:
         f"Workers cannot launch {'the editor' if source is None else repr(source)}. Pass a build's "
         "path, or a command as a list of words. For the editor or a ready env, use UnityGroupEnv."
     )
-
-
-def _check_range(name: str, value: object, low: int, high: int) -> None:
-    if not (isinstance(value, Integral) and low <= int(value) <= high):
-        raise LayoutError(f"{name}={value!r} must be a whole number from {low} to {high}.")

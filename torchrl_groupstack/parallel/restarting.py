@@ -1,23 +1,16 @@
 """A `UnityGroupEnv` that outlives its players."""
 
-import logging
 from collections.abc import Callable
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from tensordict import TensorDictBase
 
-from torchrl_groupstack.errors import PlayerError
-from torchrl_groupstack.parallel.exits import call_on_exit, unwind_on_sigterm
-from torchrl_groupstack.parallel.player import WorkerPlayer
 from torchrl_groupstack.unity.env import UnityGroupEnv
 from torchrl_groupstack.unity.layout import Layout
-from torchrl_groupstack.unity.link.failures import MessageTooLargeError
 from torchrl_groupstack.unity.player import Player
 from torchrl_groupstack.unity.scene import Scene
-
-log = logging.getLogger("torchrl_groupstack")
 
 
 class _LostError(Exception):
@@ -25,31 +18,21 @@ class _LostError(Exception):
 
 
 class RestartingEnv(UnityGroupEnv):
-    """One worker's env. With a `layout`, its agents must fit that one."""
+    """One worker's env. With a `_layout`, its agents must fit that one."""
 
-    _player_type = WorkerPlayer
-
-    def __init__(
-        self, source: Any = None, *, max_restarts: int, layout: Layout | None = None, **options: Any
-    ) -> None:
-        self._max_restarts, self.layout = max_restarts, layout
-        unwind_on_sigterm()
-        super().__init__(source, **options)
+    def __init__(self, player: Player, *, _layout: Layout | None = None, **options: Any) -> None:
+        self._player, self._layout = player, _layout
+        self._player_type = lambda *_, **__: player
+        super().__init__(None, **options)
 
     @property
     def restarts(self) -> int:
         return self._player.restarts
 
-    def close(self, *, raise_if_closed: bool = True) -> None:
-        self.is_closed = True
-        _dismiss(self._player)
-
     def _open_scene(self, player: Player, *arguments: Any) -> Scene:
-        self._player = cast(WorkerPlayer, player)
-        call_on_exit(self, partial(_dismiss, self._player))
         self._new_scene: Callable[..., Scene] = partial(Scene, player, *arguments)
-        scene = self._new_scene(layout=self.layout)
-        self.layout = scene.layout
+        scene = self._new_scene(layout=self._layout)
+        self._layout = scene.layout
         return scene
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -73,8 +56,7 @@ class RestartingEnv(UnityGroupEnv):
         try:
             move(*args)
         except BaseException as error:
-            lost = isinstance(error, PlayerError) and not isinstance(error, MessageTooLargeError)
-            if lost and not self.is_closed:
+            if self._player.can_restart(error):
                 raise _LostError(str(error)) from error
             self.close()
             raise
@@ -92,33 +74,8 @@ class RestartingEnv(UnityGroupEnv):
         self._scene.episodes.cut_short(np.arange(self._scene.layout.areas))
 
     def _restart(self, cause: Exception) -> None:
-        player = self._player
-        player.failed = True
         try:
-            while player.restarts < self._max_restarts:
-                player.close()
-                player.restarts += 1
-                count = f"restart {player.restarts} of {self._max_restarts}"
-                self._announce(f"Restarting Unity worker {player.worker_id} ({count}). {cause}")
-                try:
-                    player.start({})
-                    return self._adopt(self._new_scene(layout=self.layout))
-                except MessageTooLargeError:
-                    raise
-                except PlayerError as error:
-                    cause = error
-            limit = f", and has used its max_restarts={player.restarts}" if player.restarts else ""
-            raise PlayerError(
-                f"Unity worker {player.worker_id} lost its player{limit}. {cause}"
-            ) from None
+            self._adopt(self._player.restart(cause, partial(self._new_scene, layout=self._layout)))
         except BaseException:
             self.close()
             raise
-
-    def _announce(self, line: str) -> None:
-        log.warning("%s", line)
-
-
-def _dismiss(player: WorkerPlayer) -> None:
-    player.close()
-    player.discard_logs()

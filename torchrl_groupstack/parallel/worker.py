@@ -5,76 +5,85 @@ TorchRL's own pipes carry no errors: a worker that raises is only found dead.
 
 import signal
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import MutableSequence
+from contextlib import suppress
+from functools import partial, partialmethod
 from multiprocessing.connection import Connection
+from operator import attrgetter
 from typing import Any
-
-from tensordict import TensorDictBase
 
 from torchrl_groupstack.errors import DataError, LayoutError, PlayerError
 from torchrl_groupstack.parallel.exits import carry_on
-from torchrl_groupstack.parallel.restarting import RestartingEnv
+from torchrl_groupstack.parallel.factories import open_env, split_options
+from torchrl_groupstack.unity.env import UnityGroupEnv
+from torchrl_groupstack.unity.layout import Layout
 
 
-class ReportingEnv(RestartingEnv):
-    """Sends each restart to the parent as a line, and what stops it as an exception."""
+class Worker:
+    """Stands for an env in TorchRL's worker loop.
 
-    def __init__(self, source: Any, *, reports: Connection, **options: Any) -> None:
-        self._reports = reports
-        super().__init__(source, **options)
+    It sends each restart to the parent as a line, and what stops it as an exception. One that
+    failed to start has no env, and holds its place so that TorchRL's start-up ends.
+    """
 
-    def set_parameters(self, parameters: dict[str, float]) -> None:
-        """ParallelEnv forwards only the names that the parent lacks."""
-        self.set_environment_parameters(parameters)
-
-    def pop_totals(self) -> dict[str, Any]:
-        return self._player.channels.pop_totals()
-
-    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
-        with self._reported():
-            return super()._step(tensordict)
-
-    def _reset(self, tensordict: TensorDictBase | None = None, **options: Any) -> TensorDictBase:
-        with self._reported():
-            return super()._reset(tensordict, **options)
-
-    def _announce(self, line: str) -> None:
-        self._reports.send(line)
-
-    @contextmanager
-    def _reported(self) -> Iterator[None]:
+    def __init__(
+        self,
+        factory: partial,
+        *,
+        layout: Layout,
+        index: int,
+        launches: int,
+        reports: Connection,
+        beats: MutableSequence[int],
+    ) -> None:
+        signal.signal(signal.SIGINT, carry_on)  # The parent decides what Ctrl-C means.
+        self.env: UnityGroupEnv | None = None
+        self._index, self._reports, self._beats = index, reports, beats
+        self._name = f"Unity worker {factory.keywords['worker_id']}"
+        self._beat()
         try:
-            yield
+            self.player, options = split_options(*factory.args, **factory.keywords)
+            self.player.limits.announce, self.player.on_progress = reports.send, self._beat
+            self.player.launches = launches
+            self.env = open_env(self.player, _layout=layout, **options)
+        except Exception as error:
+            self._report(error)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.env, name)
+
+    def run(self, method: str, /, *arguments: Any, **options: Any) -> Any:
+        """Call a method, such as `"env.step"`."""
+        try:
+            return attrgetter(method)(self)(*arguments, **options)
         except Exception as error:
             self.close()
-            _report(self._reports, error, self._player.worker_id)
+            self._report(error)
             raise SystemExit(1) from None
 
+    def run_in(self, index: int, method: str, *arguments: Any) -> Any:
+        return self.run(method, *arguments) if index == self._index else None
 
-class _Unstarted:
-    """Holds a failed worker's place, so that TorchRL's start-up ends and the parent can speak."""
+    step = partialmethod(run, "env.step")
+    reset = partialmethod(run, "env.reset")
+    step_and_maybe_reset = partialmethod(run, "env.step_and_maybe_reset")
 
     def set_spec_lock_(self) -> None:
-        pass
+        if self.env is not None:
+            self.env.set_spec_lock_()
 
     def close(self) -> None:
-        pass
+        if self.env is not None:
+            self.env.close()
 
+    def _beat(self) -> None:
+        self._beats[self._index] += 1
 
-def start_worker(source: Any, *, reports: Connection, **options: Any) -> Any:
-    signal.signal(signal.SIGINT, carry_on)  # The parent decides what Ctrl-C means.
-    try:
-        return ReportingEnv(source, reports=reports, **options)
-    except Exception as error:
-        _report(reports, error, options["worker_id"])
-        return _Unstarted()
-
-
-def _report(reports: Connection, error: Exception, worker_id: int) -> None:
-    """Send an error of one of our plain classes, which are sure to survive pickling."""
-    kind = next((k for k in (PlayerError, DataError, LayoutError) if isinstance(error, k)), None)
-    text = str(error) if kind else "".join(traceback.format_exception(error))
-    name = f"Unity worker {worker_id}"
-    with suppress(OSError):  # The parent may have gone.
-        reports.send((kind or RuntimeError)(text if text.startswith(name) else f"{name}: {text}"))
+    def _report(self, error: Exception) -> None:
+        """Send an error of one of our plain classes, which are sure to survive pickling."""
+        kinds = (PlayerError, DataError, LayoutError)
+        kind = next((each for each in kinds if isinstance(error, each)), None)
+        text = str(error) if kind else "".join(traceback.format_exception(error))
+        text = text if text.startswith(self._name) else f"{self._name}: {text}"
+        with suppress(OSError):  # The parent may have gone.
+            self._reports.send((kind or RuntimeError)(text))

@@ -20,11 +20,6 @@ def process(env: UnityEnvironment) -> Popen | None:
     return getattr(env, "_process", None)
 
 
-def adopt_process(env: UnityEnvironment, player: Popen) -> None:
-    """Have `env` watch and stop a player that it did not launch."""
-    env._process = player
-
-
 def side_channels(env: UnityEnvironment) -> Any:
     return env._side_channel_manager
 
@@ -47,6 +42,22 @@ def store(env: UnityEnvironment, new_specs: dict[str, Any], steps: dict[str, Any
     env._env_specs.update(new_specs)
     env._env_state = steps
     env._env_actions = {}
+
+
+def uncompressed_sensors(env: UnityEnvironment) -> dict[str, list[int]]:
+    """Give a dict that fills with each behaviour's uncompressed sensors, which its spec omits."""
+    found: dict[str, list[int]] = {}
+    update_state = env._update_state
+
+    def note(output: Any) -> None:
+        for name, rows in output.agentInfos.items():
+            if rows.value and name not in found:
+                sensors = enumerate(rows.value[0].observations)
+                found[name] = [index for index, each in sensors if not each.compression_type]
+        update_state(output)
+
+    env._update_state = note
+    return found
 
 
 def registered_build(name: str) -> tuple[str, list[str]]:

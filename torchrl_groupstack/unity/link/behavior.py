@@ -11,6 +11,7 @@ from torchrl_groupstack._imports import needs_extra
 from torchrl_groupstack.errors import DataError
 from torchrl_groupstack.unity.link import rows, template, wire
 from torchrl_groupstack.unity.link.images import Pixels, decode_pngs, spare_channels
+from torchrl_groupstack.unity.link.pixel_order import Ordered, PixelOrder, channels_first
 
 with needs_extra("unity"):
     from mlagents_envs.base_env import BehaviorSpec, DecisionSteps, ObservationSpec, TerminalSteps
@@ -37,11 +38,13 @@ class Allowance:
             )
 
 
-class Behavior:
+class BehaviorDecoder:
     """Decodes the rows of one behaviour. `first` is the row that its spec was made from."""
 
-    def __init__(self, name: str, spec: BehaviorSpec, first: rows.Row, most_values: int) -> None:
-        self.name, self.spec = name, spec
+    def __init__(
+        self, name: str, spec: BehaviorSpec, first: rows.Row, most_values: int, order: PixelOrder
+    ) -> None:
+        self.name, self.spec, self._order = name, spec, order
         shapes = [sensor.shape for sensor in spec.observation_specs]
         actions = (spec.action_spec.continuous_size, *spec.action_spec.discrete_branches)
         if any(size < 0 for sizes in (*shapes, actions) for size in sizes):
@@ -136,9 +139,9 @@ class Behavior:
         if not _finite(rewards):
             self._refuse_nan(reward, ids, "its reward")
             self._refuse_nan(group_reward, ids, "its group reward")
-        obs = []
+        obs = Ordered()
         for index, spec in enumerate(self.spec.observation_specs):
-            obs.append(_stack(columns[template.FIRST_SENSOR + index], spec.shape))
+            obs.append(self._stack(columns[template.FIRST_SENSOR + index], spec))
             if not _finite(obs[-1]):
                 self._refuse_nan(obs[-1], ids, f"sensor {index} ({spec.name!r})")
         return {
@@ -149,6 +152,23 @@ class Behavior:
             "group_reward": group_reward,
         }
 
+    def _stack(self, column: Sequence, spec: ObservationSpec) -> np.ndarray:
+        if len(spec.shape) != 3 or Pixels not in map(type, column):
+            return self._floats(bytearray().join(column), len(column), spec)
+        images = np.empty((len(column), *spec.shape), np.float32)
+        for image, source in zip(images, column, strict=True):
+            if isinstance(source, Pixels):
+                source.write(image)
+            else:
+                image[:] = self._floats(source, 1, spec)[0]
+        return images
+
+    def _floats(
+        self, data: memoryview | bytearray, count: int, spec: ObservationSpec
+    ) -> np.ndarray:
+        values = np.frombuffer(data, _FLOAT).reshape(count, *spec.shape)
+        return channels_first(values) if self._order.is_scrambled(spec) else values
+
     def _refuse_nan(self, values: np.ndarray, ids: np.ndarray, source: str) -> None:
         bad = ~np.isfinite(values).reshape(len(ids), -1).all(1)
         if bad.any():
@@ -158,11 +178,11 @@ class Behavior:
             )
 
 
-def _holds_its_floats(sensor: rows.Sensor) -> bool:
+def _holds_its_floats(sensor: rows.SensorData) -> bool:
     return not sensor.compressed and len(sensor.floats) == 4 * math.prod(sensor.shape)
 
 
-def _observation(sensor: rows.Sensor, spec: ObservationSpec) -> Pixels | memoryview | bytearray:
+def _observation(sensor: rows.SensorData, spec: ObservationSpec) -> Pixels | memoryview | bytearray:
     """Give exactly as many pixels or floats as the spec has."""
     if tuple(sensor.shape) != spec.shape:
         raise DataError(f"the shape is {tuple(sensor.shape)}, but the behaviour's is {spec.shape}")
@@ -171,18 +191,6 @@ def _observation(sensor: rows.Sensor, spec: ObservationSpec) -> Pixels | memoryv
     if len(sensor.floats) != 4 * math.prod(spec.shape):
         raise DataError(f"{len(sensor.floats) // 4} floats came for the shape {spec.shape}")
     return sensor.floats
-
-
-def _stack(column: Sequence, shape: tuple[int, ...]) -> np.ndarray:
-    if len(shape) != 3 or Pixels not in map(type, column):
-        return np.frombuffer(bytearray().join(column), _FLOAT).reshape(len(column), *shape)
-    images = np.empty((len(column), *shape), np.float32)
-    for image, source in zip(images, column, strict=True):
-        if isinstance(source, Pixels):
-            source.write(image)
-        else:
-            image[:] = np.frombuffer(source, _FLOAT).reshape(shape)
-    return images
 
 
 def _padded(column: Sequence[bytes], size: int) -> np.ndarray:

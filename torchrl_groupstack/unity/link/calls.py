@@ -21,7 +21,8 @@ _HEADERS = ((b":status", b"200"), (b"content-type", b"application/grpc"))
 _TRAILERS = ((b"grpc-status", b"0"),)
 _PREFIX = struct.Struct(">BI")  # Whether the message is compressed, and its length.
 
-_WINDOW = (1 << 31) - 1
+# Unity's gRPC 1.10 ignores a short write, and stalls: it must never have much more in flight.
+_WINDOW = 1 << 20
 _SETTINGS = {
     SettingCodes.INITIAL_WINDOW_SIZE: _WINDOW,
     SettingCodes.MAX_FRAME_SIZE: 1 << 18,

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from torchrl_groupstack._imports import needs_extra
 from torchrl_groupstack.errors import DataError
 from torchrl_groupstack.unity.link import rows, wire
-from torchrl_groupstack.unity.link.behavior import Allowance, Behavior, Steps
+from torchrl_groupstack.unity.link.behavior import Allowance, BehaviorDecoder, Steps
+from torchrl_groupstack.unity.link.pixel_order import PixelOrder
 from torchrl_groupstack.unity.link.wire import EMPTY, SIZED, VARINT, tag
 
 with needs_extra("unity"):
@@ -66,9 +67,10 @@ def read_initialization(data: memoryview) -> UnityRLInitializationOutputProto:
 class Decoder:
     """Reads one player's messages in turn. Each may decode to at most `most_values` numbers."""
 
-    def __init__(self, most_values: int) -> None:
+    def __init__(self, most_values: int, order: PixelOrder | None = None) -> None:
         self._most_values = most_values
-        self._behaviors: dict[str, Behavior] = {}
+        self._order = order or PixelOrder()
+        self._behaviors: dict[str, BehaviorDecoder] = {}
 
     def decode(self, envelope: Envelope) -> Output:
         lists, side_channel = _read_step(envelope.step)
@@ -91,7 +93,9 @@ class Decoder:
         for name, parameters in latest.items():
             if row := _first_row(lists.get(name, EMPTY)):
                 specs[name] = _spec(parameters, row)
-                self._behaviors[name] = Behavior(name, specs[name], row, self._most_values)
+                self._behaviors[name] = BehaviorDecoder(
+                    name, specs[name], row, self._most_values, self._order
+                )
         return specs
 
 

@@ -25,3 +25,7 @@ class PortTakenError(PlayerError, exception.UnityWorkerInUseException):
 
 class MessageTooLargeError(PlayerError):
     """A message is over the limit, as another player's would be."""
+
+
+class ReplyTooLargeError(MessageTooLargeError):
+    """A reply is over Unity's limit, so it was not sent."""

@@ -1,6 +1,8 @@
 """Compressed observations: PNGs laid end to end, in either of Unity's two layouts."""
 
+import re
 import struct
+import warnings
 import zlib
 from collections.abc import Iterator, Sequence
 from itertools import chain
@@ -18,6 +20,8 @@ with needs_extra("unity"):
 _SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _MODES = {0: "L", 2: "RGB", 6: "RGBA"}
 _CHANNELS_LAST = (2, 2, 1)
+_CAMERA = re.compile("camera|rendertexture", re.IGNORECASE)
+_GRID = re.compile("grid|onehot", re.IGNORECASE)
 
 
 class Pixels(NamedTuple):
@@ -64,13 +68,32 @@ def decode_pngs(data: memoryview, mapping: Sequence[int], spec: ObservationSpec)
         pictures.append(_inflate(size, mode, stream))
         count += len(mode)
     pixels = np.concatenate(pictures, axis=2) if pictures[1:] else pictures[0]
-    return Pixels(pixels.transpose(2, 0, 1), _sources(count, mapping, channels), axes)
+    planes, sources = pixels.transpose(2, 0, 1), _sources(count, mapping, channels)
+    if len(sources[0]) == 3 and _is_grid(planes, sources, spec.name):
+        sources = [each[:1] for each in sources]
+    return Pixels(planes, sources, axes)
 
 
 def spare_channels(mapping: Sequence[int]) -> float:
     """How many channels are inflated and then dropped or averaged, for each that is kept."""
     kept = len(_kept(mapping))
     return len(mapping) / kept - 1 if kept else 0
+
+
+def _is_grid(planes: np.ndarray, sources: list[list[int]], name: str) -> bool:
+    """Whether channels that are to be averaged come from a grid sensor, which fills red alone.
+
+    The wire does not tell it from a grey camera. The pixels do, unless all that camera sees is red.
+    """
+    if _CAMERA.search(name) or any(planes[i].any() for _, *rest in sources for i in rest):
+        return False
+    if not _GRID.search(name) and planes.any():
+        warnings.warn(
+            f"Sensor {name!r} sent a grey PNG that is red alone, so it is read as a grid sensor's. "
+            'Put "Grid" in its name to confirm that, or "Camera" to have its colours averaged.',
+            stacklevel=1,
+        )
+    return True
 
 
 def _kept(mapping: Sequence[int]) -> set[int]:

@@ -34,7 +34,7 @@ MOST_CHANNELS = 1 << 14
 
 
 @dataclass(slots=True)
-class Sensor:
+class SensorData:
     shape: list[int] = field(default_factory=list)
     compressed: bool = False
     pngs: memoryview = EMPTY
@@ -54,7 +54,7 @@ class Row:
     interrupted: bool = False
     agent_id: bytes = b""
     mask: bytearray = field(default_factory=bytearray)
-    sensors: list[Sensor] = field(default_factory=list)
+    sensors: list[SensorData] = field(default_factory=list)
     group_id: bytes = b""
     group_reward: bytes = b""
 
@@ -83,8 +83,8 @@ def read_row(data: memoryview) -> Row:
     return row
 
 
-def _read_sensor(data: memoryview) -> Sensor:
-    sensor = Sensor()
+def _read_sensor(data: memoryview) -> SensorData:
+    sensor = SensorData()
     for key, payload in wire.fields(data):
         if key in (SHAPE, SHAPE_ITEM):
             wire.extend_int32s(sensor.shape, payload, MOST_DIMENSIONS)

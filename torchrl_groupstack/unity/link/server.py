@@ -1,4 +1,4 @@
-"""The server that a player dials. It moves messages, and knows nothing of what they say.
+"""The server that a player connects to. It moves messages, and knows nothing of what they say.
 
 It does not use grpcio, whose native threads crash forked workers, and which tells a server neither
 that its client has gone nor that it refused a message for its size.
@@ -11,7 +11,8 @@ import socket
 import threading
 import time
 import weakref
-from contextlib import suppress
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 
 from torchrl_groupstack.errors import GroupStackError
 from torchrl_groupstack.unity.link.calls import Calls
@@ -38,6 +39,7 @@ class Server:
 
     def __init__(self, host: str, port: int, max_message_bytes: int) -> None:
         self._port, self._limit = port, max_message_bytes
+        self.arrived = 0.0  # When the last message was complete.
         self._has_warned = False
         self._listeners = listen(host, port)
         self._selector = _Selector()
@@ -57,12 +59,16 @@ class Server:
         self._thread.start()
 
     @property
-    def dialled(self) -> bool:
+    def connected(self) -> bool:
         return self._player is not None
 
     @property
     def hung_up(self) -> bool:
         return isinstance(self._failure, ConnectionError)
+
+    @property
+    def has_news(self) -> bool:
+        return self._message is not None or self._failure is not None
 
     def receive(self, seconds: float) -> memoryview | None:
         """Give the next message, or None if none came in time. A hang-up is a `ConnectionError`."""
@@ -138,11 +144,13 @@ class Server:
     def _poll(self, seconds: float) -> None:
         if self._failure:
             return
-        ready = self._selector.select(seconds)  # What a signal's handler raises here is not ours.
+        for key, _ in self._selector.select(seconds):  # What a signal raises here is not ours.
+            self._handle(key.data)
+
+    def _handle(self, ready: socket.socket) -> None:
         try:
-            for key, _ in ready:
-                if not self._failure:
-                    self._attend(key.data)
+            if not self._failure:
+                self._attend(ready)
         except Exception as error:
             self._fail(error)
 
@@ -196,7 +204,7 @@ class Server:
         if message is not None and self._goodbye:
             self._answer(self._goodbye)
         elif message is not None:
-            self._message = message
+            self._message, self.arrived = message, time.monotonic()
 
     def _write(self, caller: socket.socket) -> None:
         outgoing = self._callers[caller].outgoing
@@ -211,6 +219,33 @@ class Server:
         del self._callers[caller]
         self._selector.unregister(caller)
         caller.close()
+
+
+def serve_any(servers: Sequence[Server], seconds: float) -> None:
+    """Read what has come for each server, and wait up to `seconds` for one to have news."""
+    deadline = time.monotonic() + seconds
+    with ExitStack() as held:
+        for server in servers:
+            held.enter_context(server._lock)
+        while True:
+            is_urgent = any(server.has_news for server in servers)
+            left = 0 if is_urgent else max(deadline - time.monotonic(), 0)
+            ready = _select([server for server in servers if not server.has_news], left)
+            for server, each in ready:
+                server._handle(each)
+            if not ready or time.monotonic() > deadline:
+                return
+
+
+def _select(servers: Sequence[Server], seconds: float) -> list[tuple[Server, socket.socket]]:
+    if not servers:
+        return []
+    selector = _Selector()
+    for server in servers:
+        own = server._selector
+        for key in [own.get_key(server._player)] if server._player else own.get_map().values():
+            selector.register(key.fd, key.events, (server, key.data))
+    return [key.data for key, _ in selector.select(seconds)]
 
 
 def _disown() -> None:

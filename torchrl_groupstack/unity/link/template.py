@@ -25,7 +25,7 @@ _TRUE = rb"\x01"
 class Template:
     """Matches rows whose uncompressed sensors are described exactly as `sensors` are."""
 
-    def __init__(self, sensors: Sequence[rows.Sensor], choices: int) -> None:
+    def __init__(self, sensors: Sequence[rows.SensorData], choices: int) -> None:
         body = [
             _optional(bytes([rows.REWARD]), _FLOAT),
             _optional(bytes([rows.DONE]), _TRUE),
@@ -63,7 +63,7 @@ def _optional(start: bytes, value: bytes) -> bytes:
     return b"(?:%b(%b)|)" % (re.escape(start), value)
 
 
-def _sensor(sensor: rows.Sensor) -> bytes:
+def _sensor(sensor: rows.SensorData) -> bytes:
     size = len(sensor.floats)
     run = wire.header(rows.FLOATS, size) if size else b""
     before = _packed(rows.SHAPE, sensor.shape) + wire.header(rows.FLOAT_DATA, len(run) + size) + run

@@ -1,0 +1,105 @@
+"""Environment parameters: numbers, or samplers in the form that Unity's YAML gives them."""
+
+from collections.abc import Mapping, Sequence
+from numbers import Integral, Real
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from torchrl_groupstack.errors import DataError
+
+if TYPE_CHECKING:
+    from mlagents_envs.side_channel.environment_parameters_channel import (
+        EnvironmentParametersChannel,
+    )
+
+Parameters = Mapping[str, float | Mapping[str, Any]]
+
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "constant": {"value": 0.0},
+    "uniform": {"min_value": 0.0, "max_value": 1.0},
+    "gaussian": {"mean": 1.0, "st_dev": 1.0},
+    "multirangeuniform": {"intervals": [[0.0, 1.0]]},
+}
+_LARGEST = float(np.finfo(np.float32).max)
+
+
+class Parameter(NamedTuple):
+    """A checked value. A number is a constant sampler, and a `seed` of None is left to us."""
+
+    kind: str
+    arguments: dict[str, Any]
+    seed: int | None = None
+
+    def queue(self, channel: "EnvironmentParametersChannel", name: str, seed: int) -> None:
+        if self.kind == "constant":
+            channel.set_float_parameter(name, self.arguments["value"])
+        else:
+            getattr(channel, f"set_{self.kind}_sampler_parameters")(
+                name, **self.arguments, seed=seed
+            )
+
+
+def check_parameters(parameters: Parameters) -> dict[str, Parameter]:
+    """Give each parameter in one form, or raise a `DataError` that says what is wrong with it."""
+    if not isinstance(parameters, Mapping):
+        raise DataError(f"Environment parameters are a dict by name, not {parameters!r}.")
+    checked = {}
+    for name, value in parameters.items():
+        try:
+            checked[name] = _read(name, value)
+        except DataError as error:
+            raise DataError(
+                f"Cannot set environment parameter {name!r} to {value!r}. {error}"
+            ) from None
+    return checked
+
+
+def _read(name: object, value: Any) -> Parameter:
+    is_named = isinstance(name, str) and name.isascii()
+    if is_named and isinstance(value, Mapping):
+        return _sampler(value)
+    if is_named and _is_number(value):
+        return Parameter("constant", {"value": float(value)})
+    raise DataError("Unity takes a sampler or a finite number under an ASCII name.")
+
+
+def _sampler(sampler: Mapping[str, Any]) -> Parameter:
+    kind, given = sampler.get("sampler_type"), sampler.get("sampler_parameters") or {}
+    extra = sampler.keys() - {"sampler_type", "sampler_parameters"}
+    if extra or kind not in list(_DEFAULTS) or not isinstance(given, Mapping):
+        raise DataError(
+            f"A sampler has a 'sampler_type', one of {list(_DEFAULTS)}, a dict of "
+            "'sampler_parameters', and nothing else."
+        )
+    arguments = {**_DEFAULTS[str(kind)], **given}
+    seed = arguments.pop("seed", -1)
+    if arguments.keys() != _DEFAULTS[str(kind)].keys():
+        raise DataError(f"A {kind} sampler takes {[*_DEFAULTS[str(kind)], 'seed']}.")
+    if not (seed is None or isinstance(seed, Integral)):
+        raise DataError("Its seed must be a whole number.")
+    seed = None if seed is None or seed == -1 else int(seed)
+    if kind == "multirangeuniform":
+        return Parameter(kind, {"intervals": _intervals(arguments["intervals"])}, seed)
+    if not all(map(_is_number, arguments.values())):
+        raise DataError(f"Its {' and '.join(arguments)} must be finite numbers.")
+    if kind == "uniform" and arguments["min_value"] > arguments["max_value"]:
+        raise DataError("Its min_value is above its max_value.")
+    if kind == "gaussian" and arguments["st_dev"] < 0:
+        raise DataError("Its st_dev is negative.")
+    return Parameter(str(kind), {key: float(value) for key, value in arguments.items()}, seed)
+
+
+def _intervals(intervals: Any) -> list[tuple[float, float]]:
+    def is_range(pair: Any) -> bool:
+        is_pair = isinstance(pair, Sequence) and len(pair) == 2 and all(map(_is_number, pair))
+        return is_pair and pair[0] <= pair[1]
+
+    if not (isinstance(intervals, Sequence) and intervals and all(map(is_range, intervals))):
+        raise DataError("Its intervals must be one or more [min, max] pairs of finite numbers.")
+    return [(float(low), float(high)) for low, high in intervals]
+
+
+def _is_number(value: Any) -> bool:
+    """Whether it is finite in Unity too, which holds it in 32 bits."""
+    return isinstance(value, Real) and value >= -_LARGEST and value <= _LARGEST
