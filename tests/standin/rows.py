@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from torchrl_groupstack.standin import LocalEnvironment
-from torchrl_groupstack.standin.returns import act, random_policy
+from torchrl_groupstack.standin.policies import act, random_policy
 
 
 class Row(NamedTuple):

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from torchrl_groupstack.standin.ledger import Ledger
     from torchrl_groupstack.standin.local import LocalEnvironment
     from torchrl_groupstack.standin.messages import Behavior, Body, Sensor
+    from torchrl_groupstack.standin.recorder import record_demo
     from torchrl_groupstack.standin.returns import mean_returns
     from torchrl_groupstack.standin.scene import Scene
     from torchrl_groupstack.standin.scenes import LEARNABLE, PROBES, SCENES
@@ -28,6 +29,7 @@ __all__ = [
     "Team",
     "launch",
     "mean_returns",
+    "record_demo",
     "write_build",
 ]
 
@@ -47,6 +49,7 @@ __getattr__ = lazy_names(
         "Team": ".scenes.probe",
         "launch": ".launching",
         "mean_returns": ".returns",
+        "record_demo": ".recorder",
         "write_build": ".launching",
     },
 )

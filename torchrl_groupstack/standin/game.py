@@ -13,7 +13,7 @@ from torchrl_groupstack.errors import LayoutError
 from torchrl_groupstack.standin.academy import Academy
 from torchrl_groupstack.standin.channels import PlayerChannels
 from torchrl_groupstack.standin.ledger import Ledger, Setting
-from torchrl_groupstack.standin.messages import Command, Crash, Freeze, Message, Silence
+from torchrl_groupstack.standin.messages import Command, Crash, Freeze, Message, Sensor, Silence
 from torchrl_groupstack.standin.replay import READERS, Replay
 from torchrl_groupstack.standin.scene import Scene
 from torchrl_groupstack.standin.scenes import make_scene
@@ -130,13 +130,9 @@ def _open(source: Source, options: dict[str, Any]) -> Scene | Replay:
 
 
 def _put_channels_last(message: Message) -> None:
-    """Unity's package 3 declares an uncompressed image CHW, but writes its floats in HWC order."""
     for behavior, batches in message.rows.items():
-        for position, sensor in enumerate(behavior.sensors):
-            if len(sensor.shape) == 3 and sensor.channels_first and not sensor.png:
-                for rows in batches:
-                    images = rows.observations[position]
-                    rows.observations[position] = images.transpose(0, 2, 3, 1).reshape(images.shape)
+        for rows in batches:
+            rows.observations = [*map(Sensor.as_package_3, behavior.sensors, rows.observations)]
 
 
 def _spoil(message: Message) -> None:

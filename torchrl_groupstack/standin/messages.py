@@ -56,6 +56,12 @@ class Sensor:
         image = (1, 2, 2) if self.channels_first else (2, 2, 1)
         return {1: (1,), 2: (4, 1), 3: image}[len(self.shape)]
 
+    def as_package_3(self, values: np.ndarray) -> np.ndarray:
+        """Reorder rows as Unity's package 3 does: it writes a raw CHW image in HWC order."""
+        if len(self.shape) == 3 and self.channels_first and not self.png:
+            return values.transpose(0, 2, 3, 1).reshape(values.shape)
+        return values
+
     def pattern(
         self, serials: np.ndarray, position: int, *, channels_first: bool = False
     ) -> np.ndarray:

@@ -1,29 +1,24 @@
 """Yardsticks for learning: what a fixed policy earns in a scene."""
 
 from collections import defaultdict
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from torchrl_groupstack._imports import needs_extra
 from torchrl_groupstack.errors import LayoutError
 from torchrl_groupstack.standin.ledger import Ledger
 from torchrl_groupstack.standin.local import LocalEnvironment
-from torchrl_groupstack.standin.scene import Actions, Scene, best_allowed
-
-with needs_extra("unity"):
-    from mlagents_envs.base_env import ActionTuple
-
-Policy = Callable[[str, list[np.ndarray], np.ndarray | None], Actions]
+from torchrl_groupstack.standin.policies import Lineup, PolicyChoices
+from torchrl_groupstack.standin.scene import Scene
 
 
 def mean_returns(
     scene: str | Scene,
-    policy: str | Policy = "random",
+    policy: PolicyChoices = "random",
     *,
     steps: int = 500,
     seed: int = 0,
+    deterministic: bool = False,
     **options: Any,
 ) -> dict[str, float]:
     """Play a scene in this process, and give each behaviour's mean return.
@@ -33,53 +28,32 @@ def mean_returns(
 
     Args:
         scene: A scene or its name.
-        policy: `"random"` (legal actions), `"scripted"`, or a function. It gets a behaviour's
+        policy: `"random"` (legal actions), `"scripted"`, an `.onnx` file or a function; or a dict
+            of these by behaviour name, with or without the team. A function gets a behaviour's
             name, one array for each sensor and the flat mask (True is forbidden, and None means
             no branches). It returns continuous `[n, c]` and discrete `[n, b]` actions.
         steps: How many messages to answer.
         seed: Seeds the game and the random policy.
+        deterministic: Take a model's deterministic actions, where by default Unity samples.
         **options: The scene's own options.
 
     Examples:
         >>> random, scripted = mean_returns("ball"), mean_returns("ball", "scripted")
         >>> scripted["3DBall?team=0"] > 4 * random["3DBall?team=0"]
         True
+        >>> match = mean_returns("soccer", {"Soccer?team=0": "scripted", "Soccer": "random"})
+        >>> match["Soccer?team=0"] == -match["Soccer?team=1"] > 0.5
+        True
     """
     env = LocalEnvironment(scene, seed=seed, **options)
-    if not isinstance(env.game.source, Scene):
-        raise LayoutError("A recording ignores actions, so it has no returns. Pass a scene.")
-    if isinstance(policy, str):
-        known = {"random": random_policy(env, seed), "scripted": env.game.source.scripted}
-        if policy not in known:
-            raise LayoutError(f"There is no policy {policy!r}. Choose from {list(known)}.")
-        policy = known[policy]
+    lineup = Lineup(env, policy, seed, deterministic)
     env.reset()
     for _ in range(steps):
-        act(env, policy)
+        lineup.act()
         env.step()
     if not env.ledger.episodes:
         raise LayoutError(f"No episode ended in {steps} steps. Pass more steps.")
     return _means(env.ledger)
-
-
-def act(env: Any, policy: Policy) -> None:
-    """Set the actions of every agent that an mlagents-envs env is asking for."""
-    for name in env.behavior_specs:
-        if len(decisions := env.get_steps(name)[0]):
-            forbidden = decisions.action_mask and np.concatenate(decisions.action_mask, axis=1)
-            env.set_actions(name, ActionTuple(*policy(name, decisions.obs, forbidden)))
-
-
-def random_policy(env: Any, seed: int) -> Policy:
-    rng = np.random.default_rng([seed % 2**32, 3])
-
-    def choose(name: str, observations: list[np.ndarray], forbidden: np.ndarray | None) -> Actions:
-        spec, count = env.behavior_specs[name].action_spec, len(observations[0])
-        scores = rng.random((count, sum(spec.discrete_branches)))
-        continuous = rng.uniform(-1, 1, (count, spec.continuous_size))
-        return continuous, best_allowed(scores, spec.discrete_branches, forbidden)
-
-    return choose
 
 
 def _means(ledger: Ledger) -> dict[str, float]:

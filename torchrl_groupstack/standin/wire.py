@@ -96,16 +96,16 @@ def envelope(rows: dict[str, list[bytes]], brains: list[bytes], side_channel: by
     ]
     output = nested(1, b"".join(entries) + (nested(3, side_channel) if side_channel else b""))
     if brains:
-        output += nested(2, b"".join(nested(5, brain) for brain in brains))
+        output += nested(2, b"".join(nested(5, each) for each in brains))
     return OK + nested(2, output)
 
 
 def encode(message: Message) -> bytes:
     rows = {
-        behavior.name: [info for batch in batches for info in _agent_infos(behavior, batch)]
+        behavior.name: [info for batch in batches for info in agent_infos(behavior, batch)]
         for behavior, batches in message.rows.items()
     }
-    return envelope(rows, [_brain(behavior) for behavior in message.new], message.side_channel)
+    return envelope(rows, [brain(behavior) for behavior in message.new], message.side_channel)
 
 
 def decode(data: bytes) -> Command | None:
@@ -143,17 +143,17 @@ def _integers(packed: bytes) -> list[int]:
     return values
 
 
-def _brain(behavior: Behavior) -> bytes:
+def brain(behavior: Behavior) -> bytes:
     actions = {
         "num_continuous_actions": behavior.continuous,
         "num_discrete_actions": len(behavior.branches),
         "discrete_branch_sizes": behavior.branches,
     }
-    brain = BrainParametersProto(brain_name=behavior.name, is_training=True, action_spec=actions)
-    return brain.SerializeToString()
+    proto = BrainParametersProto(brain_name=behavior.name, is_training=True, action_spec=actions)
+    return proto.SerializeToString()
 
 
-def _agent_infos(behavior: Behavior, rows: Rows) -> Iterable[bytes]:
+def agent_infos(behavior: Behavior, rows: Rows) -> Iterable[bytes]:
     """Write rows as Unity does: fields in the order of their numbers, and defaults left out."""
     flags = b"\x40\x01" * rows.done + b"\x48\x01" * rows.interrupted
     columns = [[_float(7, reward) + flags for reward in rows.reward.tolist()]]

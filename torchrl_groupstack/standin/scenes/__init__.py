@@ -7,9 +7,10 @@ from typing import Any
 
 from torchrl_groupstack.errors import LayoutError
 from torchrl_groupstack.standin.scene import Scene
-from torchrl_groupstack.standin.scenes import games, presets
+from torchrl_groupstack.standin.scenes import games, presets, puzzles, soccer
 from torchrl_groupstack.standin.scenes.ball import Ball
 from torchrl_groupstack.standin.scenes.drills import Duel, HybridDrill, Masked, Tracking
+from torchrl_groupstack.standin.scenes.mimic import Mimic
 from torchrl_groupstack.standin.scenes.probe import Probe
 from torchrl_groupstack.standin.scenes.sacrifice import Sacrifice
 
@@ -25,13 +26,20 @@ LEARNABLE = tuple(_MAKERS)
 PROBES = tuple(presets.PROBES)
 _MAKERS["probe"] = Probe
 _MAKERS.update((name, partial(Probe, **preset)) for name, preset in presets.PROBES.items())
-# Programs loop over the two tuples above and expect a fixed grid, so those never grow.
+# Programs loop over the two tuples above and expect a fixed grid that plain PPO can learn,
+# so those never grow.
 _MAKERS |= {
     "turns": games.Turns,
     "walljump": games.WallJump,
     "waits": games.Waits,
     "earned": games.Earned,
     "growing": partial(Probe, **presets.GROWING),
+    "soccer": soccer.Soccer,
+    "strikers": soccer.Strikers,
+    "crew": puzzles.Crew,
+    "recall": puzzles.Recall,
+    "sparse": puzzles.Sparse,
+    "mimic": Mimic,
 }
 SCENES = tuple(_MAKERS)
 

@@ -1,0 +1,135 @@
+"""Who plays each behaviour: chance, the scene's script, a function or an exported model."""
+
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from torchrl_groupstack._imports import needs_extra
+from torchrl_groupstack.errors import DataError, LayoutError
+from torchrl_groupstack.standin.local import LocalEnvironment
+from torchrl_groupstack.standin.scene import Actions, Scene, best_allowed
+
+with needs_extra("unity"):
+    from mlagents_envs.base_env import ActionTuple
+
+Policy = Callable[[str, list[np.ndarray], np.ndarray | None], Actions]
+PolicyChoice = str | os.PathLike | Policy
+PolicyChoices = PolicyChoice | Mapping[str, PolicyChoice]
+
+
+def act(env: Any, policy: Policy) -> dict[str, Actions]:
+    """Set the actions of every agent that an mlagents-envs env is asking for, and give them."""
+    chosen = {}
+    for name in env.behavior_specs:
+        if len(decisions := env.get_steps(name)[0]):
+            forbidden = decisions.action_mask and np.concatenate(decisions.action_mask, axis=1)
+            chosen[name] = policy(name, decisions.obs, forbidden)
+            env.set_actions(name, ActionTuple(*chosen[name]))
+    return chosen
+
+
+def random_policy(env: Any, seed: int) -> Policy:
+    rng = np.random.default_rng([seed % 2**32, 3])
+
+    def choose(name: str, observations: list[np.ndarray], forbidden: np.ndarray | None) -> Actions:
+        spec, count = env.behavior_specs[name].action_spec, len(observations[0])
+        scores = rng.random((count, sum(spec.discrete_branches)))
+        continuous = rng.uniform(-1, 1, (count, spec.continuous_size))
+        return continuous, best_allowed(scores, spec.discrete_branches, forbidden)
+
+    return choose
+
+
+class Lineup:
+    """Plays a scene, with a policy for each behaviour."""
+
+    def __init__(
+        self, env: LocalEnvironment, choices: PolicyChoices, seed: int, deterministic: bool
+    ) -> None:
+        if not isinstance(scene := env.game.source, Scene):
+            raise LayoutError("A recording ignores actions, so it cannot be played. Pass a scene.")
+        self._env, self.scene = env, scene
+        known = {"random": random_policy(env, seed), "scripted": scene.scripted}
+        self._policies: dict[str | None, Policy] = {}
+        for name, choice in choices.items() if isinstance(choices, Mapping) else [(None, choices)]:
+            if callable(choice):
+                self._policies[name] = choice
+            elif str(choice).endswith(".onnx"):
+                self._policies[name] = ModelRunner(env, choice, seed, deterministic)
+            elif isinstance(choice, str) and choice in known:
+                self._policies[name] = known[choice]
+            else:
+                raise LayoutError(
+                    f"There is no policy {choice!r}. Choose from {list(known)}, "
+                    "or pass a function or an .onnx file."
+                )
+
+    def act(self) -> dict[str, Actions]:
+        """Answer the last message."""
+        for name in self._env.behavior_specs:
+            if isinstance(policy := self._policy(name), ModelRunner):
+                policy.forget(name)
+        return act(self._env, lambda name, *seen: self._policy(name)(name, *seen))
+
+    def _policy(self, name: str) -> Policy:
+        for key in (name, name.partition("?team=")[0], None):
+            if key in self._policies:
+                return self._policies[key]
+        raise LayoutError(f"No policy plays {name!r}. Add it to {list(self._policies)}.")
+
+
+class ModelRunner:
+    """Runs an ONNX policy as Unity does: memory follows the agent's id, and an ending clears it."""
+
+    def __init__(
+        self, env: LocalEnvironment, path: str | os.PathLike, seed: int, deterministic: bool
+    ) -> None:
+        with needs_extra("onnx"):
+            import onnxruntime
+
+        self._env, self._path = env, os.fspath(path)
+        self._prefix = "deterministic_" * deterministic
+        onnxruntime.set_seed(seed % 2**31)
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = 1  # the batches are small
+        try:
+            self._session = onnxruntime.InferenceSession(self._path, options)
+        except Exception as error:  # onnxruntime's errors share no other base
+            raise DataError(f"Cannot load {self._path}: {error}") from error
+        self._inputs = {each.name: each.shape for each in self._session.get_inputs()}
+        self._memories: dict[tuple[str, int], np.ndarray] = {}
+
+    def forget(self, name: str) -> None:
+        for agent_id in self._env.get_steps(name)[1].agent_id.tolist():
+            self._memories.pop((name, agent_id), None)
+
+    def __call__(
+        self, name: str, observations: list[np.ndarray], forbidden: np.ndarray | None
+    ) -> Actions:
+        spec = self._env.behavior_specs[name]
+        agents = [(name, agent_id) for agent_id in self._env.get_steps(name)[0].agent_id.tolist()]
+        feed = {f"obs_{index}": values for index, values in enumerate(observations)}
+        for key, sensor in zip(list(feed), spec.observation_specs, strict=True):
+            if tuple(each.value for each in sensor.dimension_property) == (2, 2, 1):
+                feed[key] = feed[key].transpose(0, 3, 1, 2)  # a model's images are CHW
+        if forbidden is not None:
+            feed["action_masks"] = (~forbidden).astype(np.float32)
+        sizes = {
+            "continuous": spec.action_spec.continuous_size,
+            "discrete": spec.action_spec.discrete_size,
+        }
+        outputs = {kind: f"{self._prefix}{kind}_actions" for kind, size in sizes.items() if size}
+        if "recurrent_in" in self._inputs:
+            blank = np.zeros((1, self._inputs["recurrent_in"][-1]), np.float32)
+            feed["recurrent_in"] = np.stack([self._memories.get(agent, blank) for agent in agents])
+            outputs["memory"] = "recurrent_out"
+        try:
+            values = self._session.run([*outputs.values()], {k: feed[k] for k in self._inputs})
+        except Exception as error:
+            raise DataError(f"{self._path} does not fit the behaviour {name!r}: {error}") from error
+        results = dict(zip(outputs, values, strict=True))
+        self._memories.update(zip(agents, results.get("memory", ()), strict=False))
+        nothing = np.zeros((len(agents), 0))
+        return results.get("continuous", nothing), results.get("discrete", nothing)
