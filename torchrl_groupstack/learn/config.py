@@ -78,9 +78,11 @@ def read_yaml(path: str | os.PathLike) -> dict[str, Any]:
         given = loader.get_single_data()
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else "?"
-        tabs = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
+        hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
+        if "\N{NO-BREAK SPACE}".encode() in content:
+            hint += " The file has no-break spaces, as from a web page: retype them."
         problem = ", ".join(filter(None, [error.context, error.problem]))
-        raise ConfigError(f"{path}, line {line}: {problem}.{tabs}") from error
+        raise ConfigError(f"{path}, line {line}: {problem}.{hint}") from error
     except yaml.reader.ReaderError as error:
         raise ConfigError(f"{path}: at byte {error.position}, not UTF-8 text.") from error
     except (RecursionError, ValueError) as error:  # deep nesting, or a tag such as `!!int x`
@@ -126,7 +128,7 @@ def load_settings(
     try:
         settings = RunSettings.model_validate(_inherit(given))
     except ValidationError as error:
-        problems = [_describe(path, overrides, problem) for problem in error.errors()]
+        problems = [_describe(path, given, overrides, problem) for problem in error.errors()]
         raise ConfigError("\n".join(problems[:10])) from None
 
     for _, behavior in every_behavior(settings):
@@ -173,7 +175,7 @@ def behavior_settings(settings: RunSettings, name: str) -> BehaviorSettings:
 
 
 def as_yaml(settings: RunSettings) -> str:
-    return yaml.safe_dump(settings.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+    return yaml.safe_dump(settings.model_dump(mode="json"), sort_keys=False)
 
 
 def _inherit(given: dict[str, Any]) -> dict[str, Any]:
@@ -200,9 +202,13 @@ def _modern(behavior: Any) -> Any:
     return behavior
 
 
-def _describe(path: str | os.PathLike | None, overrides: dict[str, Any], problem: Any) -> str:
+def _describe(
+    path: str | os.PathLike | None, given: dict[str, Any], overrides: dict[str, Any], problem: Any
+) -> str:
     keys, found, context = list(problem["loc"]), problem["input"], problem.get("ctx", {})
     message = problem["msg"].removeprefix("Value error, ").replace("Input should", "should")
+    if keys[:1] == ["environment_parameters"]:
+        keys = _as_written(keys, given) + (keys[-1:] if problem["type"] == "missing" else [])
     if problem["type"] == "unknown_key":
         keys.append(context["key"])
     elif problem["type"] in ("model_type", "dict_type"):
@@ -218,6 +224,16 @@ def _describe(path: str | os.PathLike | None, overrides: dict[str, Any], problem
     from_flag = len(keys) == 2 and keys[1] in overrides.get(keys[0], ())
     source = path if path and not from_flag else "flags"
     return f"{source}: {'.'.join(map(str, keys))}: {message}"
+
+
+def _as_written(keys: list[Any], section: Any) -> list[Any]:
+    """Drop from a path the levels that a parameter's short form leaves out."""
+    written = []
+    for key in keys:
+        if key in (range(len(section)) if isinstance(section, list) else section):
+            written.append(key)
+            section = section[key] if isinstance(section[key], dict | list) else {}
+    return written
 
 
 def _without_effect(settings: RunSettings) -> Iterator[str]:

@@ -1,0 +1,113 @@
+"""`groupstack-learn`. It imports torch only once the configuration has been read."""
+
+import json
+import logging
+import os
+import sys
+from argparse import Namespace
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from torchrl_groupstack._imports import needs_extra
+from torchrl_groupstack.errors import GroupStackError
+
+if TYPE_CHECKING:
+    from torchrl_groupstack.learn.settings import RunSettings
+
+SAMPLE = Path(__file__).with_name("sample.yaml")
+
+log = logging.getLogger("torchrl_groupstack")
+
+
+class AboveTheBars(logging.Handler):
+    """Prints log lines without tearing a progress bar."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm
+
+        label = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
+        with suppress(OSError):  # The terminal has gone, which must not stop a save.
+            tqdm.write(label + self.format(record), file=sys.stderr)
+
+
+def main(arguments: list[str] | None = None) -> int:
+    """Run the command, and give its exit code."""
+    try:
+        with needs_extra("learn"):
+            import tqdm  # noqa: F401
+
+            from torchrl_groupstack.learn import config, flags
+    except GroupStackError as error:
+        sys.exit(f"error: {error}")
+
+    given = flags.make_parser().parse_args(arguments)
+    handler, level, debug = AboveTheBars(), log.level, given.debug
+    log.addHandler(handler)
+    try:
+        for old in given.old or ():
+            log.warning("%s %s.", old, "is now --resume" if old == "--load" else "has no effect")
+        path = given.config or (SAMPLE if given.scene else None)
+        settings = config.load_settings(path, flags.overrides(given), given.deterministic)
+        debug = settings.debug
+        log.setLevel(logging.DEBUG if debug else logging.INFO)
+        if given.print_config:
+            print(config.as_yaml(settings), end="")
+        elif given.export:
+            _export(given.export)
+        else:
+            _train(settings, given)
+    except KeyboardInterrupt as stop:
+        log.info("Stopped. --resume goes on from the last checkpoint.")
+        return getattr(stop, "exit_code", 130)
+    except (GroupStackError, OSError) as error:
+        log.error("%s", error, exc_info=debug)
+        return 1
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)
+    return 0
+
+
+def _export(checkpoint: Path) -> None:
+    from torchrl_groupstack.learn import results
+
+    results.export(results.load(checkpoint), checkpoint.with_suffix(".onnx"))
+    log.info("Wrote %s", checkpoint.with_suffix(".onnx"))
+
+
+def _train(settings: "RunSettings", given: Namespace) -> None:
+    source = _stand_in(given)
+    with needs_extra("learn"):
+        import matplotlib  # noqa: F401
+        import onnx  # noqa: F401
+        import torch.utils.tensorboard
+
+        from torchrl_groupstack.learn.loop import train
+        from torchrl_groupstack.unity.link.failures import PlayerStoppedError
+
+    if "OMP_NUM_THREADS" not in os.environ:  # The players need the other cores.
+        torch.set_num_threads(min(4, max(1, torch.get_num_threads() // 2)))
+    try:
+        train(settings, source, given.logger)
+    except PlayerStoppedError:
+        if source or settings.env_settings.env_path:
+            raise
+        log.info("The editor stopped playing. --resume goes on from here.")
+
+
+def _stand_in(given: Namespace) -> list[str] | None:
+    """The command that plays `--scene`."""
+    from torchrl_groupstack import standin
+    from torchrl_groupstack.learn.config import ConfigError
+
+    if not given.scene:
+        if given.scene_option:
+            raise ConfigError("--scene-option needs --scene. For a build, use --env-args.")
+        return None
+    if getattr(given, "env_settings.env_path"):
+        raise ConfigError("Pass either --scene or --env.")
+    options = dict(given.scene_option)
+    # A player would only log a wrong name or option.
+    standin.LocalEnvironment(given.scene, **options | {"ledger": False}).close()
+    return [sys.executable, "-m", standin.__name__, given.scene, "--options", json.dumps(options)]

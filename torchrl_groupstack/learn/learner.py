@@ -1,0 +1,60 @@
+"""What the loop asks of a learner, and which one each `trainer_type` gets."""
+
+from collections.abc import Callable, Mapping
+from importlib import import_module
+from typing import Any, Protocol
+
+import torch
+from tensordict import TensorDictBase
+
+from torchrl_groupstack.learn.settings import BehaviorSettings
+from torchrl_groupstack.training.policy import Policy
+from torchrl_groupstack.training.specs import AgentSpec
+
+# The class of each is in the module named after its trainer_type.
+LEARNERS = {"ppo": "PPOLearner", "poca": "POCALearner", "sac": "SACLearner"}
+
+# Refused by name before anything starts.
+NOT_YET: dict[str, Callable[[BehaviorSettings], Any]] = {
+    "trainer_type poca": lambda behavior: behavior.trainer_type == "poca",
+    "trainer_type sac": lambda behavior: behavior.trainer_type == "sac",
+    "network_settings.memory": lambda behavior: behavior.network_settings.memory,
+    "reward_signals.curiosity": lambda behavior: behavior.reward_signals.curiosity,
+    "reward_signals.rnd": lambda behavior: behavior.reward_signals.rnd,
+    "reward_signals.gail": lambda behavior: behavior.reward_signals.gail,
+    "behavioral_cloning": lambda behavior: behavior.behavioral_cloning,
+}
+
+
+class Stateful(Protocol):
+    """A part of a checkpoint. Its state is tensors and plain values."""
+
+    def state_dict(self) -> Mapping[str, Any]: ...
+
+    def load_state_dict(self, state: Any, /) -> Any: ...
+
+
+class Learner(Protocol):
+    """Improves one behaviour's policy in place. The loop acts with it, stores it and exports it."""
+
+    decisions_per_update: int
+
+    def learn(self, batch: TensorDictBase, step: int) -> dict[str, float]:
+        """Learn from more than `decisions_per_update` rows, and give statistics by Unity's tags.
+
+        The batch has `DecisionCollector`'s keys. Its trajectories have at most `time_horizon`
+        rows, and `("next", "done")` marks the last of each. `step` counts them already.
+        """
+
+    def parts(self) -> Mapping[str, Stateful]:
+        """All that a checkpoint holds but the policy. Only `--resume` loads one named `replay`."""
+
+
+def make_policy(settings: BehaviorSettings, spec: AgentSpec) -> Policy:
+    network, squash = settings.network_settings, settings.trainer_type == "sac"
+    return Policy(spec, squash, network.deterministic, **network.arguments())
+
+
+def make_learner(policy: Policy, settings: BehaviorSettings, device: torch.device) -> Learner:
+    module = import_module(f"{__package__}.{settings.trainer_type}")
+    return getattr(module, LEARNERS[settings.trainer_type])(policy, settings, device)
