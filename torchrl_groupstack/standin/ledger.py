@@ -96,6 +96,8 @@ BOOKS: dict[str, Any] = {
 class Ledger:
     """Every decision, action, reward and ending, as the game saw them.
 
+    Each attribute is a list of named tuples. Rewards are summed apart from the rows that are sent.
+
     Attributes:
         decisions: Every action received, also those whose outcome a reset discarded.
         transitions: Every decision that has an outcome, in the order of the outcomes.

@@ -45,7 +45,8 @@ class LocalEnvironment(UnityEnvironment):
 
     Attributes:
         ledger: The game's `Ledger`, which stays empty under `ledger=False`.
-        game: Has the `engine` settings and environment `parameters` that arrived, as dicts.
+        game: Has the `engine` settings and environment `parameters` that arrived, as dicts,
+            and `position`, the index of the last message.
         package_version: The option of that name, or None.
         uncompressed_sensors: Given that option, the positions of each behaviour's raw sensors.
 

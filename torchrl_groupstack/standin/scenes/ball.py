@@ -14,7 +14,8 @@ class Ball(Scene):
     """Each agent tilts a plate, and is paid for keeping a ball near its middle.
 
     It sees the tilt (2), and the ball's position (3) and velocity (3). A dropped ball costs 1
-    and ends that agent's episode. The environment parameter `gravity` is read at each start.
+    and ends that agent's episode. The environment parameter `gravity` is read at each start,
+    and the statistic `Ball/Drops` counts the drops. `period` and `max_step` are in ticks.
     """
 
     updates_on_reset = True

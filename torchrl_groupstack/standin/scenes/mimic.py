@@ -41,7 +41,8 @@ class Mimic(Drill):
     reward. Where there are several teams, the best gets 1 more at the end and the others -1.
 
     Args:
-        teams: A dict of `Role`'s fields for each behaviour.
+        teams: A dict for each behaviour, with any of `name`, `size`, `sensors` (dicts of
+            `Sensor`'s arguments), `continuous`, `branches`, `masked` and `grouped`.
         areas: The number of areas.
         ticks: The decisions in an episode.
     """

@@ -90,6 +90,20 @@ class Probe(Scene):
     row, area, the first component of the last action, and 1. Every other value is
     `Sensor.pattern`. Rewards are multiples of 1/8, so their sums are exact.
 
+    The verbs of `rates` and `events` are:
+
+    - `pay`, `pay_group`: a random reward to the agent or its group.
+    - `request`: a decision on the next tick. As a rate, 0.25 unless given, it applies to
+      on-demand agents.
+    - `end`, `interrupt`: the agent's episode ends, and its next begins.
+    - `die`, `revive`, `respawn`: the agent is disabled, enabled with a new id, or both. An area
+      with nobody left is revived.
+    - `switch`: the agent moves to or from its team's `switches_to`.
+    - `end_area`, `interrupt_area`: the area's living agents end, and its dead are revived.
+
+    Under `statistics=True` it sends `Probe/Endings`, and each environment parameter as
+    `Parameter/<name>`.
+
     Args:
         teams: The teams of each area. Bodies are numbered by area, then team, then member.
         areas: The number of areas.
