@@ -5,7 +5,9 @@ from typing import Any
 from torchrl.envs import EnvBase
 
 from torchrl_groupstack.parallel.env import parallel_unity
+from torchrl_groupstack.unity.channels import check_range
 from torchrl_groupstack.unity.env import UnityGroupEnv
+from torchrl_groupstack.unity.launcher import trainer_defaults
 
 
 def make_unity_env(
@@ -13,11 +15,19 @@ def make_unity_env(
 ) -> EnvBase:
     """Make a Unity scene into an env with the keys of `VmasEnv`, with defaults for a first run.
 
+    It finds the scene's agents by playing (`warmup_steps="auto"`), and leaves the done flags out
+    of the groups (`agent_flags=False`), as TorchRL's trainers need. A build gets a free port, and
+    the engine settings of Unity's own trainer. Any option overrides these.
+
     Args:
-        source: A build's path, a ready `mlagents_envs` `BaseEnv`, or `None` for the editor.
+        source: A build's path, a command as a list of words, a ready `mlagents_envs` `BaseEnv`, or
+            `None` for the editor.
         players: How many copies of the build to run. Above 1 the batch is `[players, areas]`.
-        max_steps: The steps after which an area's episode is truncated.
+        max_steps: The steps after which an area's episode is truncated. Its agents play on.
         **options: Those of `UnityGroupEnv`, or with several players of `parallel_unity`.
+
+    Returns:
+        A `UnityGroupEnv`, or what `parallel_unity` gives.
 
     Examples:
         >>> from torchrl_groupstack.standin import LocalEnvironment
@@ -26,7 +36,9 @@ def make_unity_env(
         >>> rollout["agents", "observation"].shape
         torch.Size([12, 5, 1, 8])
     """
-    options = {"warmup_steps": 60, "agent_flags": False, "max_steps": max_steps, **options}
+    check_range("players", players, 1, 1 << 16)
+    defaults = {"warmup_steps": "auto", "agent_flags": False, "max_steps": max_steps}
+    options = trainer_defaults(source, defaults | options)
     if players == 1:
         return UnityGroupEnv(source, **options)
     return parallel_unity(source, players, **options)

@@ -209,3 +209,11 @@ def _due(ledger, death, last_message):
         for payment in ledger.payments
         if payment.group_id == death.group_id and death.message < payment.message <= heard
     )
+
+
+def with_flags(data, group_map):
+    """Give the seats the flags that `seat_state` stands for."""
+    for side, group in product((data, data["next"]), group_map):
+        state = side[group, "seat_state"]
+        side[group].update({"done": state > 1, "terminated": state == 2, "truncated": state > 2})
+    return data

@@ -107,7 +107,7 @@ def test_a_stock_unity_environment_serves_too(tmp_path, port):
 def test_a_player_can_be_started_again_with_its_settings_and_new_ids(tmp_path, port):
     build = write_build("solo", tmp_path, ledger=tmp_path / "ledger")
     options = {"timeout_wait": None, "time_scale": None, "side_channels": ()}
-    player = Player(build, worker_id=1, options={"base_port": port - 1}, **options)
+    player = Player(build, worker_id=1, base_port=port - 1, **options)
     launches = []
     for parameters in ({"level": 4}, {}):
         player.start(parameters)
@@ -151,7 +151,7 @@ def test_a_bad_layout_stops_the_player(tmp_path, port):
 def test_a_player_that_fails(tmp_path, port, fault, error, words):
     env = UnityGroupEnv(write_build("solo", tmp_path, **{fault: 5}), base_port=port)
     if fault == "freeze_after":
-        env._scene.player._timeout = 1  # Set here, since the launch itself may be slow.
+        env._player.timeout = 1  # Set here, since the launch itself may be slow.
     with pytest.raises(error, match=words):
         env.rollout(10, break_when_any_done=False)
     assert env.is_closed

@@ -168,14 +168,14 @@ def test_a_newcomer_needs_a_spare_seat():
     messages = TWO_GROUPS, [Row(-7, 2)]
     assert seating_after(*messages, spare_seats=1) == [[0, 1, -1], [2, 3, 2**32 - 7]]
     env, unity, now = start(*messages)
-    with pytest.raises(LayoutError, match=r"'Probe\?team=0' has no free seat for agent -7.*spare_"):
+    with pytest.raises(LayoutError, match=r"'Probe\?team=0' has no free seat for agent -7: all 4"):
         step(env, now)
     assert unity.closed
 
 
 def test_a_late_behaviour_needs_a_warm_up():
     messages = [Row(0)], [Row(0), ends(1, behavior="Late")], [Row(0), Row(2, behavior="Late")]
-    with pytest.raises(LayoutError, match=r"Agent 2 of behaviour 'Late'.*warmup_steps=.*step 2"):
+    with pytest.raises(LayoutError, match=r"Agent 2 of behaviour 'Late'.*warmup_steps="):
         seating_after(*messages)
     env, _, _ = start(*messages, warmup_steps=2)
     assert (ids(env, "Probe"), ids(env, "Late")) == ([[0]], [[2]])

@@ -8,7 +8,6 @@ from typing import Any
 
 from torchrl_groupstack.errors import LayoutError
 from torchrl_groupstack.parallel.exits import call_on_exit, leave_with_parent
-from torchrl_groupstack.parallel.restarting import RestartingEnv
 from torchrl_groupstack.unity.channels import check_range
 from torchrl_groupstack.unity.env import UnityGroupEnv
 from torchrl_groupstack.unity.player import PLAYER_OPTIONS, Player
@@ -70,7 +69,7 @@ def split_options(source: Source, **options: Any) -> tuple[Player, dict[str, Any
 
 def open_env(player: Player, **options: Any) -> UnityGroupEnv:
     leave_with_parent()
-    env = RestartingEnv(player, **options)
+    env = UnityGroupEnv(player, **options)
     call_on_exit(env, player.close)
     return env
 

@@ -1,5 +1,6 @@
 """A scene's groups, areas and seats: decided once, and fixed from then on."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -11,16 +12,19 @@ from torchrl.data import Composite, Unbounded
 from torchrl_groupstack.errors import LayoutError
 from torchrl_groupstack.grouping.resolve import GroupMap, resolve_group_map
 from torchrl_groupstack.unity.areas import Area
-from torchrl_groupstack.unity.names import group_names, seat_name
+from torchrl_groupstack.unity.discovery import Family
+from torchrl_groupstack.unity.names import check_group_names, group_names, seat_name
 from torchrl_groupstack.vmas import keys
 from torchrl_groupstack.vmas.keys import Shape
 
 if TYPE_CHECKING:
     from mlagents_envs.base_env import BehaviorSpec
 
+_GOAL_SIGNAL = 1  # Unity's ObservationType.
+
 
 @dataclass(frozen=True)
-class Body:
+class AgentShape:
     """An agent's sensors (images as CHW) and actions."""
 
     sensors: tuple[Shape, ...]
@@ -28,7 +32,7 @@ class Body:
     branches: Shape
 
     @classmethod
-    def of(cls, spec: "BehaviorSpec") -> "Body":
+    def of(cls, spec: "BehaviorSpec") -> "AgentShape":
         shapes = [tuple(map(int, sensor.shape)) for sensor in spec.observation_specs]
         for position in channels_last(spec):
             height, width, channels = shapes[position]
@@ -50,10 +54,11 @@ class Group:
     """A run of each area's seats, whose agents stack."""
 
     name: str
-    body: Body
+    body: AgentShape
     seats: tuple[str, ...]
     behaviors: tuple[str, ...]  # One for each seat.
     columns: slice
+    goals: tuple[int, ...]  # The positions of its goal sensors.
 
 
 @dataclass(frozen=True)
@@ -63,6 +68,11 @@ class Layout:
     areas: int
     groups: tuple[Group, ...]
     columns: Mapping[str, Sequence[int]]
+    head_count: Counter[Family]  # The agents that the warm-up found.
+
+    def summary(self) -> str:
+        seats = ", ".join(f"{len(group.seats)} in {group.name!r}" for group in self.groups)
+        return f"areas={self.areas}, with seats for {seats}"
 
     def table(self) -> list[str]:
         rows = [("group", "behaviours", "areas", "seats", "sensors", "actions")]
@@ -85,76 +95,94 @@ def channels_last(spec: "BehaviorSpec") -> list[int]:
 
 
 def lay_out(
-    areas: Mapping[str, Sequence[Area]],
+    found: Mapping[Family, Sequence[Area]],
     specs: Mapping[str, "BehaviorSpec"],
     spare_seats: int,
     group_map: GroupMap,
 ) -> Layout:
     """Give each behaviour as many seats as its largest area needs, and put the seats in groups."""
-    bodies = {behavior: Body.of(specs[behavior]) for behavior in areas}
+    areas = _by_behavior(found)
+    bodies = {behavior: AgentShape.of(specs[behavior]) for behavior in areas}
     names = {
-        behavior: [seat_name(behavior, i) for i in range(max(map(len, found)) + spare_seats)]
-        for behavior, found in areas.items()
+        behavior: [seat_name(behavior, i) for i in range(max(map(len, agents)) + spare_seats)]
+        for behavior, agents in areas.items()
     }
     behavior_of = {seat: behavior for behavior, seats in names.items() for seat in seats}
     members = _members(names, bodies, group_map)
+    check_group_names(members)
     order = keys.in_reward_order(members)
     groups = []
     for name, stop in zip(order, accumulate(len(members[name]) for name in order), strict=True):
         seats = tuple(members[name])
         behaviors = tuple(behavior_of[seat] for seat in seats)
         columns = slice(stop - len(seats), stop)
-        groups.append(Group(name, bodies[behaviors[0]], seats, behaviors, columns))
+        goals = goal_sensors(specs[behaviors[0]])
+        groups.append(Group(name, bodies[behaviors[0]], seats, behaviors, columns, goals))
     column = {seat: i for i, seat in enumerate(seat for group in groups for seat in group.seats)}
     places = {behavior: [column[seat] for seat in seats] for behavior, seats in names.items()}
-    return Layout(len(next(iter(areas.values()))), tuple(groups), places)
+    counts = Counter({family: sum(map(len, agents)) for family, agents in found.items()})
+    return Layout(len(next(iter(areas.values()))), tuple(groups), places, counts)
 
 
 def check_fit(
-    areas: Mapping[str, Sequence[Area]], specs: Mapping[str, "BehaviorSpec"], layout: Layout
+    found: Mapping[Family, Sequence[Area]],
+    specs: Mapping[str, "BehaviorSpec"],
+    layout: Layout,
+    *,
+    complete: bool,
 ) -> None:
     """Check that a player's agents fit the layout that was made for another player."""
+    areas = _by_behavior(found)
+    late = "a number of warmup_steps= that finds them all" if complete else "warmup_steps='auto'"
     bodies = {behavior: group.body for group in layout.groups for behavior in group.behaviors}
-    if {behavior: Body.of(specs[behavior]) for behavior in areas} != bodies:
+    if areas.keys() != bodies.keys():
         raise LayoutError(
             f"This player's behaviours, {sorted(areas)}, differ from the first player's, "
-            f"{sorted(bodies)}, in name, sensors or actions. If some appear late, pass "
-            "warmup_steps=; if the build has changed, make a new env."
+            f"{sorted(bodies)}. If some appear late, pass {late}. Otherwise use DecisionCollector."
         )
-    for behavior, found in areas.items():
-        most, seats = max(map(len, found)), len(layout.columns[behavior])
-        if len(found) != layout.areas or most > seats:
+    for behavior, agents in areas.items():
+        if AgentShape.of(specs[behavior]) != bodies[behavior]:
             raise LayoutError(
-                f"Behaviour {behavior!r} has {len(found)} areas of up to {most} agents in this "
+                f"The sensors or actions of behaviour {behavior!r} differ from the first player's. "
+                "The build has changed: make a new env."
+            )
+        most, seats = max(map(len, agents)), len(layout.columns[behavior])
+        if len(agents) != layout.areas or most > seats:
+            raise LayoutError(
+                f"Behaviour {behavior!r} has {len(agents)} areas of up to {most} agents in this "
                 f"player, but the first player's layout has {layout.areas} areas of {seats} seats. "
-                "Where numbers depend on the seed, fix areas= and make room with spare_seats=."
+                f"If some appear late, pass {late}. Where numbers depend on the seed, fix areas= "
+                "and make room with spare_seats=."
             )
 
 
+def _by_behavior(found: Mapping[Family, Sequence[Area]]) -> dict[str, Sequence[Area]]:
+    return {behavior: areas for family, areas in found.items() for behavior in family}
+
+
+def goal_sensors(spec: "BehaviorSpec") -> tuple[int, ...]:
+    kinds = (sensor.observation_type for sensor in spec.observation_specs)
+    return tuple(i for i, kind in enumerate(kinds) if kind.value == _GOAL_SIGNAL)
+
+
 def _members(
-    seats: Mapping[str, list[str]], bodies: Mapping[str, Body], group_map: GroupMap
+    seats: Mapping[str, list[str]], bodies: Mapping[str, AgentShape], group_map: GroupMap
 ) -> dict[str, list[str]]:
     if group_map is None:
-        members = {group: seats[behavior] for behavior, group in group_names(list(seats)).items()}
-        if len(members) == len(seats) and not members.keys() & {*keys.FLAGS, "next"}:
-            return members
-        raise LayoutError(
-            f"The behaviours {list(seats)} give group names that clash with each other or with "
-            "TorchRL's keys. Name the groups with group_map=."
-        )
+        return {group: seats[behavior] for behavior, group in group_names(list(seats)).items()}
     specs = {behavior: _seat_spec(body) for behavior, body in bodies.items()}
     return resolve_group_map(
         {seat: specs[behavior] for behavior in seats for seat in seats[behavior]}, group_map
     )
 
 
-def _seat_spec(body: Body) -> Composite:
+def _seat_spec(body: AgentShape) -> Composite:
     """What must agree for two seats to stack. Sensors match by position, not by name."""
     sensors = {f"sensor_{i}": Unbounded(shape) for i, shape in enumerate(body.sensors)}
     return body.action_spec(()).update(sensors)
 
 
-def _actions_in_words(body: Body) -> str:
+def _actions_in_words(body: AgentShape) -> str:
     parts = [f"{body.continuous} continuous"] if body.continuous else []
     if body.branches:
         parts.append(f"discrete ({', '.join(map(str, body.branches))})")

@@ -2,10 +2,18 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from torchrl_groupstack.errors import LayoutError
+
 _NAME = re.compile(r"(.*?)(?:\?team=(-?\d+))?(?:\?agent_id=(-?\d+)|\?seat=(\d+))?\Z", re.DOTALL)
+# First-level keys that TorchRL's envs, collectors, specs or usual transforms write or refuse.
+_RESERVED = {
+    *("", "next", "done", "terminated", "truncated", "collector"),
+    *("shape", "device", "dtype", "space", "step_count", "is_init"),
+}
+_RENAME = 'Name the groups with group_map=, such as lambda seat: "g_" + seat.rpartition("?")[0].'
 
 
 class Name(NamedTuple):
@@ -49,7 +57,19 @@ def group_names(behaviors: Sequence[str]) -> dict[str, str]:
         return {behaviors[0]: "agents"}
     names = {behavior: parse_name(behavior) for behavior in behaviors}
     teams = Counter(name.behavior for name in names.values())
-    return {
+    groups = {
         behavior: name.behavior + (f"_{name.team}" if teams[name.behavior] > 1 else "")
         for behavior, name in names.items()
     }
+    if len(set(groups.values())) < len(groups):
+        raise LayoutError(f"The behaviours {behaviors} give group names that clash. {_RENAME}")
+    return groups
+
+
+def check_group_names(groups: Iterable[str]) -> None:
+    for group in groups:
+        if group in _RESERVED or group.startswith("_"):  # Collectors drop such keys.
+            raise LayoutError(
+                f"A group cannot be called {group!r}: that would clash with TorchRL's own keys. "
+                f"{_RENAME}"
+            )

@@ -68,7 +68,6 @@ class Player:
         restart_rate_limit: tuple[int, float] | None = None,
         **options: Any,
     ) -> None:
-        options |= options.pop("options", {})  # TRANSITION
         if unknown := options.keys() - _LAUNCH_OPTIONS - TRAINER_ENGINE.keys():
             raise TypeError(f"Unexpected keyword arguments for a Unity player: {sorted(unknown)}.")
         options = {key: it for key, it in options.items() if it is not None and it is not False}

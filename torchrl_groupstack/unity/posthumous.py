@@ -49,6 +49,10 @@ class Posthumous:
         """Note that new ids take these seats."""
         self._joined_at[seats] = self._message
 
+    def carry(self, old: Ints, new: Ints) -> None:
+        """Move the totals of agents that switched behaviour to their new seats."""
+        self._total[new], self._joined_at[new] = self._total[old], self._joined_at[old]
+
     def count(self, seats: Ints, reported: Floats) -> None:
         """Take rows that end nothing. What they report is not reported again."""
         self._total[seats] += reported
@@ -106,7 +110,7 @@ class Posthumous:
         return seats, owed
 
     def _restart(self, groups: Flags) -> None:
-        """Count these groups' totals from zero again, since their episode is over."""
+        """Count these groups' totals from zero again, since their episode has ended."""
         seats = groups[self._group].nonzero()[0]
         level = self._level[self._group[seats]]
         self._total[seats] -= np.where(self.follows[seats], self._paid_to[seats], level)

@@ -1,12 +1,12 @@
 """Which agent sits where. Seats are fixed; Unity's ids come and go on them."""
 
-import logging
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from torchrl_groupstack.errors import LayoutError
+from torchrl_groupstack.unity.advice import Advice
+from torchrl_groupstack.unity.layout import Layout
 
 Ints = NDArray[np.int64]
 Flags = NDArray[np.bool_]
@@ -14,41 +14,54 @@ Floats = NDArray[np.floating]
 
 EMPTY = -1
 
-log = logging.getLogger("torchrl_groupstack")
+
+class NoSeatError(Exception):
+    """Some agents found no seat. The scene knows what would help."""
+
+    def __init__(self, text: str, missing: int, *, has_switched: bool) -> None:
+        super().__init__(text)
+        self.missing, self.has_switched = missing, has_switched
 
 
 class Seats:
     """Every area's seats, numbered area by area.
 
+    An agent that may switch behaviour holds a seat in each behaviour of its family. The first of
+    these is their slot, and stands for all. Any other seat is its own slot.
+
     Args:
-        areas: How many areas there are.
-        behaviors: The behaviour of each seat of one area.
+        layout: The areas, and each behaviour's places in them.
         launch: The high half of the ids. Changing it makes every id a new one.
+        advice: Is told when areas may mix.
     """
 
-    def __init__(self, areas: int, behaviors: Sequence[str], launch: int) -> None:
-        self.shape = (areas, len(behaviors))
-        self.launch = launch
-        self.area = np.repeat(np.arange(areas), len(behaviors))
+    def __init__(self, layout: Layout, launch: int, advice: Advice) -> None:
+        areas, width = self.shape = (layout.areas, sum(map(len, layout.columns.values())))
+        self.launch, self._advice = launch, advice
+        self.area = np.repeat(np.arange(areas), width)
         self.agent_id = np.full(self.area.size, EMPTY, np.int64)
         self.group_id = self.agent_id.copy()
         # The last real group of each seat: a revived agent has none until it is registered again.
         self._home = np.zeros_like(self.agent_id)
         self._left_at = np.zeros_like(self.agent_id)
         self._clock = 1
-        self._warned = False
-        every = np.tile(np.array(behaviors), areas)
-        self._seats = {name: np.flatnonzero(every == name) for name in set(behaviors)}
+        starts = np.arange(areas)[:, None] * width
+        self._seats = {name: (starts + places).ravel() for name, places in layout.columns.items()}
+        self._family = {name: family for family in layout.head_count for name in family}
+        self._slot = np.arange(self.area.size)
+        for name, family in self._family.items():
+            self._slot[self._seats[name]] = self._seats[family[0]]
+        self.has_switches = len(layout.head_count) < len(self._family)
+        self._in_use = self._slot.copy()  # The seat in which each slot last decided.
+        self._can_mix = areas > 1 and layout.head_count.total() > areas
         self._index = {name: self._sorted(name) for name in self._seats}
         self._last: dict[str, tuple[bytes, Ints]] = {}
 
     def agent_ids(self, unity_ids: ArrayLike) -> Ints:
-        ids = np.asarray(unity_ids).astype(np.uint32).astype(np.int64)
-        return ids | self.launch << 32 if self.launch else ids
+        return unique_agent_ids(unity_ids, self.launch)
 
     def group_ids(self, unity_ids: ArrayLike) -> Ints:
-        ids = self.agent_ids(unity_ids)
-        return np.where(ids == self.launch << 32, 0, ids) if self.launch else ids
+        return unique_group_ids(unity_ids, self.launch)
 
     def find(self, behavior: str, ids: Ints) -> Ints:
         """Give each id's seat, or `EMPTY`."""
@@ -57,76 +70,93 @@ class Seats:
         return np.where(known.take(places, mode="clip") == ids, seats[places], EMPTY)
 
     def take(
-        self, behavior: str, ids: Ints, groups: Ints, playing: Flags, mourned: Flags
-    ) -> tuple[Ints, Ints]:
-        """Seat the agents that decide. Give the seats of all, and those that new ids took.
+        self, asked: Mapping[str, tuple[Ints, Ints]], playing: Flags, dead: Flags
+    ) -> tuple[dict[str, Ints], list[Ints]]:
+        """Seat each behaviour's deciding ids. Give the seats of all, and those that new ids took.
 
-        `mourned` marks the seats of the dead whose Unity group plays on.
+        `asked` has the ids and their groups. `dead` marks the seats that ended while their Unity
+        group plays on.
         """
-        order, seats = self._last.get(behavior, (b"", ids))
-        if order == ids.tobytes():
-            return seats, seats[:0]
-        seats = self.find(behavior, ids)
-        new = np.flatnonzero(seats == EMPTY)
-        if new.size:
-            busy = playing.copy()
-            busy[seats[seats != EMPTY]] = True
-            seats[new] = self._choose(behavior, ids[new], groups[new], busy, mourned)
-            self.assign(behavior, seats[new], ids[new])
-        self._last[behavior] = ids.tobytes(), seats
-        return seats, seats[new]
+        places, unseated = {}, []
+        for name, (ids, _) in asked.items():
+            order, seats = self._last.get(name, (b"", ids))
+            if order != ids.tobytes():
+                seats = self.find(name, ids)
+                self._last[name] = ids.tobytes(), seats
+                if (new := (seats == EMPTY).nonzero()[0]).size:
+                    unseated.append((name, new))
+            places[name] = seats
+        if not unseated:
+            return places, []
+        busy = np.zeros_like(playing)
+        for taken in (playing, *(seats[seats != EMPTY] for seats in places.values())):
+            busy[self._slot[taken]] = True
+        for name, new in unseated:
+            ids, groups = (values[new] for values in asked[name])
+            places[name][new] = chosen = self._choose(name, ids, groups, busy, dead)
+            busy[self._slot[chosen]] = True
+            self.assign(name, chosen, ids)
+        return places, [places[name][new] for name, new in unseated]
 
     def assign(self, behavior: str, seats: Ints, ids: Ints) -> None:
-        self.agent_id[seats] = ids
-        self._index[behavior] = self._sorted(behavior)
+        """Give these ids these seats, and the matching ones in the rest of the family."""
+        self.agent_id[self._slot[seats]] = ids
+        self._in_use[self._slot[seats]] = seats
+        for name in self._family[behavior]:
+            if self.has_switches:
+                self.agent_id[self._seats[name]] = self.agent_id[self._slot[self._seats[name]]]
+            self._index[name] = self._sorted(name)
+            self._last.pop(name, None)
+
+    def switch(self, seats: Ints) -> tuple[Ints, Ints]:
+        """Take the seats that decide. Give the old and the new seats of those that switched."""
+        slots = self._slot[seats]
+        before = self._in_use[slots]
+        self._in_use[slots] = seats
+        return before[before != seats], seats[before != seats]
 
     def enrol(self, seats: Ints, groups: Ints) -> bool:
         """Record these seats' Unity groups, and say whether any changed."""
         if self.group_id[seats].tobytes() == groups.tobytes():
             return False
         late = (self.group_id[seats] == 0) & (groups != 0) & (groups != self._home[seats])
-        if not self._warned and np.count_nonzero(late):
-            self._warn_of_strays(seats[late], groups[late])
+        if np.count_nonzero(late):
+            self._check_strays(seats[late], groups[late])
         self.group_id[seats] = groups
         self._home[seats] = np.where(groups, groups, self._home[seats])
         return True
 
     def leave(self, seats: Ints) -> None:
         """Note that these seats stopped playing, in this order."""
-        self._left_at[seats] = np.arange(self._clock, self._clock + seats.size)
+        self._left_at[self._slot[seats]] = np.arange(self._clock, self._clock + seats.size)
         self._clock += seats.size
 
-    def _warn_of_strays(self, seats: Ints, groups: Ints) -> None:
-        for seat, group in zip(seats, groups, strict=True):
-            areas = self.area[self._home == group]
-            if areas.size and self.area[seat] not in areas:
-                self._warned = True
-                log.warning(
-                    "Agent %d joined Unity group %d after its first decision, and had been seated "
-                    "in another area by then. Each agent's transitions stay right, but areas now "
-                    "mix teams, and posthumous reward can fall short. In the game, call "
-                    "RegisterAgent as soon as an agent is enabled.",
-                    unity_id(self.agent_id[seat]),
-                    unity_id(group),
-                )
-                return
+    def _check_strays(self, seats: Ints, groups: Ints) -> None:
+        """Report an agent that joins a group whose seats are all in other areas."""
+        pairs = self._home * self.shape[0] + self.area
+        at_home = np.isin(groups * self.shape[0] + self.area[seats], pairs)
+        strays = (np.isin(groups, self._home) & ~at_home).nonzero()[0]
+        if strays.size:
+            agent, group = self.agent_id[seats[strays[0]]], groups[strays[0]]
+            self._advice.registered_late(unity_id(agent), unity_id(group))
 
     def _sorted(self, behavior: str) -> tuple[Ints, Ints]:
         seats = self._seats[behavior]
         seats = seats[self.agent_id[seats].argsort(kind="stable")]
         return self.agent_id[seats], np.append(seats, EMPTY)
 
-    def _choose(self, behavior: str, ids: Ints, groups: Ints, busy: Flags, mourned: Flags) -> Ints:
-        """Give new ids the seats that have not been playing for longest, in their group."""
+    def _choose(self, behavior: str, ids: Ints, groups: Ints, busy: Flags, dead: Flags) -> Ints:
+        """Give new ids free seats: their Unity group's first, then those free for longest."""
         seats = self._seats[behavior]
-        free = seats[~busy[seats]]
+        free = seats[~busy[self._slot[seats]]]
         if free.size < ids.size:
-            raise LayoutError(
+            raise NoSeatError(
                 f"Behaviour {behavior!r} has no free seat for agent {unity_id(ids[free.size])}: "
-                f"all {seats.size} are playing. Add seats to each area with spare_seats=, or "
-                "find agents that appear late with warmup_steps=."
+                f"all {seats.size} are taken.",
+                ids.size - free.size,
+                has_switched=bool(np.isin(ids, np.delete(self.agent_id, seats)).any()),
             )
-        free = free[self._left_at[free].argsort(kind="stable")]
+        free = free[self._left_at[self._slot[free]].argsort(kind="stable")]
         chosen = np.empty_like(ids)
         areas = {group: self.area[self._home == group] for group in np.unique(groups) if group}
         for group in sorted(areas, key=lambda group: not areas[group].size):
@@ -135,7 +165,11 @@ class Seats:
             chosen[members], free = free[places], np.delete(free, places)
         # One that is revived before it is registered comes, as a rule, from a group that restarts.
         alone = groups == 0
-        chosen[alone] = free[mourned[free].argsort(kind="stable")[: alone.sum()]]
+        chosen[alone] = free[dead[free].argsort(kind="stable")[: alone.sum()]]
+        # On a seat that had a group, its registration will show whether the area was right.
+        guessed = alone & (self._home[chosen] == 0)
+        if self._can_mix and guessed.any() and np.ptp(self.area[free]):
+            self._advice.guessed_area(unity_id(ids[guessed][0]))
         return chosen
 
     def _by_nearness(self, free: Ints, group: int, areas: Ints) -> Ints:
@@ -145,6 +179,18 @@ class Seats:
         near, home = near[self.area[free]], self._home[free]
         own = near & ((home == group) | (home == 0))
         return np.lexsort((~near, ~own))
+
+
+def unique_agent_ids(unity_ids: ArrayLike, launch: int) -> Ints:
+    """Put the player's launch number above Unity's 32 bits."""
+    ids = np.asarray(unity_ids).astype(np.uint32).astype(np.int64)
+    return ids | launch << 32 if launch else ids
+
+
+def unique_group_ids(unity_ids: ArrayLike, launch: int) -> Ints:
+    """As `unique_agent_ids`, but no group stays 0."""
+    ids = unique_agent_ids(unity_ids, launch)
+    return np.where(ids == launch << 32, 0, ids) if launch else ids
 
 
 def unity_id(agent_id: int) -> int:

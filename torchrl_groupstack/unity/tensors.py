@@ -6,19 +6,20 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from tensordict import TensorDict, TensorDictBase
-from torchrl.data import Composite, Unbounded
+from torchrl.data import Bounded, Composite, Unbounded
 
 from torchrl_groupstack._tensordict import assemble
 from torchrl_groupstack.errors import DataError
 from torchrl_groupstack.unity.behavior import Actions
 from torchrl_groupstack.unity.layout import Group
+from torchrl_groupstack.unity.legal import draw
 from torchrl_groupstack.unity.seats import Flags, Floats
 from torchrl_groupstack.unity.sensors import Sensors
 from torchrl_groupstack.vmas import keys
 from torchrl_groupstack.vmas.keys import Device
 
 INFO = (*keys.REWARD_PARTS, "posthumous_reward")
-IDS = ("agent_id", "group_id")
+IDS = ("agent_id", "group_id", "decided_at")
 _NO_ACTION = np.zeros((0, 0))
 
 
@@ -32,6 +33,14 @@ def as_tensordict(arrays: dict[str, Any], rows: torch.Size, device: Device) -> T
     """Turn the result of `GroupTensors.arrays` into tensors, which take over its memory."""
     info = assemble(tensors(arrays.pop("info"), device), rows, device)
     return assemble({**tensors(arrays, device), "info": info}, rows, device)
+
+
+def retype_pixels(spec: Composite, pixel_dtype: torch.dtype) -> None:
+    """Give the images in a spec of sensors this dtype, in place."""
+    if pixel_dtype == torch.uint8:
+        for key, image in list(spec.items()):
+            if key.startswith("pixels"):
+                spec[key] = Bounded(0, 255, image.shape, dtype=torch.uint8, device=spec.device)
 
 
 class GroupTensors:
@@ -52,8 +61,11 @@ class GroupTensors:
             for key, spec in action.items(True, True)
         }
 
-    def observation_spec(self, device: Device, *, agent_flags: bool) -> Composite:
+    def observation_spec(
+        self, device: Device, pixel_dtype: torch.dtype, *, agent_flags: bool
+    ) -> Composite:
         spec = keys.observation_spec(self.rows, self.body.sensors, self.body.branches, INFO, device)
+        retype_pixels(spec, pixel_dtype)
         spec["seat_state"] = keys.seat_state_spec(self.rows, device)
         for flag in () if agent_flags else keys.FLAGS:
             del spec[flag]
@@ -72,14 +84,16 @@ class GroupTensors:
     def actions(self, tensordict: TensorDictBase) -> Actions:
         return Actions(self._action(tensordict, "continuous"), self._action(tensordict, "discrete"))
 
+    def allowed(self) -> Flags:
+        """Give the action mask of each seat's last decision."""
+        return self._sensors.allowed.reshape(*self.rows, -1)
+
     def make_legal(self, tensordict: TensorDictBase) -> None:
         """Draw the group's discrete action again, from the choices that its mask allows."""
         allowed = tensordict.get((self.name, "action_mask"), None)
         if allowed is not None:
             key, _ = self._actions["discrete"]
-            scores = torch.rand(allowed.shape, device=allowed.device).masked_fill(~allowed, -1)
-            choices = [branch.argmax(-1) for branch in scores.split(self.body.branches, -1)]
-            tensordict.set(key, torch.stack(choices, -1) if len(choices) > 1 else choices[0])
+            tensordict.set(key, draw(allowed, self.body.branches))
 
     def _action(self, tensordict: TensorDictBase, kind: str) -> NDArray:
         if kind not in self._actions:

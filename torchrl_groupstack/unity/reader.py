@@ -1,0 +1,118 @@
+"""A behaviour's rows, checked on their way in, and its actions on their way out."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from torchrl_groupstack._imports import needs_extra
+from torchrl_groupstack.errors import DataError, LayoutError
+from torchrl_groupstack.unity.layout import AgentShape, channels_last
+from torchrl_groupstack.unity.seats import Flags, Floats, Ints
+
+with needs_extra("unity"):
+    from mlagents_envs.base_env import ActionTuple, BehaviorSpec, DecisionSteps, TerminalSteps
+
+Steps: TypeAlias = DecisionSteps | TerminalSteps
+
+
+class RowReader:
+    """Knows one behaviour's spec, and nothing of seats. Its errors name the agent."""
+
+    def __init__(self, name: str, spec: BehaviorSpec, pixel_dtype: torch.dtype) -> None:
+        self.name, self.body = name, AgentShape.of(spec)
+        self._branches = np.array(self.body.branches)
+        self._channels_last = channels_last(spec)
+        images = [position for position, shape in enumerate(self.body.sensors) if len(shape) == 3]
+        self._as_bytes = images if pixel_dtype == torch.uint8 else []
+
+    def observations(self, steps: Steps) -> list[NDArray]:
+        """Give each sensor's values, with images as CHW and of the `pixel_dtype`."""
+        values = list(steps.obs)
+        for position, value in enumerate((*values, steps.reward, steps.group_reward)):
+            if not _finite(value):
+                source = f"sensor {position}" if position < len(values) else "a reward"
+                raise DataError(
+                    f"{self._who(steps, ~np.isfinite(value))} sent NaN or infinity in "
+                    f"{source}. Look in the game for a division by zero, or physics that blew up."
+                )
+        for position in self._as_bytes:
+            values[position] = self._bytes(steps, position)
+        for position in self._channels_last:
+            values[position] = values[position].transpose(0, 3, 1, 2)
+        return values
+
+    def check_actions(self, steps: DecisionSteps, continuous: Floats, discrete: Ints) -> None:
+        """Refuse actions that Unity would misread. `discrete` is int64."""
+        if continuous.size and not _finite(continuous):
+            raise DataError(
+                f"{self._who(steps, ~np.isfinite(continuous))} was given NaN or infinity as "
+                "its action. The policy has diverged: lower the learning rate, clip the "
+                "gradients or normalise the observations."
+            )
+        # Seen as unsigned, a negative choice is too large as well.
+        if discrete.size and (wrong := discrete.view(np.uint64) >= self._branches).any():
+            row, branch = np.argwhere(wrong)[0]
+            raise DataError(
+                f"{self._who(steps, wrong)} was given choice {discrete[row, branch]} in "
+                f"discrete branch {branch}, which has choices 0 to {self._branches[branch] - 1}. "
+                "Size the policy's output from the action spec."
+            )
+
+    def _bytes(self, steps: Steps, position: int) -> NDArray[np.uint8]:
+        levels = steps.obs[position] * np.float32(255)
+        np.rint(levels, out=levels)
+        if levels.size and not 0 <= levels.min() <= levels.max() <= 255:
+            raise DataError(
+                f"{self._who(steps, (levels < 0) | (levels > 255))} sent a value outside 0 to 1 in "
+                f"sensor {position}, which uint8 cannot hold. Leave out pixel_dtype=torch.uint8."
+            )
+        return levels.astype(np.uint8)
+
+    def _who(self, steps: Steps, wrong: Flags) -> str:
+        return f"Agent {steps.agent_id[np.argwhere(wrong)[0, 0]]} of behaviour {self.name!r}"
+
+
+def check_pixel_dtype(pixel_dtype: object) -> None:
+    if pixel_dtype not in (torch.float32, torch.uint8):
+        raise LayoutError(
+            f"pixel_dtype={pixel_dtype!r} is not offered. Pass torch.float32 for values from 0 to "
+            "1, or torch.uint8 for 0 to 255."
+        )
+
+
+def allowed_choices(forbidden: Flags, branches: Sequence[int]) -> Flags:
+    """Invert Unity's flat mask. A branch with every choice forbidden forbids none."""
+    allowed = ~forbidden
+    has_choice = np.logical_or.reduceat(allowed, [0, *accumulate(branches[:-1])], axis=1)
+    if not has_choice.all():
+        allowed |= ~has_choice.repeat(branches, axis=1)
+    return allowed
+
+
+def idle_actions(spec: BehaviorSpec, steps: DecisionSteps) -> ActionTuple:
+    """Zeros, and each branch's first legal choice."""
+    actions = spec.action_spec.empty_action(len(steps.agent_id))
+    for branch, forbidden in enumerate(steps.action_mask or ()):
+        actions.discrete[:, branch] = forbidden.argmin(axis=1)
+    return actions
+
+
+def random_actions(
+    spec: BehaviorSpec, steps: DecisionSteps, rng: np.random.Generator
+) -> ActionTuple:
+    """Even draws from [-1, 1], and from each branch's legal choices."""
+    count = len(steps.agent_id)
+    actions = spec.action_spec.empty_action(count)
+    actions.continuous[:] = rng.uniform(-1, 1, actions.continuous.shape)
+    for branch, size in enumerate(spec.action_spec.discrete_branches):
+        forbidden = steps.action_mask[branch] if steps.action_mask else 0
+        actions.discrete[:, branch] = (rng.random((count, size)) - forbidden).argmax(axis=1)
+    return actions
+
+
+def _finite(values: Floats) -> bool:
+    return np.count_nonzero(np.isfinite(values)) == values.size
