@@ -5,11 +5,14 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tensordict import TensorDict
+from tensordict.nn import TensorDictModule
 from torchrl.objectives.value import GAE
+from torchrl.objectives.value.functional import generalized_advantage_estimate
 
 from tests.training.mocks import NoiseEnv
 from torchrl_groupstack.errors import DataError, LayoutError
 from torchrl_groupstack.training import DecisionGAE, make_critic
+from torchrl_groupstack.training.returns import generalized_advantages
 
 
 def random_steps(batch, time, n, *, asking, dying, ending):
@@ -156,6 +159,48 @@ def test_standardising_counts_decisions_alone():
     torch.testing.assert_close(seats["value_target"], raw["value_target"])
 
 
+def test_a_flattened_rollout_with_no_ids_keeps_its_envs_apart():
+    env = NoiseEnv(batch=(4,))
+    gae, steps = DecisionGAE("team", make_critic(env, "team")), env.rollout(5)
+    flat = gae(steps.clone().flatten())["team", "advantage"]
+    torch.testing.assert_close(flat, gae(steps)["team", "advantage"].flatten(0, 1))
+
+
+@pytest.mark.parametrize(
+    ("sensor", "size", "recurrent", "most"),
+    [
+        ((5,), 4, False, 4),
+        ((5,), 20, False, 18),
+        ((5,), 4, True, 9),
+        ((1, 300, 300), None, False, 9),
+    ],
+)
+def test_the_critic_runs_in_chunks(sensor, size, recurrent, most):
+    steps, calls = NoiseEnv(sensors=[sensor], batch=(3,)).rollout(9), []
+    key = ("team", "pixels" if len(sensor) == 3 else "observation")
+
+    def network(seen, *_):
+        calls.append(seen.shape[:2].numel())
+        return seen.flatten(3)[..., :1]
+
+    critic = TensorDictModule(network, [key] + ["is_init"] * recurrent, [("team", "state_value")])
+    chunked = DecisionGAE("team", critic, value_chunk_size=size)(steps.clone())
+    assert max(calls) == most
+    whole = DecisionGAE("team", None)(critic(steps).set("next", critic(steps["next"])))
+    assert torch.equal(chunked["team", "advantage"], whole["team", "advantage"])
+
+
+def test_several_signals_at_once_equal_torchrls_gae_of_each():
+    reward, value, next_value = torch.randn(3, 70, 2)
+    done, gamma = torch.rand(70, 1) < 0.1, torch.tensor([0.99, 0.5])
+    terminated = done & (torch.rand(70, 1) < 0.5)
+    ours = generalized_advantages(reward, value, next_value, terminated, done, gamma, 0.9)
+    for k in range(2):
+        columns = value[:, [k]], next_value[:, [k]], reward[:, [k]]
+        theirs, _ = generalized_advantage_estimate(gamma[k], 0.9, *columns, done, terminated)
+        torch.testing.assert_close(ours[:, [k]], theirs)
+
+
 def test_bad_input_is_explained():
     env = NoiseEnv()
     gae, steps = DecisionGAE("team", make_critic(env, "team")), env.rollout(4)
@@ -165,5 +210,9 @@ def test_bad_input_is_explained():
         gae(env.reset())
     with pytest.raises(DataError, match=r"state_value.*missing"):
         DecisionGAE("team", None)(steps)
+    with pytest.raises(DataError, match=r"no group 'agents'\. Name one of \['team'\]"):
+        DecisionGAE("agents", None)(steps)
+    with pytest.raises(DataError, match="the group that its critic was built for"):
+        DecisionGAE("team", TensorDictModule(torch.abs, [("team", "observation")], ["v"]))(steps)
     with pytest.raises(LayoutError, match=r"must lie in \[0, 1\]"):
         DecisionGAE("team", None, gamma=1.5)

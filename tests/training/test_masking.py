@@ -1,12 +1,16 @@
 """Seats that did not decide teach nothing, and the critic sees only those present."""
 
+from pathlib import Path
+
 import pytest
 import torch
+from tensordict import TensorDict
 from torchrl.objectives import ClipPPOLoss
 
 from tests.training.mocks import ACTIONS, NoiseEnv, shake
-from torchrl_groupstack.errors import DataError
+from torchrl_groupstack.errors import DataError, LayoutError
 from torchrl_groupstack.training import DecisionGAE, MaskedPPOLoss, make_actor, make_critic
+from torchrl_groupstack.vmas.keys import SeatState
 
 SENSORS = [(5,), (3, 2), (1, 4, 4)]
 LOSSES = ("loss_objective", "loss_critic", "loss_entropy")
@@ -112,28 +116,73 @@ def test_the_loss_leaves_its_input_alone_and_asks_for_advantages():
     before = DecisionGAE("team", critic)(steps).clone()
     loss(steps)
     assert (steps == before).all()
+    with pytest.raises(DataError, match="the same group"):
+        MaskedPPOLoss("other", actor, critic)(steps)
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [
+        ("clip_eps", "Did you mean clip_epsilon="),
+        ("entropy_coef", "Did you mean entropy_coeff="),
+        ("xyz", "It takes .*'clip_epsilon'"),
+        ("reduction", "drop reduction="),
+    ],
+)
+def test_an_option_that_would_be_ignored_is_refused(option, message):
+    actor, critic, _ = setup(dead=True)
+    with pytest.raises(LayoutError, match=message):
+        MaskedPPOLoss("team", actor, critic, **{option: 0.1})
+    assert MaskedPPOLoss("team", actor, critic, clip_epsilon=0.5).clip_epsilon == 0.5
 
 
 @pytest.mark.parametrize(
     ("state", "seen"),
     [
         ({"mask": True}, True),
-        ({"mask": True, "observation": 0.0}, True),
-        ({"mask": False}, True),  # holds its last observation
-        ({"mask": False, "done": True, "truncated": True}, True),  # cut short in this step
-        ({"mask": False, "done": True, "terminated": True}, False),
-        ({"mask": False, "observation": 0.0}, False),  # empty, or yet to decide
+        ({"observation": 0.0}, True),
+        ({"seat_state": SeatState.PLAYING, "done": True, "terminated": True}, True),
+        ({"seat_state": SeatState.CUT}, True),
+        ({"seat_state": SeatState.EMPTY}, False),
+        ({"seat_state": SeatState.TERMINATED}, False),
+        ({"seat_state": SeatState.INTERRUPTED}, False),
+        ({"done": True, "truncated": True}, False),
+        ({"done": True, "terminated": True}, False),
+        ({"agent_id": -1}, False),
     ],
 )
 def test_who_the_critic_sees(state, seen):
     env = NoiseEnv(batch=())
     critic, step = make_critic(env, "team"), env.reset()
-    gone = step.clone()
-    gone["team"][2] = gone["team"][2].apply(torch.zeros_like)
+    step["team", "mask"][2], step["team", "agent_id"] = False, torch.zeros(3, 1, dtype=torch.int64)
+    gone = step.clone().set(("team", "terminated"), torch.tensor([[False], [False], [True]]))
+    if "seat_state" in state:
+        step["team", "seat_state"] = torch.ones(3, 1, dtype=torch.int8)
     for name, value in state.items():
         step["team", name][2] = value
     values = [critic(x)["team", "state_value"][:2] for x in (step, gone)]
     assert torch.allclose(*values) != seen
+
+
+def test_a_team_that_is_interrupted_is_bootstrapped_without_those_who_left_earlier():
+    env = NoiseEnv(batch=())
+    critic, steps = make_critic(env, "team"), env.rollout(1)
+    states = torch.tensor([SeatState.PLAYING] * 2 + [SeatState.INTERRUPTED]).view(1, 3, 1)
+    for side in (steps, steps["next"]):
+        side["team"].update({"seat_state": states, "mask": states[..., 0] == SeatState.PLAYING})
+    target = steps["next", "team", "reward"] + critic(steps["next"].clone())["team", "state_value"]
+    steps["next", "team", "seat_state"] = torch.full_like(states, SeatState.INTERRUPTED)
+    steps["next", "team", "mask"] = torch.zeros(1, 3, dtype=torch.bool)
+    found = DecisionGAE("team", critic, gamma=1)(steps)["team", "value_target"]
+    torch.testing.assert_close(found[:, :2], target[:, :2])
+
+
+def test_a_released_critic_loads_and_gives_the_same_values():
+    stored = torch.load(Path(__file__).with_name("critic-v1.pt"))
+    critic = make_critic(NoiseEnv(sensors=SENSORS), "team", hidden=(4,))
+    critic.load_state_dict(stored["state"])
+    step = TensorDict(team=TensorDict(stored["seats"], [2, 3]), batch_size=[2])
+    torch.testing.assert_close(critic(step)["team", "state_value"], stored["values"])
 
 
 def test_the_critic_ignores_the_order_of_the_seats():

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from mpe2 import simple_speaker_listener_v4
-from torchrl.collectors import Collector
+from tensordict import TensorDict
 from torchrl.envs import (
     ClipTransform,
     Compose,
@@ -16,7 +16,6 @@ from torchrl.envs import (
     StepCounter,
 )
 
-from tests.training.test_advantage import by_a_loop
 from torchrl_groupstack import UnityGroupEnv, as_vmas
 from torchrl_groupstack.errors import LayoutError
 from torchrl_groupstack.standin import LocalEnvironment
@@ -27,7 +26,7 @@ from torchrl_groupstack.training import (
     make_actor,
     make_critic,
 )
-from torchrl_groupstack.training.critic import present
+from torchrl_groupstack.vmas.keys import SeatState
 
 SERIAL = 2  # where a probe's observation holds the number of its row
 
@@ -58,37 +57,23 @@ def test_each_decision_is_credited_with_what_the_game_paid_for_it():
         assert float(target) == wanted[int(serial)]
 
 
-@pytest.mark.parametrize("scene", ["dungeon", "rates"])
-def test_a_collectors_batch_gives_the_loops_advantages_also_when_flattened(scene):
-    env = UnityGroupEnv(LocalEnvironment(scene), warmup_steps=40)
-    critic, frames = make_critic(env, "agents"), 30 * env.batch_size.numel()
-    options = {"frames_per_batch": frames, "auto_register_policy_transforms": False}
-    collector = Collector(env, make_actor(env, "agents"), total_frames=2 * frames, **options)
-    steps = list(collector)[-1]  # it begins in the middle of episodes
-    collector.shutdown()
-    with torch.no_grad():
-        named = critic(steps.clone()).set("next", critic(steps["next"].clone()))
-    for side in (named, named["next"]):
-        side["team"] = side["agents"]
-    wanted = torch.zeros_like(steps["next", "agents", "reward"])
-    for where, advantage in by_a_loop(named, 0.9, 0.8).items():
-        wanted[where] = advantage
-    gae = DecisionGAE("agents", critic, gamma=0.9, lmbda=0.8)
-    for shaped in (steps.clone(), steps.clone().flatten()):
-        torch.testing.assert_close(gae(shaped)["agents", "advantage"].view_as(wanted), wanted)
+@pytest.mark.parametrize("agent_flags", [True, False])
+def test_the_critic_sees_those_who_play_whatever_the_others_show(agent_flags):
+    unity = LocalEnvironment("dungeon")
+    env = UnityGroupEnv(unity, warmup_steps=10, spare_seats=1, agent_flags=agent_flags)
+    raw = env.rollout(40, break_when_any_done=False)["agents"]
+    env = env.append_transform(ObservationNorm(0.5, 0.01, [("agents", "observation")]))
+    critic = make_critic(env, "agents")
+    playing = raw["seat_state"].squeeze(-1) == SeatState.PLAYING
+    assert {SeatState.EMPTY, SeatState.TERMINATED} <= set(raw["seat_state"].unique().tolist())
 
+    def values(moved):
+        seats = raw.clone().set("observation", raw["observation"] / 100 + moved.unsqueeze(-1))
+        return critic(TensorDict(agents=seats))["agents", "state_value"][playing]
 
-def test_the_critic_sees_the_living_and_not_the_dead():
-    steps, _ = play("dungeon", 80)
-    seats = steps["agents"]
-    dead = seats["terminated"].squeeze(-1)
-    assert dead.any()
-    assert not present(seats)[dead].any()
-    assert present(seats)[seats["mask"]].all()
-
-    seats = play("tracking", 20)[0]["agents"]
-    assert not seats["mask"].all()
-    assert present(seats).all()
+    still = values(torch.zeros_like(playing))
+    assert torch.equal(values(~playing), still)
+    assert not torch.allclose(values(playing), still)
 
 
 def speaker_and_listener(continuous):

@@ -8,31 +8,38 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
 from torchrl_groupstack.errors import DataError, LayoutError
+from torchrl_groupstack.training.presence import presence, seat_states
+from torchrl_groupstack.training.returns import generalized_advantages, standardize
+from torchrl_groupstack.training.spans import SeatSteps, Spans, by_seat, find_spans, read_steps
+from torchrl_groupstack.training.specs import is_sensor
+from torchrl_groupstack.vmas.keys import SeatState
 
 log = logging.getLogger("torchrl_groupstack")
 
-
-def standardize(values: Tensor, counted: Tensor) -> Tensor:
-    """Give the counted values mean 0 and deviation 1, and set the others to 0."""
-    chosen = values[counted]
-    if len(chosen) > 1:
-        values = (values - chosen.mean()) / chosen.std().clamp_min(1e-4)
-    return values.where(counted.unsqueeze(-1), 0)
+# The most that one call of the critic gets by default.
+_CHUNK_SEATS = 2**14
+_CHUNK_VALUES = 2**22
 
 
 class DecisionGAE(TensorDictModuleBase):
     """Advantages from each of an agent's decisions to its next.
 
     A decision is a step where the seat's `mask` is True. Its reward is the sum of all that the seat
-    gets until it next decides or the root episode ends, so it includes what the group earns after
-    the agent's death. `gamma` and `lmbda` apply once for each decision. A truncated agent is
-    bootstrapped from its last observation. Where everyone decides on every step, this is TorchRL's
+    gets until it next decides. An agent that plays on when its area's episode ends is followed into
+    the next one. One that terminates is also credited with what its group earns until the area's
+    episode ends, and one that is interrupted is bootstrapped from its last observation. `gamma` and
+    `lmbda` apply once for each decision. Where everyone decides on every step, this is TorchRL's
     `GAE`.
 
     It takes steps of shape `[*batch, time]`, and writes `advantage`, `value_target`, `state_value`
     and `loss_mask` into the group. `loss_mask` is `mask`, less the decisions whose outcome is not
-    in the batch. Elsewhere the advantage is 0. Reward that the dead get in a later batch is not
-    credited; it logs one warning if that is over a quarter of what they get.
+    in the batch. Elsewhere the advantage is 0. Nothing is carried between batches. It warns once if
+    that drops over half of the decisions, or over a quarter of the reward to the dead.
+
+    Batches may be flattened, sliced or joined. A step continues the one before only if their
+    `traj_ids`, `agent_id` and `decided_at` agree, or their sensors where there is no `decided_at`.
+    Endings come from `seat_state`, or else the group's flags, or else the root's. Flags cannot tell
+    a cut from an interruption, so with them alone a cut is bootstrapped and not followed.
 
     Args:
         group: the group whose advantages to compute.
@@ -41,6 +48,9 @@ class DecisionGAE(TensorDictModuleBase):
         gamma: the discount from one decision to the next.
         lmbda: the trace decay from one decision to the next.
         average_gae: whether to standardise the advantages, over `loss_mask` alone.
+        value_chunk_size: the most steps in one call of `value_network`. By default, those that
+            hold 16,384 seats or 4 million input values, whichever is fewer. A recurrent network,
+            known by its reading `is_init`, always gets the whole time dimension.
 
     Examples:
         >>> from tensordict import TensorDict
@@ -65,13 +75,22 @@ class DecisionGAE(TensorDictModuleBase):
         gamma: float = 0.99,
         lmbda: float = 0.95,
         average_gae: bool = False,
+        value_chunk_size: int | None = None,
     ) -> None:
         super().__init__()
         if not (0 <= gamma <= 1 and 0 <= lmbda <= 1):
             raise LayoutError(f"gamma and lmbda must lie in [0, 1], but are {gamma} and {lmbda}.")
+        if value_chunk_size is not None and not value_chunk_size >= 1:
+            raise LayoutError(f"value_chunk_size must be 1 or more, not {value_chunk_size}.")
+        if value_network is not None and not hasattr(value_network, "in_keys"):
+            raise LayoutError(
+                f"value_network is a {type(value_network).__name__}, which reads no keys. Give it "
+                "to make_critic as its network, or wrap it in a TensorDictModule."
+            )
         self.group, self.value_network = group, value_network
         self.gamma, self.lmbda, self.average_gae = gamma, lmbda, average_gae
-        self._warned = False
+        self.value_chunk_size = value_chunk_size
+        self._warned_of: set[str] = set()
         reads = [(group, "state_value")] if value_network is None else value_network.in_keys
         later = [*reads, (group, "reward"), "done"]
         self.in_keys = [*reads, *[("next", key) for key in later]]
@@ -80,119 +99,165 @@ class DecisionGAE(TensorDictModuleBase):
 
     @torch.no_grad()
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        self._check(tensordict)
-        value, next_value = self._value(tensordict), self._value(tensordict.get("next"))
-        signals = _signals(tensordict, self.group) | {"value": value, "next_value": next_value}
-        # One long sequence: all of one seat's steps, then all of the next seat's.
-        by_seat = value.transpose(-2, -3).shape
-        flat = {k: v.expand_as(value).transpose(-2, -3).flatten() for k, v in signals.items()}
-        steps, advantages = self._estimate(flat, time=tensordict.shape[-1])
+        _check_layout(tensordict, self.group)
+        seats = read_steps(tensordict, self.group)
+        reward = tensordict.get(("next", self.group, "reward")).reshape(seats.asked.shape)
+        spans = find_spans(seats, reward)
+        value, next_value = self._value(tensordict), self._value(self._after(tensordict))
+        next_value = value.roll(-1, -2).where(seats.crosses, next_value)
+        advantages = generalized_advantages(
+            spans.reward,
+            by_seat(value)[spans.first],
+            by_seat(next_value)[spans.outcome],
+            by_seat(seats.terminated)[spans.outcome],
+            spans.last,
+            self.gamma,
+            self.lmbda,
+        )
+        if not advantages.isfinite().all():
+            raise DataError(_why_not_finite(tensordict, self.group, spans))
+        self._warn_of_losses(seats, spans, reward)
 
         def spread(values: Tensor) -> Tensor:
-            dense = values.new_zeros(by_seat.numel()).index_copy(0, steps, values)
-            return dense.view(by_seat).transpose(-2, -3).contiguous()
+            dense = values.new_zeros(value.numel()).index_copy(0, spans.first, values)
+            return dense.view(value.mT.shape).mT.contiguous()
 
-        advantage = spread(advantages)
-        counted = spread(torch.ones_like(steps, dtype=torch.bool)).squeeze(-1)
-        seats = tensordict.get(self.group)
-        seats.update({"state_value": value, "value_target": value + advantage})
-        seats.set("advantage", standardize(advantage, counted) if self.average_gae else advantage)
-        seats.set("loss_mask", counted)
+        advantage = spread(advantages).unsqueeze(-1)
+        counted = spread(torch.ones_like(spans.last))
+        group = tensordict.get(self.group)
+        group.set("state_value", value.unsqueeze(-1))
+        group.set("value_target", value.unsqueeze(-1) + advantage)
+        group.set("advantage", standardize(advantage, counted) if self.average_gae else advantage)
+        group.set("loss_mask", counted)
         return tensordict
 
-    def _estimate(self, flat: dict[str, Tensor], time: int) -> tuple[Tensor, Tensor]:
-        """Return the positions of the decisions whose outcome is known, and their advantages."""
-        position = torch.arange(len(flat["asked"]), device=flat["asked"].device)
-        # A span runs from a decision to just before the next, or to the end of the root episode.
-        opens = flat["asked"] | flat["breaks"].roll(1)
-        span, first = opens.cumsum(0) - 1, position[opens]
-        reward = flat["reward"].new_zeros(len(first)).index_add(0, span, flat["reward"])
-        # Its outcome shows on the step where the agent ended, or else on its last.
-        shows = flat["done"] | opens.roll(-1)
-        outcome = first.scatter_reduce(0, span[shows], position[shows], "amin", include_self=False)
-        known = flat["asked"][first] & (flat["done"] | flat["asked_next"])[outcome]
-        stops = (flat["done"] | flat["breaks"])[outcome] | ~known.roll(-1)
-        if not self._warned:
-            self._warn_of_lost_credit(flat["reward"].abs() * flat["dead"], known[span], time)
-
-        first, outcome = first[known], outcome[known]
-        next_value = flat["next_value"][outcome].masked_fill(flat["terminated"][outcome], 0)
-        error = reward[known] + self.gamma * next_value - flat["value"][first]
-        decay = torch.full_like(error, self.gamma * self.lmbda).masked_fill(stops[known], 0)
-        return first, _discounted_sums(error, decay, longest=time)
-
-    def _warn_of_lost_credit(self, after_death: Tensor, credited: Tensor, time: int) -> None:
-        lost, total = after_death[~credited].sum(), after_death.sum()
-        if lost > total / 4:
-            self._warned = True
-            log.warning(
-                f"{lost / total:.0%} of the reward that group {self.group!r} got after a death was "
-                f"not credited, since the death was in an earlier batch. Use batches of more than "
-                f"{time} steps."
-            )
+    def _after(self, steps: TensorDictBase) -> TensorDictBase:
+        """Give `next`, less those interrupted in an earlier step, who no longer show anything."""
+        after = steps.get("next")
+        gone = presence(steps.get(self.group))[1]
+        if not gone.any():
+            return after
+        states = seat_states(after.get(self.group))
+        states = states.masked_fill(gone & (states == SeatState.INTERRUPTED), SeatState.EMPTY)
+        return after.copy().set((self.group, "seat_state"), states.unsqueeze(-1))
 
     def _value(self, steps: TensorDictBase) -> Tensor:
-        if self.value_network is not None:
-            steps = self.value_network(steps.copy())
-        value = steps.get((self.group, "state_value"), None)
-        wanted = (*steps.get(self.group).shape, 1)
-        if value is None or value.shape != wanted:
+        """Give the values as `[*batch, time, n_agents]`."""
+        network = self.value_network
+        if network is None:
+            return self._read_value(steps)
+        inputs = steps.select(*network.in_keys, strict=False).values(True, True)
+        size = sum(tensor.numel() for tensor in inputs) // steps.numel() + 1
+        seats = steps.get(self.group).shape[-1]
+        limit = self.value_chunk_size or min(_CHUNK_SEATS // seats, _CHUNK_VALUES // size)
+        whole = steps.shape[-1] if "is_init" in network.in_keys else 1
+        limit = max(int(limit), whole)
+
+        def in_chunks(part: TensorDictBase) -> Tensor:
+            if part.numel() <= limit:
+                return self._read_value(network(part.copy()))
+            dim = next(dim for dim, length in enumerate(part.shape) if length > 1)
+            rows = max(1, limit * part.shape[dim] // part.numel())
+            return torch.cat([in_chunks(chunk) for chunk in part.split(rows, dim)], dim)
+
+        return in_chunks(steps)
+
+    def _read_value(self, steps: TensorDictBase) -> Tensor:
+        key, network = (self.group, "state_value"), self.value_network
+        value, wanted = steps.get(key, None), (*steps.get(self.group).shape, 1)
+        if value is None and network is None:
             raise DataError(
-                f"{(self.group, 'state_value')} must have shape {list(wanted)}, but is "
-                f"{'missing' if value is None else list(value.shape)}. Pass a value_network that "
-                "writes it, such as make_critic's."
+                f"{key} is missing from the steps or from their 'next', and value_network is None. "
+                "Write it on both sides, or pass a critic."
             )
-        return value
-
-    def _check(self, steps: TensorDictBase) -> None:
-        for key in (("next", self.group, "reward"), ("next", "done"), self.group):
-            if steps.get(key, None) is None:
-                raise DataError(f"The steps have no {key!r}. Pass what a collector returned.")
-        names = steps.names
-        if not steps.ndim or ("time" in names and names[-1] != "time"):
+        if value is None:
             raise DataError(
-                f"Time must be the last batch dimension, but the steps have batch size "
-                f"{list(steps.shape)} and names {names}. Pass what a collector returned."
+                f"{key} is missing: the value_network writes {network.out_keys}. Give DecisionGAE "
+                "the group that its critic was built for."
             )
-        if steps.get(self.group).ndim != steps.ndim + 1:
+        if value.shape != wanted:
             raise DataError(
-                f"Group {self.group!r} has no agent dimension in its batch size. Build the env "
-                "with as_vmas or UnityGroupEnv."
+                f"{key} must have shape {list(wanted)}, one value for each seat, but is "
+                f"{list(value.shape)}. Change the critic's last layer, or expand its output."
+            )
+        return value.squeeze(-1)
+
+    def _warn_of_losses(self, seats: SeatSteps, spans: Spans, reward: Tensor) -> None:
+        time, decisions = reward.shape[-2], int(seats.asked.sum())
+        dropped = decisions - len(spans.first)
+        scrambled = seats.jumps.sum() > seats.jumps.numel() / 2
+        longer = "Use longer runs of" if seats.jumps.any() else f"Use batches of more than {time}"
+        if scrambled:
+            self._warn_once(
+                "order",
+                f"Most steps of group {self.group!r} do not begin where the one before ends, so "
+                "each is judged alone. Run DecisionGAE before the steps are shuffled or changed.",
+            )
+        elif dropped > decisions / 2:
+            self._warn_once(
+                "decisions",
+                f"{dropped} of the {decisions} decisions of group {self.group!r} were dropped, "
+                f"since their outcome is not in the batch. {longer} steps for each area, several "
+                "times the longest wait between an agent's decisions. A rollout needs "
+                "break_when_any_done=False for that. DecisionCollector loses none.",
+            )
+        after_death = by_seat(reward.abs().where(seats.dead, 0))
+        lost, total = after_death[~spans.credited].sum(), after_death.sum()
+        if lost > total / 4:
+            self._warn_once(
+                "credit",
+                f"{lost / total:.0%} of the reward that group {self.group!r} got after a death was "
+                f"not credited, since the death was in an earlier batch. {longer} steps.",
             )
 
-
-def _discounted_sums(terms: Tensor, decay: Tensor, longest: int) -> Tensor:
-    """Solve `sums[i] = terms[i] + decay[i] * sums[i + 1]`, doubling the reach on each pass."""
-    for power in range(longest.bit_length()):
-        terms = terms + decay * terms.roll(-(2**power))
-        decay = decay * decay.roll(-(2**power))
-    return terms
+    def _warn_once(self, kind: str, message: str) -> None:
+        if kind not in self._warned_of:
+            self._warned_of.add(kind)
+            log.warning(message)
 
 
-def _breaks(steps: TensorDictBase) -> Tensor:
-    """Mark the steps that the next one in the batch does not continue."""
-    breaks = steps.get(("next", "done")).clone()
-    breaks[..., -1, :] = True
-    # Flattening, joining workers' batches and sampling slices all lay trajectories end to end.
-    trajectory = steps.get(("collector", "traj_ids"), None)
-    if trajectory is not None:
-        breaks |= (trajectory != trajectory.roll(-1, -1)).unsqueeze(-1)
-    return breaks.unsqueeze(-2)
+def _check_layout(steps: TensorDictBase, group: str) -> None:
+    seats = steps.get(group, None)
+    if not isinstance(seats, TensorDictBase):
+        groups = [name for name, part in steps.items() if part.ndim > steps.ndim]
+        groups = [name for name in groups if isinstance(steps.get(name), TensorDictBase)]
+        raise DataError(
+            f"The steps have no group {group!r}. Name one of {groups}."
+            if groups
+            else f"The steps have no group {group!r}, nor any other. For flat rows, such as "
+            "DecisionCollector's, use TorchRL's GAE."
+        )
+    for key in (("next", group, "reward"), ("next", "done")):
+        if steps.get(key, None) is None:
+            cause = "no transform or select() may remove it" if "next" in steps else "step the env"
+            raise DataError(f"The steps have no {key!r}: {cause}.")
+    names = steps.names
+    if not steps.ndim or ("time" in names and names[-1] != "time"):
+        raise DataError(
+            f"Time must be the last batch dimension, but the steps have batch size "
+            f"{list(steps.shape)} and names {names}. Stack or transpose them so that it is."
+        )
+    if not steps.numel():
+        raise DataError(f"There are no steps: the batch size is {list(steps.shape)}.")
+    if seats.ndim != steps.ndim + 1:
+        raise DataError(
+            f"Group {group!r} has batch size {list(seats.shape)}, but needs the steps' "
+            f"{list(steps.shape)} and then its agents. Set that as the group's batch_size."
+        )
 
 
-def _signals(steps: TensorDictBase, group: str) -> dict[str, Tensor]:
-    """Read rewards and flags, each broadcastable to `[*batch, time, n_agents, 1]`."""
-    now, after = steps.get(group), steps.get(("next", group))
-    root_done = steps.get(("next", "done")).unsqueeze(-2)
-    root_terminated = steps.get(("next", "terminated"), root_done[..., 0, :]).unsqueeze(-2)
-    everyone = root_done.new_ones(now.shape)
-    done = after.get("done", root_done)
-    return {
-        "asked": now.get("mask", everyone).unsqueeze(-1),
-        "asked_next": after.get("mask", everyone).unsqueeze(-1),
-        "reward": after.get("reward"),
-        "breaks": _breaks(steps),
-        "dead": now.get("terminated", ~everyone.unsqueeze(-1)),
-        "done": done | root_terminated,
-        "terminated": after.get("terminated", root_terminated) | (root_terminated & ~done),
-    }
+def _why_not_finite(steps: TensorDictBase, group: str, spans: Spans) -> str:
+    if not spans.reward.isfinite().all():
+        return f"{('next', group, 'reward')} holds NaN or infinity. Mend the game's reward."
+    for seats in (steps.get(group), steps.get(("next", group))):
+        shown = torch.logical_or(*presence(seats))
+        for name in filter(is_sensor, seats.keys()):
+            if seats.get(name)[shown].isnan().any():
+                return (
+                    f"The sensor {(group, name)} holds NaN, and so do the values. Mend the game or "
+                    "the transform that writes it."
+                )
+    return (
+        f"The values of group {group!r} are not finite, though its sensors hold no NaN. The critic "
+        "has diverged or overflowed: lower the learning rate, or scale the rewards and sensors."
+    )

@@ -10,28 +10,8 @@ from torchrl.envs import EnvBase
 from torchrl.modules import MLP
 
 from torchrl_groupstack.training.networks import Features
+from torchrl_groupstack.training.presence import PRESENCE_KEYS, keep_rows, presence
 from torchrl_groupstack.training.specs import is_sensor, read_specs
-
-
-def present(seats: TensorDictBase) -> Tensor:
-    """Say who is in the game: those asked to act, and the living who show an observation.
-
-    Seats that are empty, yet to decide, or were cut short earlier all show zeros.
-    """
-    mask, sensors = seats.get("mask", None), list(filter(is_sensor, seats.keys()))
-    if mask is None:
-        device = seats.get(sensors[0]).device
-        return torch.ones(seats.batch_size, dtype=torch.bool, device=device)
-    shown = torch.zeros_like(mask)
-    for name in sensors:
-        shown = shown | (seats.get(name) != 0).flatten(mask.ndim).any(-1)
-    terminated = seats.get("terminated", None)
-    return mask | (shown if terminated is None else shown & ~terminated.squeeze(-1))
-
-
-def keep_rows(values: Tensor, rows: Tensor, others: Tensor | float | bool = 0) -> Tensor:
-    """Replace the rows where `rows` is False. Unlike a product, this also removes NaN."""
-    return values.where(rows.reshape(*rows.shape, *[1] * (values.ndim - rows.ndim)), others)
 
 
 class Critic(TensorDictModuleBase):
@@ -48,16 +28,24 @@ class Critic(TensorDictModuleBase):
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         seats = tensordict.get(self.group)
-        here = present(seats)
-        sensors = [keep_rows(seats.get(name), here) for _, name in self.in_keys if is_sensor(name)]
+        playing, interrupted = presence(seats)
+        shown = playing | interrupted
+        sensors = [keep_rows(seats.get(name), shown) for _, name in self.in_keys if is_sensor(name)]
         features = self.features(*sensors)
         if self.centralized:
-            weight = here.unsqueeze(-1).to(features.dtype)
-            mates = weight.sum(-2, keepdim=True) - weight
-            theirs = (features * weight).sum(-2, keepdim=True) - features * weight
-            share = mates / (here.shape[-1] - 1)
+            # Seats that are interrupted together are bootstrapped as the team that they were.
+            counted = torch.cat([features, torch.ones_like(features[..., :1])], -1)
+            others = _sum_of_others(counted, playing)
+            others = others + keep_rows(_sum_of_others(counted, interrupted), interrupted)
+            theirs, mates = others[..., :-1], others[..., -1:]
+            share = mates / (playing.shape[-1] - 1)
             features = torch.cat([features, theirs / mates.clamp_min(1), share], -1)
         return tensordict.set(self.out_keys[0], self.value(features))
+
+
+def _sum_of_others(values: Tensor, rows: Tensor) -> Tensor:
+    values = keep_rows(values, rows)
+    return values.sum(-2, keepdim=True) - values
 
 
 def make_critic(
@@ -71,7 +59,9 @@ def make_critic(
     """Build a critic that gives each seat a value, seeing only the team-mates present.
 
     A living team-mate that was not asked to act is present, with its last observation. Seats that
-    are dead, empty or yet to decide are not. The order of the team-mates does not matter.
+    have ended, are empty or have yet to decide are not, except that interrupted seats see each
+    other. The order of the team-mates does not matter. Presence is read from `seat_state`, or in
+    data without it from `mask`, the group's flags and `agent_id`, and never from the sensors.
 
     Args:
         env: an env with the VMAS keys. Only its specs are read.
@@ -90,7 +80,7 @@ def make_critic(
         torch.Size([2, 3, 1])
     """
     specs = read_specs(env, group)
-    flags = [name for name in ("mask", "terminated") if name in env.observation_spec[group]]
+    flags = [name for name in PRESENCE_KEYS if name in env.observation_spec[group]]
     features = Features(specs, group, network, hidden)
     centralized = centralized and specs.n_agents > 1
     return Critic(features, group, [*specs.sensors, *flags], centralized).to(specs.device)

@@ -1,5 +1,8 @@
 """PPO over the seats that decided, and no others."""
 
+import difflib
+import inspect
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -7,11 +10,11 @@ from tensordict import TensorDictBase
 from tensordict.nn import ProbabilisticTensorDictSequential, TensorDictModuleBase
 from torch import Tensor
 from torchrl.envs import ExplorationType, set_exploration_type
-from torchrl.objectives import ClipPPOLoss
+from torchrl.objectives import ClipPPOLoss, PPOLoss
 
-from torchrl_groupstack.errors import DataError
-from torchrl_groupstack.training.advantage import standardize
-from torchrl_groupstack.training.critic import keep_rows, present
+from torchrl_groupstack.errors import DataError, LayoutError
+from torchrl_groupstack.training.presence import keep_rows, presence
+from torchrl_groupstack.training.returns import standardize
 from torchrl_groupstack.training.specs import is_sensor
 
 _STATISTICS = ("kl_approx", "clip_fraction")  # means to which a refilled row adds 0
@@ -30,6 +33,9 @@ class MaskedPPOLoss(ClipPPOLoss):
         critic_network: writes `(group, "state_value")`.
         normalize_advantage: whether to standardise each minibatch's advantages.
         **options: those of `ClipPPOLoss`, except `reduction`.
+
+    Raises:
+        LayoutError: for an option that `ClipPPOLoss` does not have, which it would ignore.
 
     Examples:
         >>> from torchrl.envs import VmasEnv
@@ -51,6 +57,7 @@ class MaskedPPOLoss(ClipPPOLoss):
         normalize_advantage: bool = True,
         **options: Any,
     ) -> None:
+        _check_options(options)
         options.setdefault("functional", False)
         super().__init__(actor_network, critic_network, reduction="none", **options)
         self.group, self.standardizes = group, normalize_advantage
@@ -67,9 +74,7 @@ class MaskedPPOLoss(ClipPPOLoss):
         tensordict = tensordict.copy()
         seats = tensordict.get(self.group, None)
         if seats is None or "advantage" not in seats:
-            raise DataError(
-                f"The steps have no {(self.group, 'advantage')}. Run DecisionGAE on them first."
-            )
+            raise DataError(_why_no_advantage(tensordict, self.group))
         advantage = seats.get("advantage")
         counted = seats.get("loss_mask", seats.get("mask", None))
         if counted is None:
@@ -92,9 +97,9 @@ class MaskedPPOLoss(ClipPPOLoss):
     def _make_harmless(self, tensordict: TensorDictBase, counted: Tensor) -> None:
         """Refill the other rows: a weight of zero would still let NaN or overflow through."""
         seats = tensordict.get(self.group)
-        here = present(seats)
+        playing = presence(seats)[0] | counted
         for name in list(filter(is_sensor, seats.keys())):
-            seats.set(name, keep_rows(seats.get(name), here))
+            seats.set(name, keep_rows(seats.get(name), playing))
         for name in ("advantage", "value_target", "state_value"):
             if name in seats:
                 seats.set(name, keep_rows(seats.get(name), counted))
@@ -103,3 +108,31 @@ class MaskedPPOLoss(ClipPPOLoss):
             own = self.actor_network(tensordict.copy()).get(self.group)
         for key, taken in seats.select("action", "action_log_prob").items(True, True):
             seats.set(key, keep_rows(taken, counted, own.get(key)))
+
+
+def _check_options(options: Iterable[str]) -> None:
+    known = {
+        name
+        for loss in (PPOLoss, ClipPPOLoss)
+        for name in inspect.signature(loss.__init__).parameters
+    } - {"self", "kwargs", "reduction", "actor_network", "critic_network"}
+    for name in options:
+        if name == "reduction":
+            raise LayoutError("MaskedPPOLoss always averages over the decisions: drop reduction=.")
+        if name not in known:
+            nearest = difflib.get_close_matches(name, known, 1)
+            hint = f"Did you mean {nearest[0]}=?" if nearest else f"It takes {sorted(known)}."
+            raise LayoutError(f"MaskedPPOLoss has no option {name}=. {hint}")
+
+
+def _why_no_advantage(steps: TensorDictBase, group: str) -> str:
+    found = [key for key in steps.keys(True) if "advantage" in (key, key[-1])]
+    if found:
+        return (
+            f"The steps have {found[0]!r}, but this loss trains group {group!r} and reads "
+            f"{(group, 'advantage')}. Give the loss and its estimator the same group."
+        )
+    return (
+        f"The steps have no {(group, 'advantage')}. Run DecisionGAE on them before they are "
+        "copied or stored, since it writes into the steps that it is given."
+    )
