@@ -1,0 +1,1 @@
+"""A Unity scene, decision by decision, with no layout."""

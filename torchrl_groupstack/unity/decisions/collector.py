@@ -1,0 +1,284 @@
+"""`DecisionCollector`: the loop between the players, the policies and the batches."""
+
+import logging
+from collections import Counter, deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from tensordict import TensorDict
+from torchrl.data import Composite
+from torchrl.envs.utils import ExplorationType, set_exploration_type
+
+from torchrl_groupstack.errors import LayoutError
+from torchrl_groupstack.unity.decisions.acting import Actor, Module
+from torchrl_groupstack.unity.decisions.batches import Batcher, BatchSize, checked
+from torchrl_groupstack.unity.decisions.team import Follower, TrajectoryIds
+from torchrl_groupstack.unity.layout import goal_sensors
+from torchrl_groupstack.unity.link.failures import PlayerSilentError
+from torchrl_groupstack.unity.pool import PlayerPool
+from torchrl_groupstack.unity.reader import check_pixel_dtype
+
+if TYPE_CHECKING:
+    from mlagents_envs.base_env import ActionTuple, BehaviorSpec
+
+    from torchrl_groupstack.unity.parameters import Parameters
+    from torchrl_groupstack.unity.player import Message, Source
+    from torchrl_groupstack.unity.statistics import Statistic
+
+log = logging.getLogger("torchrl_groupstack")
+
+_LAYOUT_OPTIONS = ("areas", "group_map", "spare_seats", "warmup_steps", "agent_flags", "max_steps")
+_MAY_WAIT = (
+    "Every agent's episode had ended. If the game waits for reset(), pass reset_when_done=True."
+)
+
+
+class DecisionCollector:
+    """Plays a Unity scene, and follows each agent from one decision to its next.
+
+    There are no areas, seats or warm-up, so behaviours and agents may come and go at any time.
+    Iterating gives `(behavior, batch)` without end. A batch is flat: one row for each decision
+    that has an outcome, with each agent's rows together and in order. `("next", "done")` is set
+    on the last row of each such run. Any error while playing, Ctrl-C included, closes the players.
+
+    Args:
+        source: A build's path, a command as a list of words, a ready `mlagents_envs` `BaseEnv`
+            (closed with the collector), or `None` for the editor.
+        policy: Called as `policy(behavior, team, specs)` when a team first asks for a decision.
+            It returns a module, or any function, that takes a TensorDict of the agents that asked
+            and writes `action` into it, or returns a dict with it. All that it writes reaches
+            the batch, but the game's own entries are kept as the game sent them. What it writes
+            as `("next", key)` comes back as `key` at that agent's next decision, as zeros at an
+            episode's start. Add `key` to `specs` to have it in the very first call too.
+            `None`, as the policy or as its result, gives random legal actions.
+        decisions_per_batch: The least number of rows in a batch. A function of the behaviour
+            is asked anew for each batch.
+        players: How many copies of a build to run. None waits for another.
+        mates: Whether batches have each row's team-mates, or a function of the behaviour.
+        record: A function of `(behavior, team)`, asked before each call of the policy. Where it
+            gives False, those decisions reach no batch.
+        reset_when_done: Reset a player once all its agents' episodes have ended, for a game that
+            waits for that.
+        exploration_type: Set while a policy runs, as by TorchRL's collectors.
+        pixel_dtype: `torch.uint8` keeps images as 0 to 255, in a quarter of the memory.
+        device: Where the policy's input and the batches go.
+        **options: Those of `make_unity_env` that launch a player, such as `seed`, `no_graphics`,
+            `environment_parameters`, `package_version` and `max_restarts` (here 10).
+
+    Attributes:
+        specs: For each behaviour so far, one agent's sensors, action mask and action.
+        sensor_shapes: Each behaviour's sensors, in Unity's order, with images as CHW.
+        goal_sensors: The positions of the goal sensors among those.
+        decisions: How many decisions each `(behavior, team)` has made, recorded or not.
+
+    Examples:
+        >>> from torchrl_groupstack.standin import LocalEnvironment
+        >>> with DecisionCollector(LocalEnvironment("ball"), decisions_per_batch=60) as collector:
+        ...     behavior, batch = next(collector)
+        >>> behavior, batch["observation"].shape, int(batch["next", "done"].sum())
+        ('3DBall', torch.Size([60, 8]), 12)
+    """
+
+    def __init__(
+        self,
+        source: "Source" = None,
+        policy: Callable[[str, int, Composite], Module | None] | None = None,
+        *,
+        decisions_per_batch: BatchSize,
+        players: int = 1,
+        mates: bool | Callable[[str], bool] = False,
+        record: Callable[[str, int], bool] | None = None,
+        reset_when_done: bool = False,
+        exploration_type: ExplorationType = ExplorationType.RANDOM,
+        pixel_dtype: torch.dtype = torch.float32,
+        device: torch.device | str | int | None = None,
+        **options: Any,
+    ) -> None:
+        _check(policy, record, options)
+        check_pixel_dtype(pixel_dtype)
+        if not callable(decisions_per_batch):
+            checked(decisions_per_batch)
+        self.specs: dict[str, Composite] = {}
+        self.sensor_shapes: dict[str, list[tuple[int, ...]]] = {}
+        self.goal_sensors: dict[str, list[int]] = {}
+        self.decisions: Counter[tuple[str, int]] = Counter()
+        self.device = None if device is None else torch.device(device)
+        self._policy, self._size, self._mates = policy, decisions_per_batch, mates
+        self._record, self._reset_when_done = record, reset_when_done
+        self._exploration, self._pixel_dtype = ExplorationType(exploration_type), pixel_dtype
+        self._teams: dict[str, Follower] = {}
+        self._batchers: dict[str, Batcher] = {}
+        self._trajectory_ids = TrajectoryIds()
+        self._full: deque[tuple[str, TensorDict]] = deque()
+        self._unanswered: list[int] = []  # This and the next two hold players' numbers.
+        self._to_reset: set[int] = set()
+        self._all_ended: set[int] = set()
+        self._pool = PlayerPool(source, players, **options)
+
+    @property
+    def package_version(self) -> str | None:
+        """The version of the game's ML-Agents package, once a player has connected."""
+        return self._pool.package_version
+
+    @property
+    def restarts(self) -> list[int]:
+        """How often each player has been restarted."""
+        return self._pool.restarts
+
+    def __iter__(self) -> "DecisionCollector":
+        return self
+
+    def __next__(self) -> tuple[str, TensorDict]:
+        while not self._full:
+            self._play()
+        return self._full.popleft()
+
+    def step(self) -> list[tuple[str, TensorDict]]:
+        """Answer the players that wait and take in the next messages, and give any full batches.
+
+        Use it in place of iterating where something must happen between batches.
+        """
+        self._play()
+        return self._hand_over()
+
+    def flush(self) -> list[tuple[str, TensorDict]]:
+        """Give every outcome that no batch has had yet. This also works after `close`."""
+        self._full.extend((name, it.batch()) for name, it in self._batchers.items() if it.held)
+        return self._hand_over()
+
+    def reset(self) -> None:
+        """Reset every player. Open decisions are dropped, and outcomes stay for the next batch."""
+        for player in range(len(self._pool.players)):
+            self._forget(player)
+            self._to_reset.add(player)
+
+    def set_environment_parameters(self, parameters: "Parameters") -> None:
+        """Set numbers or samplers in every player, from its next step or reset on."""
+        self._pool.set_parameters(parameters)
+
+    def pop_stats(self, *, histograms: bool = False) -> dict[str, Any]:
+        """Give what the games' `StatsRecorder`s have recorded since the last call, as the env's."""
+        return self._pool.pop_stats(histograms)
+
+    def pop_statistics(self) -> dict[str, "Statistic"]:
+        """As `pop_stats`, but each statistic has its `kind`, `value`, `total` and `count`."""
+        return self._pool.pop_statistics()
+
+    def close(self) -> None:
+        """Stop the players. Closing twice is harmless."""
+        self._pool.close()
+
+    def __enter__(self) -> "DecisionCollector":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _hand_over(self) -> list[tuple[str, TensorDict]]:
+        batches, self._full = list(self._full), deque()
+        return batches
+
+    def _play(self) -> None:
+        """Those who ask are answered in the next call, so that they get a learner's new weights."""
+        try:
+            self._answer()
+            for player, message in self._pool.wait():
+                if message is None:
+                    self._lose(player)
+                    continue
+                self._unanswered.append(player)
+                if player not in self._to_reset:
+                    self._take(player, message)
+            for behavior, batcher in self._batchers.items():
+                if batcher.is_full():
+                    self._full.append((behavior, batcher.batch()))
+        except BaseException as error:
+            self.close()
+            for player in range(len(self._pool.players)):
+                self._forget(player)
+            if isinstance(error, PlayerSilentError) and self._all_ended:
+                raise PlayerSilentError(f"{error} {_MAY_WAIT}") from error
+            raise
+
+    def _answer(self) -> None:
+        answers: dict[int, dict[str, ActionTuple]] = {player: {} for player in self._unanswered}
+        self._unanswered = []
+        for name, team in self._teams.items():
+            if asking := team.asking:
+                record = self._record is None or self._record(team.behavior, team.team)
+                with torch.no_grad(), set_exploration_type(self._exploration):
+                    shares = team.act(record=record)
+                self.decisions[team.behavior, team.team] += asking
+                for player, actions in shares.items():
+                    answers[player][name] = actions
+        for player, answer in answers.items():
+            if player in self._to_reset:
+                self._to_reset.remove(player)
+                self._all_ended.discard(player)
+                self._pool.reset(player)
+            else:
+                self._pool.step(player, answer)
+
+    def _take(self, player: int, message: "Message") -> None:
+        unity, asks = self._pool.players[player], False
+        was_playing = self._is_playing(player)
+        for name, (asking, ending) in message.items():
+            if len(asking.agent_id):
+                asks = True
+                team = self._teams.get(name) or self._meet(name, unity.specs[name])
+                team.take(player, unity.launch, asking, ending)
+            elif len(ending.agent_id) and name in self._teams:
+                self._teams[name].take(player, unity.launch, asking, ending)
+        if asks:
+            self._all_ended.discard(player)
+        elif was_playing and not self._is_playing(player):
+            (self._to_reset if self._reset_when_done else self._all_ended).add(player)
+
+    def _is_playing(self, player: int) -> bool:
+        return any(team.open_in(player) for team in self._teams.values())
+
+    def _meet(self, name: str, spec: "BehaviorSpec") -> Follower:
+        team = Follower(name, spec, self._pixel_dtype, self._trajectory_ids)
+        behavior, table = team.behavior, team.table
+        self.specs[behavior], specs = table.specs(self.device), table.specs(self.device)
+        self.sensor_shapes[behavior] = list(table.body.sensors)
+        self.goal_sensors[behavior] = list(goal_sensors(spec))
+        module = None if self._policy is None else self._policy(behavior, team.team, specs)
+        if not (module is None or callable(module)):
+            raise LayoutError(
+                f"policy({behavior!r}, {team.team}, specs) returned a {type(module).__name__}. "
+                "Return a module or a function that writes 'action'."
+            )
+        team.actor = Actor(table, module, specs, self.device)
+        if behavior not in self._batchers:
+            mates = self._mates(behavior) if callable(self._mates) else self._mates
+            self._batchers[behavior] = Batcher(behavior, self._size, mates, self.device)
+        self._batchers[behavior].add(team)
+        self._teams[name] = team
+        return team
+
+    def _lose(self, player: int) -> None:
+        self._forget(player)
+        self._to_reset.discard(player)  # Its successor starts with a reset.
+        if player in self._all_ended:
+            self._all_ended.remove(player)
+            log.warning(_MAY_WAIT)
+
+    def _forget(self, player: int) -> None:
+        for team in self._teams.values():
+            team.forget(player)
+
+
+def _check(policy: object, record: object, options: dict[str, Any]) -> None:
+    if given := [name for name in _LAYOUT_OPTIONS if name in options]:
+        raise LayoutError(
+            f"A DecisionCollector has no areas, seats or warm-up. Leave out {', '.join(given)}."
+        )
+    if isinstance(policy, torch.nn.Module) or not (policy is None or callable(policy)):
+        raise LayoutError(
+            f"policy is a {type(policy).__name__}, but must be a function that makes one for each "
+            "behaviour and team. To use one module, pass lambda behavior, team, specs: module."
+        )
+    if not (record is None or callable(record)):
+        raise LayoutError(f"record={record!r} must be a function of (behavior, team).")

@@ -1,0 +1,164 @@
+"""Following one team's agents from each decision to its outcome."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+
+from torchrl_groupstack._imports import needs_extra
+from torchrl_groupstack.unity.decisions.acting import Actor
+from torchrl_groupstack.unity.decisions.mates import Mates, others
+from torchrl_groupstack.unity.decisions.rows import (
+    AGENT_ID,
+    GROUP_ID,
+    IS_INIT,
+    TRAJECTORY,
+    AgentRows,
+)
+from torchrl_groupstack.unity.decisions.table import NOBODY, Key
+from torchrl_groupstack.unity.decisions.waiting import OpenDecisions
+from torchrl_groupstack.unity.names import parse_name
+from torchrl_groupstack.unity.seats import Ints
+
+with needs_extra("unity"):
+    from mlagents_envs.base_env import ActionTuple
+
+if TYPE_CHECKING:
+    from mlagents_envs.base_env import BehaviorSpec, DecisionSteps, TerminalSteps
+
+# For each decision, the number of the set of keys that its policy wrote. 0 is not recorded.
+_KEY_SET = ("_key_set",)
+
+
+class TrajectoryIds:
+    """Hands out numbers that no other episode of a collector has."""
+
+    def __init__(self) -> None:
+        self._next = 0
+
+    def draw(self, count: int) -> Ints:
+        self._next += count
+        return np.arange(self._next - count, self._next)
+
+
+class Follower:
+    """One behaviour and team, in every player. `actor` and `mates` are set before `take`.
+
+    Attributes:
+        held: How many recorded outcomes wait for `drain`.
+    """
+
+    actor: Actor
+
+    def __init__(
+        self, name: str, spec: "BehaviorSpec", pixel_dtype: torch.dtype, ids: TrajectoryIds
+    ) -> None:
+        self.name = name
+        self.behavior, self.team, *_ = parse_name(name)
+        self.table = AgentRows(name, spec, pixel_dtype, self._in_use)
+        self.table.add(_KEY_SET, (), np.int32)
+        self.mates: Mates | None = None
+        self.held = 0
+        self._ids = ids
+        self._open: dict[int, OpenDecisions] = {}
+        self._asked: dict[int, tuple[Ints, DecisionSteps]] = {}
+        self._decisions: list[Ints] = []
+        self._outcomes: list[Ints] = []
+        self._groups: list[Ints] = []
+        self._key_sets: dict[tuple[Key, ...], int] = {}
+
+    @property
+    def asking(self) -> int:
+        return sum(len(rows) for rows, _ in self._asked.values())
+
+    def open_in(self, player: int) -> int:
+        return len(self._open.get(player, ()))
+
+    def take(
+        self, player: int, launch: int, asking: "DecisionSteps", ending: "TerminalSteps"
+    ) -> None:
+        """Take in a message. Its endings come first, since an id can be in both lists."""
+        if player not in self._open:
+            self._open[player] = OpenDecisions(self.name)
+        table, waiting = self.table, self._open[player]
+        rows = table.allocate(len(ending.agent_id) + len(asking.agent_id))
+        ended, asked = rows[: len(ending.agent_id)], rows[len(ending.agent_id) :]
+        if len(ended):
+            table.write_endings(ended, ending, launch)
+            self._settle(waiting.close(ending.agent_id), ended)
+        if len(asked):
+            table.write_decisions(asked, asking, launch)
+            previous = waiting.replace(asking.agent_id, asked)
+            self._settle(previous, asked)
+            self._continue(previous, asked)
+            self._asked[player] = asked, asking
+        if self.mates and len(ended):
+            self.mates.remove(ended)
+
+    def act(self, *, record: bool) -> dict[int, ActionTuple]:
+        """Run the policy once for all who asked, and give each player's share of the actions."""
+        asked, self._asked = self._asked, {}
+        rows = np.concatenate([its_rows for its_rows, _ in asked.values()])
+        continuous, discrete, written = self.actor.act(rows)
+        columns = self.table.columns
+        if record:
+            columns[_KEY_SET][rows] = self._key_sets.setdefault(written, len(self._key_sets) + 1)
+        else:
+            columns[_KEY_SET][rows] = 0
+            columns[TRAJECTORY][rows] = self._ids.draw(len(rows))  # No trajectory has a gap.
+        answers, start = {}, 0
+        for player, (its_rows, steps) in asked.items():
+            share = slice(start, start := start + len(its_rows))
+            self.table.reader.check_actions(steps, continuous[share], discrete[share])
+            answers[player] = ActionTuple(continuous[share], discrete[share])
+        return answers
+
+    def forget(self, player: int) -> None:
+        """Drop a player's open decisions, so that nothing that it sends later is joined to them."""
+        self._asked.pop(player, None)
+        waiting = self._open.pop(player, None)
+        if waiting and self.mates:
+            self.mates.remove(waiting.rows())
+
+    def drain(self) -> tuple[Ints, Ints, Ints | None, list[tuple[Key, ...]]]:
+        """Give the held decisions by agent and time, their outcomes, mates, and sets of keys.
+
+        The rows are good until the next `take`.
+        """
+        columns = self.table.columns
+        decisions, outcomes = np.concatenate(self._decisions), np.concatenate(self._outcomes)
+        order = columns[AGENT_ID][decisions, 0].argsort(kind="stable")
+        mates = others(self._groups, decisions)[order] if self.mates else None
+        self._decisions, self._outcomes, self._groups, self.held = [], [], [], 0
+        used = set(columns[_KEY_SET][decisions].tolist())
+        key_sets = [keys for keys, number in self._key_sets.items() if number in used]
+        return decisions[order], outcomes[order], mates, key_sets
+
+    def _settle(self, decisions: Ints, outcomes: Ints) -> None:
+        columns, groups = self.table.columns, None
+        if self.mates:
+            groups = self.mates.update(decisions, outcomes, columns[GROUP_ID][outcomes, 0])
+        key_sets = columns[_KEY_SET][decisions]
+        count = np.count_nonzero(key_sets)
+        if count:
+            kept = slice(None) if count == len(decisions) else key_sets.nonzero()[0]
+            self.held += int(count)
+            self._decisions.append(decisions[kept])
+            self._outcomes.append(outcomes[kept])
+            if groups is not None:
+                self._groups.append(groups[kept])
+
+    def _continue(self, previous: Ints, rows: Ints) -> None:
+        columns, is_first = self.table.columns, previous == NOBODY
+        trajectories = columns[TRAJECTORY][previous]
+        if count := np.count_nonzero(is_first):
+            trajectories[is_first] = self._ids.draw(int(count))
+        columns[TRAJECTORY][rows], columns[IS_INIT][rows, 0] = trajectories, is_first
+        self.actor.hand_on(previous, rows)
+
+    def _in_use(self) -> Iterator[Ints]:
+        yield from (waiting.rows() for waiting in self._open.values())
+        yield from (*self._decisions, *self._outcomes, *self._groups)
+        if self.mates:
+            yield self.mates.latest
