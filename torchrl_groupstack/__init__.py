@@ -7,18 +7,22 @@ from torchrl_groupstack.errors import GroupStackError
 
 if TYPE_CHECKING:
     from torchrl_groupstack.grouping.resolve import resolve_group_map
+    from torchrl_groupstack.make import make_unity_env
     from torchrl_groupstack.parallel.env import parallel_unity
     from torchrl_groupstack.stacking.stack import StackAgents
     from torchrl_groupstack.stacking.unstack import UnstackAgents
     from torchrl_groupstack.unity.env import UnityGroupEnv
+    from torchrl_groupstack.vmas.branches import FlattenBranches
     from torchrl_groupstack.vmas.env import as_vmas
 
 __all__ = [
+    "FlattenBranches",
     "GroupStackError",
     "StackAgents",
     "UnityGroupEnv",
     "UnstackAgents",
     "as_vmas",
+    "make_unity_env",
     "parallel_unity",
     "resolve_group_map",
 ]
@@ -27,6 +31,7 @@ __getattr__ = lazy_names(
     __name__,
     {
         "DecisionCollector": ".unity.decisions.collector",
+        "FlattenBranches": ".vmas.branches",
         "StackAgents": ".stacking.stack",
         "UnityGroupEnv": ".unity.env",
         "UnstackAgents": ".stacking.unstack",
