@@ -1,0 +1,194 @@
+"""Soft actor-critic for Unity's actions: continuous, several masked branches, or both."""
+
+import math
+from collections.abc import Sequence
+from copy import deepcopy
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+
+from torchrl_groupstack.errors import LayoutError
+from torchrl_groupstack.training.backbone import Backbone
+from torchrl_groupstack.training.distributions import ActionDistribution, one_hot
+from torchrl_groupstack.training.encoders import Readings
+from torchrl_groupstack.training.layers import hidden_layers, value_head
+from torchrl_groupstack.training.policy import Policy
+
+_ENTROPY_SHARE = 0.2  # a branch's target, as a share of the most that its mask allows
+
+
+class QFunction(nn.Module):
+    """From `[B, T]` sensors and continuous actions, to each signal's value of each choice."""
+
+    def __init__(self, policy: Policy, signals: int) -> None:
+        super().__init__()
+        spec = policy.spec
+        # An LSTM must not see the action, or trying another one would rewrite its history.
+        self.acts_late = bool(policy.memory_size and spec.continuous)
+        self.backbone = Backbone(spec, 0 if self.acts_late else spec.continuous, **policy.settings)
+        self.shape, width = (signals, max(sum(spec.branches), 1)), self.backbone.size
+        self.mix = hidden_layers(width + spec.continuous, width, 2) if self.acts_late else None
+        self.head = value_head(width, math.prod(self.shape))
+
+    def forward(self, sensors: Readings, continuous: Tensor, memory: Tensor | None) -> Tensor:
+        early = continuous if continuous.shape[-1] and not self.acts_late else None
+        features, _ = self.backbone.sequence(sensors, memory, early)
+        if self.mix is not None:
+            features = self.mix(torch.cat([features, continuous], -1))
+        return self.head(features).unflatten(-1, self.shape)
+
+
+class SoftCritic(nn.Module):
+    """All that SAC learns beside the policy: two Q functions, their slow copies, and log(alpha)."""
+
+    def __init__(self, policy: Policy, signals: int, alpha: float) -> None:
+        super().__init__()
+        self.twins = nn.ModuleList(QFunction(policy, signals) for _ in range(2))
+        self.targets = deepcopy(self.twins).requires_grad_(False)
+        for backbone in self.modules():
+            if isinstance(backbone, Backbone):
+                backbone.encoder.normalizer = policy.backbone.encoder.normalizer
+        parts = bool(policy.spec.continuous) + len(policy.spec.branches)
+        self.log_alpha = nn.Parameter(torch.full((parts,), math.log(alpha)))
+
+
+class HybridSACLoss(nn.Module):
+    """SAC's losses for a `Policy`, with the actions and reward signals that TorchRL's lack.
+
+    Each branch has its own Q values and entropy coefficient, and the continuous actions share one.
+    The coefficients are tuned towards an entropy of -1 for each continuous action, and a fifth of
+    the most that each branch's mask allows. With primes for `next`, and the smaller of two Qs:
+
+        V(s) = mean over branches of (E[Q(s, a)] + alpha * entropy) - alpha * log p(continuous)
+        target = reward + (0 if terminated else gamma * V(s'))
+
+    Call it on `DecisionCollector`'s rows, minimise `loss`, then call `update_targets`. It also
+    gives that sum's parts `policy`, `q1` and `q2`, the `value` V, and each `entropy` and `alpha`,
+    the continuous one first. A policy with memory needs `[B, T]` sequences, whose padding is False
+    in `real`. All networks start from the `memory` of the first row.
+
+    Args:
+        policy: made with `squash=True`. The Q functions take its settings and its normaliser.
+        gamma: the discount, or one for each column of `("next", "reward")`. The policy maximises
+            the mean over those. `("next", "terminated")` may have a column for each too.
+        init_entcoef: the first entropy coefficient.
+        tau: how far `update_targets` moves the slow copies.
+
+    Examples:
+        >>> from tensordict import TensorDict
+        >>> from torchrl_groupstack.training.specs import AgentSpec
+        >>> policy = Policy(AgentSpec([(8,)], continuous=2, branches=(3, 2)), squash=True)
+        >>> rows = policy(TensorDict(observation=torch.rand(5, 8), batch_size=[5]))
+        >>> rows["next"] = {"observation": torch.rand(5, 8), "reward": torch.rand(5, 1)}
+        >>> rows["next", "terminated"] = torch.rand(5, 1) < 0.5
+        >>> loss = HybridSACLoss(policy)
+        >>> loss(rows)["loss"].backward()
+        >>> loss.update_targets()
+    """
+
+    gamma: Tensor
+    membership: Tensor
+
+    def __init__(
+        self,
+        policy: Policy,
+        gamma: float | Sequence[float] = 0.99,
+        init_entcoef: float = 1.0,
+        tau: float = 0.005,
+    ) -> None:
+        super().__init__()
+        spec = policy.spec
+        if spec.continuous and not policy.squash:
+            raise LayoutError("SAC needs bounded actions: build the Policy with squash=True.")
+        self.policy, self.spec, self.tau = policy, spec, tau
+        self.register_buffer("gamma", torch.tensor(gamma).float().reshape(-1), persistent=False)
+        self.critic = SoftCritic(policy, len(self.gamma), init_entcoef)
+        sizes = torch.tensor(spec.branches, dtype=torch.int64)
+        membership = torch.eye(len(sizes)).repeat_interleave(sizes, 0)  # [choices, branches]
+        self.register_buffer("membership", membership, persistent=False)
+
+    def forward(self, rows: TensorDictBase) -> dict[str, Tensor]:
+        if rows.ndim == 1:
+            if self.policy.memory_size:
+                raise LayoutError("A policy with memory learns from [B, T] sequences, not rows.")
+            rows = rows.unsqueeze(-1)
+        memory = rows["memory"][:, 0] if self.policy.memory_size else None
+        sensors = {key: rows[key] for key in self.spec.sensors}
+        allowed, log_alpha = rows.get("action_mask", None), self.critic.log_alpha
+        alpha, target = log_alpha.detach().exp(), self._target(rows, memory)
+
+        continuous, choices = self.spec.split_action(rows["action"])
+        values = [q(sensors, continuous, memory) for q in self.critic.twins]
+        taken = one_hot(choices, self.spec.branches)
+        errors = [(self._expected(q, taken) - target).square().mean(-1) / 2 for q in values]
+
+        dist, _ = self.policy.sequence(sensors, allowed, memory)
+        action, chances, entropy = self._try(dist)
+        if self.spec.continuous:  # Gradients reach the action, and not the judge's weights.
+            judge = self.critic.twins[0].requires_grad_(False)
+            judged = judge(sensors, action, memory)
+            judge.requires_grad_(True)
+        else:
+            judged = values[0].detach()
+        value = self._expected(judged, chances).mean(-1) + self._bonus(entropy, alpha)
+        tuning = (entropy.detach() - self._wanted_entropy(entropy, allowed)) @ log_alpha
+
+        terms = torch.cat([torch.stack([-value, *errors, tuning], -1), entropy.detach()], -1)
+        terms = terms[rows["real"]].mean(0) if "real" in rows else terms.mean((0, 1))
+        policy, q1, q2 = terms.detach()[:3]
+        parts = {"policy": policy, "q1": q1, "q2": q2, "value": -policy, "alpha": alpha}
+        return {"loss": terms[:4].sum(), "entropy": terms.detach()[4:], **parts}
+
+    @torch.no_grad()
+    def update_targets(self) -> None:
+        """Move the slow copies of the Q functions by `tau`."""
+        critic = self.critic
+        for slow, fast in zip(critic.targets.parameters(), critic.twins.parameters(), strict=True):
+            slow.lerp_(fast, self.tau)
+
+    @torch.no_grad()
+    def _target(self, rows: TensorDictBase, memory: Tensor | None) -> Tensor:
+        after = rows["next"]
+        seen = {key: after[key] for key in (*self.spec.sensors, "action_mask") if key in after}
+        if memory is not None:  # The memory must pass through the first row to reach its `next`.
+            seen = {key: torch.cat([rows[key][:, :1], values], 1) for key, values in seen.items()}
+        action, chances, entropy = self._try(
+            self.policy.sequence(seen, seen.get("action_mask"), memory)[0]
+        )
+        twins = [self._expected(q(seen, action, memory), chances) for q in self.critic.targets]
+        value = torch.minimum(*twins) + self._bonus(entropy, self.critic.log_alpha.exp())[..., None]
+        value = value[:, -rows.shape[1] :].masked_fill(after["terminated"], 0)
+        return after["reward"] + self.gamma * value
+
+    def _try(self, dist: ActionDistribution) -> tuple[Tensor, Tensor, Tensor]:
+        """Give a sampled continuous action, each choice's probability, and each part's entropy."""
+        action, log_chances, entropy = dist.loc, dist.branch_log_probs, []
+        if self.spec.continuous:
+            raw, choices = dist.sample()
+            density = dist.log_prob(raw, choices)[..., : self.spec.continuous]
+            action, entropy = dist.to_env(raw), [-density.sum(-1, keepdim=True)]
+        chances = log_chances.exp()
+        if self.spec.branches:
+            entropy.append(-(chances * log_chances) @ self.membership)
+        return action, chances, torch.cat(entropy, -1)
+
+    def _expected(self, q: Tensor, chances: Tensor) -> Tensor:
+        """Weigh `[..., signals, choices]` values within each branch, and average the branches."""
+        if not self.spec.branches:
+            return q.squeeze(-1)
+        return (q * chances.unsqueeze(-2)).sum(-1) / len(self.spec.branches)
+
+    def _bonus(self, entropy: Tensor, alpha: Tensor) -> Tensor:
+        shares = [1.0] * bool(self.spec.continuous)
+        shares += [1 / len(self.spec.branches) for _ in self.spec.branches]
+        return entropy @ (alpha * alpha.new_tensor(shares))
+
+    def _wanted_entropy(self, entropy: Tensor, allowed: Tensor | None) -> Tensor:
+        wanted = torch.full_like(entropy, -self.spec.continuous)
+        if branches := len(self.spec.branches):
+            counts = (
+                self.membership.sum(0) if allowed is None else allowed.float() @ self.membership
+            )
+            wanted[..., -branches:] = _ENTROPY_SHARE * counts.clamp_min(1).log()
+        return wanted
