@@ -8,6 +8,7 @@ actions.
 """
 
 import itertools
+import time
 
 import numpy as np
 import torch
@@ -42,7 +43,7 @@ class Canned(UnityEnvironment):
         pass
 
 
-def messages(agents, case):
+def messages(agents, case, id_sets=2):
     """With endings, each agent ends in one message of 50. With teams, it returns as a new id."""
     rng = np.random.default_rng(0)
     bodies = np.arange(agents)
@@ -55,13 +56,13 @@ def messages(agents, case):
         reward = rng.random(len(some), np.float32)
         return obs, reward, ids[some].astype(np.int32), groups[some].tolist(), reward * groups.any()
 
-    for time in range(2 * MESSAGES):
-        ending = bodies[(ends_at == time % MESSAGES - 1) & (case not in ("steady", "shuffled"))]
+    for tick in range(2 * MESSAGES):
+        ending = bodies[(ends_at == tick % MESSAGES - 1) & (case not in ("steady", "shuffled"))]
         obs, reward, *who = columns(ending)
         terminals = base_env.TerminalSteps(obs, reward, np.zeros(len(ending), bool), *who)
         if groups.any():
             ids = ids.copy()
-            ids[ending] = (ids[ending] + agents) % (2 * agents)
+            ids[ending] = (ids[ending] + agents) % (id_sets * agents)
         obs, reward, asked, *rest = columns(bodies if case == "steady" else rng.permutation(agents))
         made.append((base_env.DecisionSteps(obs, reward, asked, None, *rest), terminals))
     return made
@@ -96,6 +97,14 @@ def compare(agents, case, *, with_peer):
     print(f"| {case} | {agents} | {typical(times['ours'])} | {peer[0]} | {peer[1]} |", flush=True)
 
 
+def warm_up(agents):
+    canned = messages(agents, "teams, new ids", id_sets=3)
+    start = time.process_time()
+    UnityGroupEnv(Canned(canned), warmup_steps=len(canned) - 1)
+    seconds = time.process_time() - start
+    print(f"{len(canned) - 1} warm-up steps, {agents} agents that respawn: {seconds:.2f} CPU s")
+
+
 def main():
     torch.set_num_threads(1)
     print("| messages | agents | UnityGroupEnv | wrapper + Stack | ratio (quartiles) |")
@@ -104,6 +113,8 @@ def main():
         for agents in (12, 128, 1024, 10_000):
             # The wrapper raises on a new id, and needs seconds for a step of 10,000 agents.
             compare(agents, case, with_peer=case != "teams, new ids" and agents < 10_000)
+    for agents in (1000, 10_000):
+        warm_up(agents)
 
 
 if __name__ == "__main__":

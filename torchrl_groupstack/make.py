@@ -37,8 +37,11 @@ def make_unity_env(
         torch.Size([12, 5, 1, 8])
     """
     check_range("players", players, 1, 1 << 16)
-    defaults = {"warmup_steps": "auto", "agent_flags": False, "max_steps": max_steps}
-    options = trainer_defaults(source, defaults | options)
+    options = first_run_options(source, {"max_steps": max_steps, **options})
     if players == 1:
         return UnityGroupEnv(source, **options)
     return parallel_unity(source, players, **options)
+
+
+def first_run_options(source: object, options: dict[str, Any]) -> dict[str, Any]:
+    return trainer_defaults(source, {"warmup_steps": "auto", "agent_flags": False, **options})

@@ -131,12 +131,22 @@ def test_with_no_build_it_waits_for_the_editor(capsys, free_port):
 
 
 def test_a_crash_gives_the_totals_so_far_and_the_log(capsys, tmp_path):
-    assert main([write_build("probe", tmp_path, crash_after=12)]) == 1
+    assert main([write_build("probe", tmp_path, crash_after=12), "--warmup-steps", "0"]) == 1
     printed = capsys.readouterr()
     assert "10 steps in" in printed.out
     assert "uspicious" not in printed.out
     log = re.search(r"The check failed.*See its log, (.*\.log)\.", printed.err)[1]
     assert "Crash after 12 messages" in Path(log).read_text()
+
+
+@pytest.mark.parametrize(
+    ("scene", "words"), [("walljump", []), ("waits", ["--reset-when-done", "--areas", "agents"])]
+)
+def test_scenes_that_switch_or_wait_are_checked(capsys, tmp_path, scene, words):
+    assert main([write_build(scene, tmp_path), "--steps", "30", *words]) == 0
+    printed = capsys.readouterr().out
+    assert re.search(r"\d episodes \(\d+ terminated, 0 interrupted\)", printed)
+    assert "cut short" not in printed
 
 
 def test_bad_arguments_give_one_line(capsys):

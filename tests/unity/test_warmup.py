@@ -178,6 +178,13 @@ def test_frequent_cuts_are_reported_once_and_both_remedies_end_them(caplog):
     assert not caplog.messages
 
 
+def test_agents_with_an_area_each_stay_apart_when_they_respawn():
+    scene = Probe([Team("a", size=2), Team("b")], areas=2, rates={"respawn": 0.03})
+    data = play(scene, 60, areas="agents")["next"]
+    assert data["done"].sum() > 20
+    assert ((data["a", "seat_state"] > 0) & (data["b", "seat_state"] > 0)).sum() == 0
+
+
 @pytest.mark.parametrize(
     ("grouped", "areas", "mixes"), [(False, 4, True), (True, 4, False), (False, "agents", False)]
 )

@@ -2,12 +2,20 @@
 
 import argparse
 import sys
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from torchrl_groupstack.errors import GroupStackError
 
 if TYPE_CHECKING:
     from torchrl_groupstack.unity.env import UnityGroupEnv
+
+
+def _count_or(*words: str) -> Callable[[str], int | str]:
+    def count(text: str) -> int | str:
+        return text if text in words else int(text)
+
+    return count
 
 
 def parse(arguments: list[str]) -> dict[str, Any]:
@@ -20,9 +28,10 @@ def parse(arguments: list[str]) -> dict[str, Any]:
     add = parser.add_argument
     add("build", nargs="?", default=None, help="a build's path; leave it out for the editor")
     add("--steps", type=int, default=1000, help="how long to play (default: 1000)")
-    add("--areas", type=int, help="the number of copies of the game (default: guess)")
+    add("--areas", type=_count_or("auto", "agents"), help="copies of the game (default: auto)")
     add("--spare-seats", type=int, help="empty seats to add to each area")
-    add("--warmup-steps", type=int, help="steps in which to find agents that appear late")
+    add("--warmup-steps", type=_count_or("auto"), help="steps to find agents in (default: auto)")
+    add("--reset-when-done", action="store_true", help="for a game that waits for Python's reset")
     add("--no-graphics", action="store_true", help="run the build without rendering")
     add("--time-scale", type=float, help="Unity's speed (default: 20 for a build)")
     add("--timeout-wait", type=float, help="seconds that the launch, or a step, may take")
@@ -37,13 +46,15 @@ def parse(arguments: list[str]) -> dict[str, Any]:
 
 
 def open_env(build: str | None, **options: Any) -> "UnityGroupEnv":
+    from torchrl_groupstack.make import first_run_options
     from torchrl_groupstack.parallel.factories import unity_factories
     from torchrl_groupstack.unity.env import UnityGroupEnv
 
+    options = first_run_options(build, options)
     if build is None:
         return UnityGroupEnv(**options)
     print(f"Launching {build}", file=sys.stderr)
-    # A worker finds a free port, and keeps the log of a player that fails.
+    # A worker keeps the log of a player that fails.
     return unity_factories(build, 1, max_restarts=0, **options)[0]()
 
 

@@ -21,7 +21,7 @@ def play(env: UnityGroupEnv, steps: int, spare_seats: int = 0) -> None:
             step, now = env.step_and_maybe_reset(now)
             seconds += time.perf_counter() - start
             for tally in tallies:
-                tally.take(step[tally.name], step["next", tally.name], now[tally.name])
+                tally.take(step[tally.name], step["next", tally.name])
     finally:
         if tallies[0].steps:
             _print_report(tallies, seconds)

@@ -71,7 +71,8 @@ def _of_episodes(tally: Tally) -> Iterator[str]:
     if tally.cut_short:
         yield (
             f"Agents were cut short {tally.cut_short:,} times, as another in their area began "
-            "anew. If they play in separate copies of the game, pass another --areas."
+            "anew. Pass --areas with the number of copies of the game, or --areas agents if each "
+            "restarts on its own."
         )
 
 

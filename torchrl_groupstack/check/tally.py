@@ -6,7 +6,7 @@ import torch
 from tensordict import TensorDictBase
 
 from torchrl_groupstack.grouping.kinds import Shape
-from torchrl_groupstack.vmas.keys import sensor_keys
+from torchrl_groupstack.vmas.keys import SeatState, sensor_keys
 
 
 class Range:
@@ -42,8 +42,8 @@ class Tally:
         self._return = torch.zeros(first.shape, dtype=torch.float64)
         self._length = torch.zeros_like(self.decisions)
 
-    def take(self, now: TensorDictBase, after: TensorDictBase, then: TensorDictBase) -> None:
-        """Take a step's input, its result, and the next step's input, which follows any reset."""
+    def take(self, now: TensorDictBase, after: TensorDictBase) -> None:
+        """Take a step's input and its result."""
         asked = now["mask"]
         self.steps += 1
         self.decisions += asked
@@ -55,25 +55,15 @@ class Tally:
         self._return += after["info", "individual_reward"][..., 0]
         self._return += after["info", "group_reward"][..., 0]
         self._length += asked
-        ended = (after["done"] & ~now["done"])[..., 0]
-        if ended.any():
-            self._end(ended, after, then)
-
-    def _end(self, ended: torch.Tensor, after: TensorDictBase, then: TensorDictBase) -> None:
-        truncated = ended & after["truncated"][..., 0]
-        # An agent that was cut short plays on from the same observation in the next episode.
-        # That tells nothing if the observation is always the same.
-        telling = any(not torch.equal(sensor.low, sensor.high) for sensor in self.sensors)
-        cut = truncated & ~then["done"][..., 0] & telling
-        for key in ("agent_id", *self._keys):
-            cut &= (after[key] == then[key]).flatten(2).all(2)
-        self.terminated += int((ended & ~truncated).sum())
-        self.interrupted += int((truncated & ~cut).sum())
-        self.cut_short += int(cut.sum())
-        over = ended & ~cut
-        self.returns += self._return[over].tolist()
-        self.lengths += self._length[over].tolist()
-        self._return[over] = self._length[over] = 0
+        # An agent that was cut plays on, and so does its episode here.
+        state = after["seat_state"][..., 0].where(~_has_ended(now), SeatState.EMPTY)
+        self.terminated += int((state == SeatState.TERMINATED).sum())
+        self.interrupted += int((state == SeatState.INTERRUPTED).sum())
+        self.cut_short += int((state == SeatState.CUT).sum())
+        ended = _has_ended(after) & ~_has_ended(now)
+        self.returns += self._return[ended].tolist()
+        self.lengths += self._length[ended].tolist()
+        self._return[ended] = self._length[ended] = 0
 
     def _split(self, entries: TensorDictBase) -> Iterator[torch.Tensor]:
         """Give each sensor's values. The vector sensors share one key."""
@@ -81,3 +71,8 @@ class Tally:
         for key, sensor in zip(self._keys, self.sensors, strict=True):
             yield entries[key].narrow(2, starts[key], len(sensor.low))
             starts[key] += len(sensor.low)
+
+
+def _has_ended(seats: TensorDictBase) -> torch.Tensor:
+    state = seats["seat_state"][..., 0]
+    return (state == SeatState.TERMINATED) | (state == SeatState.INTERRUPTED)

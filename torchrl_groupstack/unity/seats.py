@@ -53,7 +53,7 @@ class Seats:
             self._slot[self._seats[name]] = self._seats[family[0]]
         self.has_switches = len(layout.head_count) < len(self._family)
         self._in_use = self._slot.copy()  # The seat in which each slot last decided.
-        self._can_mix = areas > 1 and layout.head_count.total() > areas
+        self._are_alone = layout.head_count.total() == areas  # One agent in each area.
         self._index = {name: self._sorted(name) for name in self._seats}
         self._last: dict[str, tuple[bytes, Ints]] = {}
 
@@ -157,6 +157,8 @@ class Seats:
                 has_switched=bool(np.isin(ids, np.delete(self.agent_id, seats)).any()),
             )
         free = free[self._left_at[self._slot[free]].argsort(kind="stable")]
+        if self._are_alone:  # A seat that was never used lies in another agent's area.
+            free = free[(self.agent_id[free] == EMPTY).argsort(kind="stable")]
         chosen = np.empty_like(ids)
         areas = {group: self.area[self._home == group] for group in np.unique(groups) if group}
         for group in sorted(areas, key=lambda group: not areas[group].size):
@@ -168,7 +170,7 @@ class Seats:
         chosen[alone] = free[dead[free].argsort(kind="stable")[: alone.sum()]]
         # On a seat that had a group, its registration will show whether the area was right.
         guessed = alone & (self._home[chosen] == 0)
-        if self._can_mix and guessed.any() and np.ptp(self.area[free]):
+        if not self._are_alone and guessed.any() and np.ptp(self.area[free]):
             self._advice.guessed_area(unity_id(ids[guessed][0]))
         return chosen
 
