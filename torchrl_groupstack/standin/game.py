@@ -138,6 +138,7 @@ def _put_channels_last(message: Message) -> None:
 def _spoil(message: Message) -> None:
     """Put a NaN into the first vector sensor of the first behaviour's last row."""
     rows = next(iter(message.rows.values()))[-1]
-    next(values for values in rows.observations if values.ndim == 2 and values.size)[-1, -1] = (
-        np.nan
-    )
+    vectors = [values for values in rows.observations if values.ndim == 2 and values.size]
+    if not vectors:
+        raise LayoutError("nan_after needs a scene with a vector sensor.")
+    vectors[0][-1, -1] = np.nan

@@ -73,6 +73,13 @@ class Lineup:
                 policy.forget(name)
         return act(self._env, lambda name, *seen: self._policy(name)(name, *seen))
 
+    def check_names(self) -> None:
+        """Refuse a policy for no behaviour. Agents can switch to new ones, so call this last."""
+        names = [behavior.name for behavior in self.scene.academy.behaviors]
+        known = {None, *names, *(name.partition("?team=")[0] for name in names)}
+        if unknown := [name for name in self._policies if name not in known]:
+            raise LayoutError(f"A policy was given for {unknown[0]!r}, which is not in {names}.")
+
     def _policy(self, name: str) -> Policy:
         for key in (name, name.partition("?team=")[0], None):
             if key in self._policies:

@@ -65,6 +65,8 @@ def record_demo(
     """
     if not isinstance(episodes, int) or episodes < 1:
         raise LayoutError(f"Cannot record episodes={episodes!r}. Pass a positive integer.")
+    if "package_version" in options:
+        raise LayoutError("A demonstration is written as by package 3. Drop package_version.")
     env = LocalEnvironment(scene, seed=seed, **{"ledger": False, **options})
     lineup = Lineup(env, policy, seed, deterministic=False)
     env.reset()
@@ -73,6 +75,7 @@ def record_demo(
     if not named:
         raise LayoutError(f"There is no behaviour {behavior!r} in {[b.name for b in known]}.")
     data = _demo(named[0], _play(env, lineup, named[0], episodes))
+    lineup.check_names()
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     Path(path).write_bytes(data)
 

@@ -51,6 +51,7 @@ def mean_returns(
     for _ in range(steps):
         lineup.act()
         env.step()
+    lineup.check_names()
     if not env.ledger.episodes:
         raise LayoutError(f"No episode ended in {steps} steps. Pass more steps.")
     return _means(env.ledger)

@@ -99,7 +99,7 @@ class Mimic(Drill):
         self.totals += pay
         if academy.step % self.ticks == 0 and self.side.any():
             totals = self.totals.reshape(self.areas, -1)
-            means = np.column_stack([totals[:, self.side == s].mean(1) for s in set(self.side)])
+            means = np.stack([totals[:, self.side == s].mean(1) for s in np.unique(self.side)], 1)
             best = means == means.max(1, keepdims=True)
             results = np.where(best.all(1, keepdims=True), 0, 2 * best - 1)
             pay += results[:, self.side].ravel()
