@@ -11,11 +11,13 @@ if TYPE_CHECKING:
     from torchrl_groupstack.parallel.env import parallel_unity
     from torchrl_groupstack.stacking.stack import StackAgents
     from torchrl_groupstack.stacking.unstack import UnstackAgents
+    from torchrl_groupstack.unity.decisions.collector import DecisionCollector
     from torchrl_groupstack.unity.env import UnityGroupEnv
     from torchrl_groupstack.vmas.branches import FlattenBranches
     from torchrl_groupstack.vmas.env import as_vmas
 
 __all__ = [
+    "DecisionCollector",
     "FlattenBranches",
     "GroupStackError",
     "StackAgents",

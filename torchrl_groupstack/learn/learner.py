@@ -11,14 +11,11 @@ from torchrl_groupstack.learn.settings import BehaviorSettings
 from torchrl_groupstack.training.policy import Policy
 from torchrl_groupstack.training.specs import AgentSpec
 
-# The class of each is in the module named after its trainer_type.
-LEARNERS = {"ppo": "PPOLearner", "poca": "POCALearner", "sac": "SACLearner"}
+LEARNERS = {"ppo": "ppo.PPOLearner", "poca": "ppo.PPOLearner", "sac": "sac.SACLearner"}
 
 # Refused by name before anything starts.
 NOT_YET: dict[str, Callable[[BehaviorSettings], Any]] = {
-    "trainer_type poca": lambda behavior: behavior.trainer_type == "poca",
     "trainer_type sac": lambda behavior: behavior.trainer_type == "sac",
-    "network_settings.memory": lambda behavior: behavior.network_settings.memory,
     "reward_signals.curiosity": lambda behavior: behavior.reward_signals.curiosity,
     "reward_signals.rnd": lambda behavior: behavior.reward_signals.rnd,
     "reward_signals.gail": lambda behavior: behavior.reward_signals.gail,
@@ -56,5 +53,5 @@ def make_policy(settings: BehaviorSettings, spec: AgentSpec) -> Policy:
 
 
 def make_learner(policy: Policy, settings: BehaviorSettings, device: torch.device) -> Learner:
-    module = import_module(f"{__package__}.{settings.trainer_type}")
-    return getattr(module, LEARNERS[settings.trainer_type])(policy, settings, device)
+    module, name = LEARNERS[settings.trainer_type].split(".")
+    return getattr(import_module(f"{__package__}.{module}"), name)(policy, settings, device)

@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING
 from torchrl_groupstack._imports import lazy_names
 
 if TYPE_CHECKING:
+    from torchrl_groupstack.unity.demos import read_demos
     from torchrl_groupstack.unity.link.environment import FastUnityEnvironment
     from torchrl_groupstack.unity.names import parse_name
 
-__all__ = ["FastUnityEnvironment", "parse_name"]
+__all__ = ["FastUnityEnvironment", "parse_name", "read_demos"]
 
 __getattr__ = lazy_names(
     __name__,

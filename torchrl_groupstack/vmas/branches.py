@@ -20,6 +20,7 @@ class _Branched(NamedTuple):
     action: tuple[str, ...]
     mask: tuple[str, str]
     sizes: Shape
+    allowed: Tensor  # The action spec's mask, from which random actions are drawn.
 
 
 class FlattenBranches(Transform):
@@ -47,7 +48,6 @@ class FlattenBranches(Transform):
     def __init__(self) -> None:
         super().__init__()
         self._found: list[_Branched] | None = None
-        self._allowed: dict[NestedKey, Tensor] = {}
 
     @property
     def branches(self) -> dict[str, Shape]:
@@ -55,28 +55,21 @@ class FlattenBranches(Transform):
         return {branched.action[0]: branched.sizes for branched in self._branched()}
 
     def transform_action_spec(self, action_spec: Composite) -> Composite:
-        for action, _, sizes in self._branched():
-            old = action_spec[action]
-            rows, count = old.shape[:-1], math.prod(sizes)
-            blank = torch.ones(*rows, count, dtype=torch.bool, device=old.device)
-            spec = Categorical(count, rows, device=old.device)
-            action_spec[action] = share_mask(spec, self._allowed.setdefault(action, blank))
+        for action, _, _, allowed in self._branched():
+            spec = Categorical(allowed.shape[-1], allowed.shape[:-1], device=allowed.device)
+            action_spec[action] = share_mask(spec, allowed)
         return action_spec
 
     def transform_observation_spec(self, observation_spec: Composite) -> Composite:
-        for _, mask, sizes in self._branched():
-            if (old := observation_spec.get(mask, None)) is not None:
-                observation_spec[mask] = flag_spec((*old.shape[:-1], math.prod(sizes)), old.device)
+        for _, mask, _, allowed in self._branched():
+            if observation_spec.get(mask, None) is not None:
+                observation_spec[mask] = flag_spec(allowed.shape, allowed.device)
         return observation_spec
 
     def _call(self, next_tensordict: TensorDictBase) -> TensorDictBase:
-        for action, mask, sizes in self._branched():
-            if (allowed := next_tensordict.get(mask, None)) is not None:
-                allowed = _combinations(allowed, sizes)
-                next_tensordict.set(mask, allowed)
-                # Random actions are drawn from the spec.
-                if action in self._allowed:
-                    self._allowed[action].copy_(allowed)
+        for _, mask, sizes, allowed in self._branched():
+            if (by_branch := next_tensordict.get(mask, None)) is not None:
+                next_tensordict.set(mask, allowed.copy_(_combinations(by_branch, sizes)).clone())
         return next_tensordict
 
     def _reset(
@@ -85,7 +78,7 @@ class FlattenBranches(Transform):
         return self._call(tensordict_reset)
 
     def _inv_call(self, tensordict: TensorDictBase) -> TensorDictBase:
-        for action, mask, sizes in self._branched():
+        for action, mask, sizes, _ in self._branched():
             if (choice := tensordict.get(action, None)) is not None:
                 tensordict.set(action, _parts(choice, sizes, action))
             # TorchRL copies the input to the output in rows that it does not step.
@@ -120,7 +113,8 @@ def _find(action_spec: Composite) -> list[_Branched]:
                 f"and at most {_MOST_CHOICES:,} can be flattened. Use a learner that takes "
                 "branches, such as make_actor with MaskedPPOLoss."
             )
-        found.append(_Branched(key, (key[0], "action_mask"), sizes))
+        allowed = rows.new_ones(*spec.shape[:-1], math.prod(sizes), dtype=torch.bool)
+        found.append(_Branched(key, (key[0], "action_mask"), sizes, allowed))
     return found
 
 

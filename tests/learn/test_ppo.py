@@ -1,0 +1,151 @@
+"""What the on-policy learner computes, against loops written from the equations."""
+
+import copy
+
+import pytest
+import torch
+from tensordict import TensorDict
+
+from torchrl_groupstack.learn.learner import make_learner, make_policy
+from torchrl_groupstack.learn.settings import BehaviorSettings
+from torchrl_groupstack.training.sequences import cut_into_sequences
+from torchrl_groupstack.training.specs import AgentSpec
+
+SPEC = AgentSpec([(5,)], continuous=2, branches=(3, 2))
+GAMMA, LAMBDA, STRENGTH = 0.9, 0.8, 2.0
+# Each trajectory's episode, length and ending. The first episode goes on after a cut.
+RUNS = [(0, 5, "cut"), (0, 2, "terminated"), (1, 4, "interrupted"), (2, 1, "terminated")]
+MEMORY = {"memory": {"sequence_length": 3, "memory_size": 8}}
+KINDS = {
+    "ppo": ("ppo", {}, {}),
+    "ppo with memory": ("ppo", {}, MEMORY),
+    "a shared critic with memory": ("ppo", {"shared_critic": True}, MEMORY),
+    "poca": ("poca", {}, {}),
+    "poca with memory": ("poca", {}, MEMORY),
+}
+
+
+def learner_of(kind, **options):
+    trainer, hyperparameters, network = KINDS[kind]
+    settings = BehaviorSettings.model_validate(
+        {
+            "trainer_type": trainer,
+            "hyperparameters": {"lambd": LAMBDA, **hyperparameters, **options},
+            "network_settings": {"hidden_units": 16, **network},
+            "reward_signals": {"extrinsic": {"gamma": GAMMA, "strength": STRENGTH}},
+            "max_steps": 1000,
+        }
+    )
+    return make_learner(make_policy(settings, SPEC), settings, torch.device("cpu"))
+
+
+def team(policy):
+    seen = {"observation": torch.randn(2, 5)}
+    extra = {"reward": torch.randn(2, 1), "action": policy.act(seen)["action"]}
+    return TensorDict({**seen, **extra, "mask": torch.tensor([True, False])}, [2]).unsqueeze(0)
+
+
+def play(policy):
+    rows, memory, now, mates = [], None, torch.randn(1, 5), team(policy)
+    for episode, length, ending in RUNS:
+        for step in range(length):
+            row = TensorDict(observation=now, mates=mates, batch_size=[1])
+            row.update(policy.act(row, None, memory))
+            memory, now, mates = row.get(("next", "memory"), None), torch.randn(1, 5), team(policy)
+            last = step == length - 1
+            after = {name: last and ending == name for name in ("terminated", "interrupted")}
+            after = {name: torch.tensor([[flag]]) for name, flag in {**after, "done": last}.items()}
+            row.update({"next": {**after, "observation": now, "reward": torch.randn(1, 1)}})
+            row["next", "mates"] = mates.exclude("action")
+            row["next", "mates", "done"] = torch.full((1, 2, 1), episode == 2)
+            rows.append(row.set(("collector", "traj_ids"), torch.tensor([episode])))
+        if ending != "cut":
+            memory, now = None, torch.randn(1, 5)
+    return torch.cat(rows)
+
+
+@torch.no_grad()
+def estimates_one_by_one(critic, batch):
+    """Each row's value, baseline and next value."""
+
+    def judge(row, state):
+        features = critic.embed(row)
+        if critic.memory is not None:
+            state = None if state is None else state[:, : features.shape[1]]
+            features, state = critic.memory(features, state)
+        return critic.estimate(features, row).flatten().tolist(), state
+
+    found, states = [], {}
+    for row in batch.split(1):
+        episode = row["collector", "traj_ids"].item()
+        now, states[episode] = judge(row, states.get(episode))
+        found.append((now[0], now[-1], judge(row["next"], states[episode])[0][0]))
+    return found
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_targets_are_lambda_returns_and_advantages_are_standardised(kind):
+    learner = learner_of(kind)
+    batch = play(learner.policy)
+    rows, _ = learner._judge(batch, *cut_into_sequences(batch["next", "done"], 3))
+
+    targets, advantages, later = [], [], 0.0
+    estimates = estimates_one_by_one(learner.critic, batch)
+    for after, (_, baseline, next_value) in reversed([*zip(batch["next"], estimates, strict=True)]):
+        reward, ends = after["reward"].item(), after["terminated"].item()
+        if "poca" in kind:
+            reward += after["mates", "reward"][0].item()
+            ends &= after["mates", "done"][0].item()
+        onward = next_value if after["done"] else LAMBDA * later + (1 - LAMBDA) * next_value
+        later = STRENGTH * reward + GAMMA * (0 if ends else onward)
+        targets.insert(0, later)
+        advantages.insert(0, later - baseline)
+    torch.testing.assert_close(rows["target"].flatten(), torch.tensor(targets))
+    advantages = torch.tensor(advantages)
+    expected = (advantages - advantages.mean()) / advantages.std()
+    torch.testing.assert_close(rows["advantage"].flatten(), expected)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_first_step_sees_the_policy_and_the_critic_that_were_judged(kind):
+    """So each ratio is 1, the policy loss is the mean advantage, and padding does not count."""
+    learner = learner_of(kind, num_epoch=1)
+    batch = play(learner.policy)
+    rows, _ = copy.deepcopy(learner)._judge(batch, *cut_into_sequences(batch["next", "done"], 3))
+    errors = (rows["estimates"] - rows["target"]).square().mean(0).flatten().tolist()
+    found = learner.learn(batch, step=0)
+    assert found["Losses/Policy Loss"] == pytest.approx(0, abs=1e-5)
+    losses = [found[tag] for tag in ("Losses/Value Loss", "Losses/Baseline Loss") if tag in found]
+    assert losses == pytest.approx(errors, rel=1e-4)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_weight_learns(kind):
+    learner = learner_of(kind)
+    weights = [*learner.policy.named_parameters(), *learner.critic.named_parameters()]
+    before = [weight.clone() for _, weight in weights]
+    learner.learn(play(learner.policy), step=0)
+    still = [name for (name, new), old in zip(weights, before, strict=True) if new.equal(old)]
+    assert set(still) <= {"attention.key.bias"}  # A softmax ignores it.
+
+
+def test_an_epoch_drops_the_rows_that_do_not_fill_a_minibatch():
+    learner = learner_of("ppo", batch_size=5, num_epoch=3)
+    learner.learn(play(learner.policy), step=0)  # 12 rows
+    assert {int(state["step"]) for state in learner.optimizer.state.values()} == {6}
+
+
+@pytest.mark.parametrize(
+    ("schedule", "step", "expected"),
+    [
+        ("linear", 500, [1.5e-4, 2.505e-3, 0.15]),
+        ("linear", 2000, [1e-10, 1e-5, 0.1]),
+        ("constant", 500, [3e-4, 5e-3, 0.2]),
+    ],
+)
+def test_the_schedules(schedule, step, expected):
+    learner = learner_of("ppo", learning_rate_schedule=schedule)
+    found = learner.learn(play(learner.policy), step)
+    values = [found[f"Policy/{name}"] for name in ("Learning Rate", "Beta", "Epsilon")]
+    assert values == pytest.approx(expected, rel=1e-5)
+    assert learner.optimizer.param_groups[0]["lr"] == values[0]

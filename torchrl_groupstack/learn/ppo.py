@@ -1,0 +1,185 @@
+"""The learner for `trainer_type: ppo` and `poca`, which differ in their critic."""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from torchrl_groupstack.learn.settings import BehaviorSettings
+from torchrl_groupstack.training.backbone import Backbone
+from torchrl_groupstack.training.poca import POCACritic, team_outcomes
+from torchrl_groupstack.training.policy import Policy
+from torchrl_groupstack.training.ppo import ValueCritic, clipped_policy_loss, clipped_value_loss
+from torchrl_groupstack.training.returns import generalized_advantages, standardize
+from torchrl_groupstack.training.sequences import EpisodeStates, cut_into_sequences
+
+# Where a linear schedule ends.
+_FLOORS = {"learning_rate": 1e-10, "beta": 1e-5, "epsilon": 0.1}
+# The tag and the weight of the critic's losses, in the order of its estimates.
+_CRITIC_LOSSES = (("Losses/Value Loss", 0.5), ("Losses/Baseline Loss", 0.25))
+_ROWS_AT_ONCE = 1024
+
+
+class PPOLearner:
+    """Judges a buffer of trajectories once, then takes clipped steps on it for some epochs."""
+
+    def __init__(self, policy: Policy, settings: BehaviorSettings, device: torch.device) -> None:
+        self.policy, self.settings = policy, settings
+        self.options = settings.hyperparameters
+        self.decisions_per_update = self.options.buffer_size
+        self.signals: dict[str, Any] = {}
+        self.cloning: Any = None
+        self.extrinsic = settings.reward_signals.extrinsic
+        self.names = ["extrinsic"] * bool(self.extrinsic) + list(self.signals)
+        self.is_poca = settings.trainer_type == "poca"
+        self.shares_backbone = getattr(self.options, "shared_critic", False)
+        self.critic = self._make_critic().to(device)
+        self.states = EpisodeStates()
+        weights = dict.fromkeys([*policy.parameters(), *self.critic.parameters()])
+        self.optimizer = torch.optim.Adam(weights, self.options.learning_rate, fused=True)
+
+    def parts(self) -> dict[str, Any]:
+        critic = self.critic.head if self.shares_backbone else self.critic
+        parts = {"critic": critic, "optimizer": self.optimizer}
+        for helper in filter(None, [*self.signals.values(), self.cloning]):
+            parts |= helper.parts()
+        return parts
+
+    def learn(self, batch: TensorDictBase, step: int) -> dict[str, float]:
+        rate, beta, epsilon = (self._scheduled(name, step) for name in _FLOORS)
+        self.optimizer.param_groups[0]["lr"] = rate
+        self.policy.update_normalization(batch)
+        if not self.shares_backbone:
+            self.critic.update_normalization(batch)
+
+        memory = self.settings.network_settings.memory
+        length = memory.sequence_length if memory else 1
+        sequences, real = cut_into_sequences(batch["next", "done"], length)
+        rows, statistics = self._judge(batch, sequences, real)
+        size = min(self.options.batch_size // length, len(sequences))
+        losses = defaultdict(list)
+        for _ in range(self.options.num_epoch):
+            order = torch.randperm(len(sequences), device=sequences.device)
+            for picked in order[: len(order) // size * size].split(size):
+                index, counted = sequences[picked], real[picked]
+                found = self._improve(rows[index], counted, beta, epsilon)
+                for signal in self.signals.values():
+                    found |= signal.update(batch[index[counted]])
+                for tag, value in found.items():
+                    losses[tag].append(value)
+
+        statistics |= {tag: sum(values) / len(values) for tag, values in losses.items()}
+        statistics |= {"Policy/Learning Rate": rate, "Policy/Beta": beta, "Policy/Epsilon": epsilon}
+        if self.cloning:
+            statistics |= self.cloning.update(step)
+        return {tag: float(value) for tag, value in statistics.items()}
+
+    def _improve(
+        self, rows: TensorDictBase, real: Tensor, beta: float, epsilon: float
+    ) -> dict[str, Any]:
+        """Take one gradient step on `[sequences, steps]` rows."""
+        memory = rows["memory"][:, 0] if self.policy.memory_size else None
+        features, _ = self.policy.backbone.sequence(rows, memory)
+        dist = self.policy.heads(features, rows.get("action_mask", None))
+        features = features.unsqueeze(-2) if self.shares_backbone else self._critic_features(rows)
+        estimates = self.critic.estimate(features, rows)
+
+        log_probs = dist.log_prob(rows["raw_action"], rows["choices"])
+        policy_loss = clipped_policy_loss(log_probs, rows["log_probs"], rows["advantage"], epsilon)
+        critic_losses = clipped_value_loss(estimates, rows["estimates"], rows["target"], epsilon)
+        terms = torch.cat([torch.stack([policy_loss, dist.entropy()], -1), critic_losses], -1)
+        terms = terms[real].mean(0)
+        weights = [1.0, -beta, *(weight for _, weight in _CRITIC_LOSSES)]
+        self.optimizer.zero_grad()
+        (terms @ terms.new_tensor(weights[: len(terms)])).backward()
+        self.optimizer.step()
+
+        policy_term, *others = terms.tolist()
+        tags = ["Policy/Entropy", *(tag for tag, _ in _CRITIC_LOSSES)]
+        return {"Losses/Policy Loss": abs(policy_term), **dict(zip(tags, others, strict=False))}
+
+    def _critic_features(self, rows: TensorDictBase) -> Tensor:
+        hidden = self.critic.embed(rows)
+        if self.critic.memory is None:
+            return hidden
+        first = rows["critic_memory"][:, 0].flatten(0, 1)
+        features, _ = self.critic.memory.sequence(hidden.transpose(1, 2).flatten(0, 1), first)
+        return features.unflatten(0, (len(rows), -1)).transpose(1, 2)
+
+    @torch.no_grad()
+    def _judge(
+        self, batch: TensorDictBase, sequences: Tensor, real: Tensor
+    ) -> tuple[TensorDictBase, dict[str, Any]]:
+        """Give the rows that the losses read, with their estimates, targets and advantages."""
+        sensors = list(self.policy.spec.sensors)
+        acted = ("action_mask", "raw_action", "choices", "log_probs", "memory")
+        mates = [("mates", name) for name in (*sensors, "action", "mask")]
+        rows = batch.select(*sensors, *acted, *mates, strict=False)
+        done = batch["next", "done"]
+        finished = batch["next", "terminated"] | batch["next", "interrupted"]
+        last = done.flatten().nonzero().flatten()
+        following = batch["next"].select(*sensors, *mates, strict=False)[last]
+
+        features, next_features = self._embed(rows), self._embed(following)
+        if (memory := self.critic.memory) is not None:
+            episodes = batch["collector", "traj_ids"]
+            before, after = self.states.follow(memory, features, sequences, real, episodes)
+            self.states.forget(episodes[finished.flatten()])
+            rows["critic_memory"] = torch.zeros_like(after).index_copy(0, sequences[:, 0], before)
+            features = after[..., : memory.size]
+            next_features, _ = memory(next_features, after[last, :1])
+        estimates = self.critic.estimate(features, rows)
+        value, baseline = estimates[:, 0], estimates[:, -1]
+        next_value = value.roll(-1, 0)
+        next_value[last] = self.critic.estimate(next_features, following)[:, 0]
+
+        reward, terminated, gamma = self._rewards(batch)
+        lmbda = self.options.lambd
+        target = value + generalized_advantages(
+            reward, value, next_value, terminated, done, gamma, lmbda
+        )
+        advantage = standardize((target - baseline).mean(-1, keepdim=True))
+        rows.update({"estimates": estimates, "target": target[:, None], "advantage": advantage})
+
+        statistics = {}
+        for i, name in enumerate(map(str.capitalize, self.names)):
+            statistics[f"Policy/{name} Value Estimate"] = value[:, i].mean()
+            if self.is_poca:
+                statistics[f"Policy/{name} Baseline Estimate"] = baseline[:, i].mean()
+            if name != "Extrinsic" and finished.any():  # for each episode, as the game's is
+                statistics[f"Policy/{name} Reward"] = reward[:, i].sum() / finished.sum()
+        return rows, statistics
+
+    def _embed(self, rows: TensorDictBase) -> Tensor:
+        return torch.cat([self.critic.embed(part) for part in rows.split(_ROWS_AT_ONCE)])
+
+    def _rewards(self, batch: TensorDictBase) -> tuple[Tensor, Tensor, Tensor]:
+        """Give the rewards and the ends of their returns as `[N, signals]`, and their discounts."""
+        reward, terminated = batch["next", "reward"], batch["next", "terminated"]
+        if self.is_poca:
+            reward, terminated = team_outcomes(batch)
+        columns = [
+            (signal.reward(batch), terminated & signal.stops_at_endings, signal.gamma)
+            for signal in self.signals.values()
+        ]
+        if self.extrinsic:
+            columns.insert(0, (reward * self.extrinsic.strength, terminated, self.extrinsic.gamma))
+        rewards, ends, gammas = zip(*columns, strict=True)
+        return torch.cat(rewards, -1), torch.cat(ends, -1), reward.new_tensor(gammas)
+
+    def _scheduled(self, name: str, step: int) -> float:
+        start = getattr(self.options, name)
+        if getattr(self.options, f"{name}_schedule") == "constant":
+            return start
+        progress = min(step / max(self.settings.max_steps, 1), 1)
+        return start + (_FLOORS[name] - start) * progress
+
+    def _make_critic(self) -> ValueCritic | POCACritic:
+        spec, network = self.policy.spec, self.settings.network_settings.arguments()
+        if self.is_poca:
+            del network["goal_conditioning_type"]  # To Unity's critic too, a goal is a sensor.
+            return POCACritic(spec, signals=len(self.names), **network)
+        backbone = self.policy.backbone if self.shares_backbone else Backbone(spec, **network)
+        return ValueCritic(backbone, len(self.names))
