@@ -10,7 +10,7 @@ import torch
 
 from tests.decisions.oracle import SERIAL
 from tests.decisions.playing import as_rows, check_trajectories, column, pairs, play, scripted
-from tests.unity.canned import Row, ends, rows
+from tests.unity.canned import Canned, Row, ends, rows
 from torchrl_groupstack import DecisionCollector
 from torchrl_groupstack.errors import PlayerError
 from torchrl_groupstack.standin import Ledger, LocalEnvironment, Probe, Team, launch, write_build
@@ -99,6 +99,14 @@ def test_ctrl_c_closes_the_editors_port(free_port):
     socket.create_server(("127.0.0.1", free_port)).close()
 
 
+def test_a_bare_loop_closes_its_player_when_it_is_left():
+    unity = Canned([rows(0)] * 3)
+    for _ in DecisionCollector(unity, decisions_per_batch=1, device="cpu"):
+        assert not unity.closed
+        break
+    assert unity.closed
+
+
 def test_a_reset_drops_open_decisions_and_truncates_the_rest():
     collector, unity = scripted(
         *[rows(0, 1, group=1)] * 2, rows(0, group=1), rows(0, group=1), mates=True
@@ -117,6 +125,14 @@ def test_a_game_that_waits_is_reset_when_its_last_agent_ends():
     batches = play(DecisionCollector(unity, decisions_per_batch=1, reset_when_done=True), 25)
     found = as_rows(batches)
     assert (len(found), sum(row.terminated for row in found)) == (30, 10)
+
+
+def test_an_agent_that_restarts_at_once_is_reset_too_and_not_answered():
+    script = rows(0, 1), [ends(0), ends(7)], [ends(1), Row(1)], rows(1), rows(1)
+    collector, unity = scripted(*script, reset_when_done=True)
+    ((_, batch),) = play(collector, 5)
+    assert pairs(batch) == [(100, 200), (101, 301), (401, 501)]
+    assert (unity.resets, collector.decisions["Probe", 0]) == (2, 3)
 
 
 def test_without_the_option_the_timeout_names_it():

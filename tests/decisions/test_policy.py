@@ -6,7 +6,7 @@ from tensordict import TensorDict
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torchrl.data import LazyTensorStorage, ReplayBuffer, SliceSampler, Unbounded
 from torchrl.envs.utils import ExplorationType, exploration_type
-from torchrl.modules import LSTMModule
+from torchrl.modules import LSTMModule, set_recurrent_mode
 
 from tests.decisions.oracle import SERIAL
 from tests.decisions.playing import as_rows, column, pairs, play, scripted
@@ -104,6 +104,10 @@ def test_torchrls_lstm_gives_each_episode_what_it_would_alone():
     for trajectory in batch["collector", "traj_ids"].unique():
         episode = batch[batch["collector", "traj_ids"] == trajectory]
         torch.testing.assert_close(episode["features"], lstm.lstm(episode["scaled"][None])[0][0])
+    _, later = batches[3]
+    later["is_init"] = later["next", "done"].roll(1, 0)
+    with set_recurrent_mode(True):
+        torch.testing.assert_close(module(later.clone())["features"], later["features"])
 
 
 def test_a_slice_sampler_draws_consecutive_decisions():

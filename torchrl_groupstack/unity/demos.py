@@ -65,9 +65,13 @@ def read_demos(
             files differ in their sensors or actions. The message names the file.
 
     Examples:
-        >>> read_demos("Expert.demo")  # doctest: +IGNORE_EXCEPTION_DETAIL
-        Traceback (most recent call last):
-        DataError: Cannot read the demonstration Expert.demo: No such file or directory.
+        >>> import tempfile
+        >>> from torchrl_groupstack.standin import record_demo
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     record_demo("ball", f"{folder}/Expert.demo", episodes=2)
+        ...     demos = read_demos(folder)
+        >>> demos["observation"].shape, demos["action"].shape
+        (torch.Size([100, 8]), torch.Size([100, 2]))
     """
     check_pixel_dtype(pixel_dtype)
     order, files = PixelOrder(package_version), _files(Path(path))

@@ -1,6 +1,7 @@
 """`DecisionCollector`: the loop between the players, the policies and the batches."""
 
 import logging
+import weakref
 from collections import Counter, deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -10,7 +11,7 @@ from tensordict import TensorDict
 from torchrl.data import Composite
 from torchrl.envs.utils import ExplorationType, set_exploration_type
 
-from torchrl_groupstack.errors import LayoutError
+from torchrl_groupstack.errors import LayoutError, PlayerError
 from torchrl_groupstack.unity.decisions.acting import Actor, Module
 from torchrl_groupstack.unity.decisions.batches import Batcher, BatchSize, checked
 from torchrl_groupstack.unity.decisions.team import Follower, TrajectoryIds
@@ -115,6 +116,8 @@ class DecisionCollector:
         self._to_reset: set[int] = set()
         self._all_ended: set[int] = set()
         self._pool = PlayerPool(source, players, **options)
+        # A bare `for` over a new collector leaves nobody to close it.
+        self._close = weakref.finalize(self, self._pool.close)
 
     @property
     def package_version(self) -> str | None:
@@ -167,7 +170,7 @@ class DecisionCollector:
 
     def close(self) -> None:
         """Stop the players. Closing twice is harmless."""
-        self._pool.close()
+        self._close()
 
     def __enter__(self) -> "DecisionCollector":
         return self
@@ -181,6 +184,10 @@ class DecisionCollector:
 
     def _play(self) -> None:
         """Those who ask are answered in the next call, so that they get a learner's new weights."""
+        if not self._close.alive:
+            raise PlayerError(
+                "This collector is closed, by close() or by an error. Make a new one."
+            )
         try:
             self._answer()
             for player, message in self._pool.wait():
@@ -195,8 +202,6 @@ class DecisionCollector:
                     self._full.append((behavior, batcher.batch()))
         except BaseException as error:
             self.close()
-            for player in range(len(self._pool.players)):
-                self._forget(player)
             if isinstance(error, PlayerSilentError) and self._all_ended:
                 raise PlayerSilentError(f"{error} {_MAY_WAIT}") from error
             raise
@@ -221,24 +226,29 @@ class DecisionCollector:
                 self._pool.step(player, answer)
 
     def _take(self, player: int, message: "Message") -> None:
-        unity, asks = self._pool.players[player], False
-        was_playing = self._is_playing(player)
-        for name, (asking, ending) in message.items():
-            if len(asking.agent_id):
-                asks = True
-                team = self._teams.get(name) or self._meet(name, unity.specs[name])
-                team.take(player, unity.launch, asking, ending)
-            elif len(ending.agent_id) and name in self._teams:
-                self._teams[name].take(player, unity.launch, asking, ending)
-        if asks:
-            self._all_ended.discard(player)
-        elif was_playing and not self._is_playing(player):
+        unity = self._pool.players[player]
+        if self._ends_everyone(player, message):
             (self._to_reset if self._reset_when_done else self._all_ended).add(player)
+        for name, (asking, ending) in message.items():
+            if player in self._to_reset:
+                asking = type(asking).empty(unity.specs[name])
+            if len(asking.agent_id):
+                self._all_ended.discard(player)
+                if name not in self._teams:
+                    self._meet(name, unity.specs[name])
+            if (len(asking.agent_id) or len(ending.agent_id)) and name in self._teams:
+                self._teams[name].take(player, unity.launch, asking, ending)
 
-    def _is_playing(self, player: int) -> bool:
-        return any(team.open_in(player) for team in self._teams.values())
+    def _ends_everyone(self, player: int, message: "Message") -> bool:
+        had_agents = False
+        for name, team in self._teams.items():
+            if waiting := team.open_in(player):
+                if waiting.outlast(message[name][1].agent_id):
+                    return False
+                had_agents = True
+        return had_agents
 
-    def _meet(self, name: str, spec: "BehaviorSpec") -> Follower:
+    def _meet(self, name: str, spec: "BehaviorSpec") -> None:
         team = Follower(name, spec, self._pixel_dtype, self._trajectory_ids)
         behavior, table = team.behavior, team.table
         self.specs[behavior], specs = table.specs(self.device), table.specs(self.device)
@@ -250,13 +260,12 @@ class DecisionCollector:
                 f"policy({behavior!r}, {team.team}, specs) returned a {type(module).__name__}. "
                 "Return a module or a function that writes 'action'."
             )
-        team.actor = Actor(table, module, specs, self.device)
         if behavior not in self._batchers:
             mates = self._mates(behavior) if callable(self._mates) else self._mates
             self._batchers[behavior] = Batcher(behavior, self._size, mates, self.device)
         self._batchers[behavior].add(team)
+        team.actor = Actor(table, module, specs, self.device)
         self._teams[name] = team
-        return team
 
     def _lose(self, player: int) -> None:
         self._forget(player)

@@ -158,13 +158,14 @@ def as_batch(values: Mapping[Key, NDArray], device: Device) -> TensorDict:
             branch = branch.setdefault(part, {})
         tensor = torch.from_numpy(array)
         branch[key[-1]] = tensor if device is None else tensor.to(device)
+    if "mates" in tree:
+        for side in (tree, tree["next"]):
+            side["mates"] = _assembled(side["mates"], side["mates"]["mask"].shape, device)
     return _assembled(tree, torch.Size((len(array),)), device)
 
 
 def _assembled(tree: dict[str, Any], size: torch.Size, device: Device) -> TensorDict:
     for name, branch in tree.items():
         if type(branch) is dict:
-            tree[name] = _assembled(
-                branch, branch["mask"].shape if name == "mates" else size, device
-            )
+            tree[name] = _assembled(branch, size, device)
     return assemble(tree, size, device)

@@ -24,9 +24,8 @@ class Table:
         self._in_use = in_use
         self._free: Ints = np.zeros(0, np.int64)
 
-    def add(self, key: Key, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray:
+    def add(self, key: Key, shape: tuple[int, ...], dtype: DTypeLike) -> None:
         self.columns[key] = np.zeros((self.capacity, *shape), dtype)
-        return self.columns[key]
 
     def allocate(self, count: int) -> Ints:
         """Give rows with arbitrary contents. `in_use` must list them before the next call."""
@@ -45,5 +44,7 @@ class Table:
         if 4 * needed > 3 * before:
             self.capacity = int(needed * 3 // 2 + 64)
             for key, old in self.columns.items():
-                self.add(key, old.shape[1:], old.dtype)[:before] = old
+                grown = np.zeros((self.capacity, *old.shape[1:]), old.dtype)
+                grown[:before] = old
+                self.columns[key] = grown
         self._free = np.concatenate([np.flatnonzero(~used), np.arange(before, self.capacity)])

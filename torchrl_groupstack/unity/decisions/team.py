@@ -1,6 +1,7 @@
 """Following one team's agents from each decision to its outcome."""
 
 from collections.abc import Iterator
+from itertools import chain
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -63,25 +64,24 @@ class Follower:
         self._ids = ids
         self._open: dict[int, OpenDecisions] = {}
         self._asked: dict[int, tuple[Ints, DecisionSteps]] = {}
-        self._decisions: list[Ints] = []
-        self._outcomes: list[Ints] = []
-        self._groups: list[Ints] = []
+        # Decisions, their outcomes and perhaps their groups. One list, so Ctrl-C cannot part them.
+        self._settled: list[list[Ints]] = []
         self._key_sets: dict[tuple[Key, ...], int] = {}
 
     @property
     def asking(self) -> int:
         return sum(len(rows) for rows, _ in self._asked.values())
 
-    def open_in(self, player: int) -> int:
-        return len(self._open.get(player, ()))
+    def open_in(self, player: int) -> OpenDecisions:
+        if player not in self._open:
+            self._open[player] = OpenDecisions(self.name)
+        return self._open[player]
 
     def take(
         self, player: int, launch: int, asking: "DecisionSteps", ending: "TerminalSteps"
     ) -> None:
         """Take in a message. Its endings come first, since an id can be in both lists."""
-        if player not in self._open:
-            self._open[player] = OpenDecisions(self.name)
-        table, waiting = self.table, self._open[player]
+        table, waiting = self.table, self.open_in(player)
         rows = table.allocate(len(ending.agent_id) + len(asking.agent_id))
         ended, asked = rows[: len(ending.agent_id)], rows[len(ending.agent_id) :]
         if len(ended):
@@ -127,27 +127,22 @@ class Follower:
         The rows are good until the next `take`.
         """
         columns = self.table.columns
-        decisions, outcomes = np.concatenate(self._decisions), np.concatenate(self._outcomes)
+        settled, self._settled, self.held = self._settled, [], 0
+        decisions, outcomes = (np.concatenate([it[side] for it in settled]) for side in (0, 1))
         order = columns[AGENT_ID][decisions, 0].argsort(kind="stable")
-        mates = others(self._groups, decisions)[order] if self.mates else None
-        self._decisions, self._outcomes, self._groups, self.held = [], [], [], 0
+        mates = others([it[2] for it in settled], decisions)[order] if self.mates else None
         used = set(columns[_KEY_SET][decisions].tolist())
         key_sets = [keys for keys, number in self._key_sets.items() if number in used]
         return decisions[order], outcomes[order], mates, key_sets
 
     def _settle(self, decisions: Ints, outcomes: Ints) -> None:
-        columns, groups = self.table.columns, None
+        columns, parts = self.table.columns, [decisions, outcomes]
         if self.mates:
-            groups = self.mates.update(decisions, outcomes, columns[GROUP_ID][outcomes, 0])
-        key_sets = columns[_KEY_SET][decisions]
-        count = np.count_nonzero(key_sets)
-        if count:
-            kept = slice(None) if count == len(decisions) else key_sets.nonzero()[0]
-            self.held += int(count)
-            self._decisions.append(decisions[kept])
-            self._outcomes.append(outcomes[kept])
-            if groups is not None:
-                self._groups.append(groups[kept])
+            parts.append(self.mates.update(decisions, outcomes, columns[GROUP_ID][outcomes, 0]))
+        (kept,) = columns[_KEY_SET][decisions].nonzero()
+        if len(kept):
+            self._settled.append(parts if len(kept) == len(decisions) else [p[kept] for p in parts])
+            self.held += len(kept)
 
     def _continue(self, previous: Ints, rows: Ints) -> None:
         columns, is_first = self.table.columns, previous == NOBODY
@@ -159,6 +154,6 @@ class Follower:
 
     def _in_use(self) -> Iterator[Ints]:
         yield from (waiting.rows() for waiting in self._open.values())
-        yield from (*self._decisions, *self._outcomes, *self._groups)
+        yield from chain.from_iterable(self._settled)
         if self.mates:
             yield self.mates.latest

@@ -30,6 +30,10 @@ class OpenDecisions:
         others = np.fromiter(self._others.values(), np.int64, len(self._others))
         return np.concatenate([self._rows, others])
 
+    def outlast(self, ids: NDArray) -> bool:
+        """Whether any decision would stay open if these agents ended."""
+        return len(self) > len(ids) or bool({*self._ids.tolist(), *self._others} - {*ids.tolist()})
+
     def close(self, ids: NDArray) -> Ints:
         """Forget these agents, and give each one's open decision, or `NOBODY`."""
         if len(self._rows):
