@@ -1,5 +1,6 @@
 import math
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,11 +9,18 @@ from torch import nn
 from torchrl.collectors import Collector
 from torchrl.data import Bounded, Categorical, OneHot, Unbounded
 from torchrl.envs import ExplorationType, set_exploration_type
-from torchrl.objectives import A2CLoss, ClipPPOLoss
+from torchrl.objectives import A2CLoss, ClipPPOLoss, DiscreteSACLoss
 
 from tests.training.mocks import ACTIONS, ALL_SENSORS, NoiseEnv, allowed, choices, shake
 from torchrl_groupstack.errors import DataError, LayoutError
-from torchrl_groupstack.training import DecisionGAE, make_actor, make_critic, update_normalization
+from torchrl_groupstack.training import (
+    AgentSpec,
+    Backbone,
+    DecisionGAE,
+    make_actor,
+    make_critic,
+    update_normalization,
+)
 
 MASKED = [name for name, (_, branches) in ACTIONS.items() if branches]
 
@@ -225,7 +233,7 @@ class Recurs(nn.GRU):
 @pytest.mark.parametrize("make", [make_actor, make_critic])
 @pytest.mark.parametrize("network", [Remembers, lambda: Recurs(5, 8)])
 def test_a_recurrent_network_is_refused(make, network):
-    with pytest.raises(LayoutError, match="Recurrent networks are not supported"):
+    with pytest.raises(LayoutError, match="use the memory_size option"):
         make(NoiseEnv(), "team", network())
 
 
@@ -276,3 +284,83 @@ def test_actions_that_it_cannot_produce_are_explained(spec, message):
 def test_a_group_without_sensors_is_explained():
     with pytest.raises(LayoutError, match="nothing in 'observation'"):
         make_actor(NoiseEnv(sensors=[(0,)]), "team")
+
+
+@pytest.mark.parametrize("name", ["vector", "image", "entity", "hybrid"])
+def test_weights_stored_by_release_0_1_load_and_give_the_same_outputs(name):
+    stored = torch.load(Path(__file__).with_name("released") / f"{name}.pt", weights_only=True)
+    env = NoiseEnv(*stored["env"])
+    step = env.reset().update({"team": stored["given"]})
+    for make, weights in ((make_actor, stored["actor"]), (make_critic, stored["critic"])):
+        module = make(env, "team", hidden=stored["hidden"])
+        module.load_state_dict(weights)
+        with set_exploration_type(ExplorationType.DETERMINISTIC):
+            module(step)
+    torch.testing.assert_close(step["team"].select(*stored["written"]).to_dict(), stored["written"])
+
+
+@pytest.mark.parametrize("actions", ["discrete", "hybrid branches"])
+def test_one_set_of_weights_acts_alike_for_any_group_and_on_flat_rows(actions):
+    env = NoiseEnv(actions, ALL_SENSORS)
+    actor, step = shake(make_actor(env, "team")), env.reset()
+    spec = AgentSpec.from_env(env, "team")
+    one = env.observation_spec["team"][0, 0].update(env.full_action_spec["team"][0, 0])
+    rival, flat = make_actor(spec, "rival"), make_actor(one)
+    for twin in (rival, flat):
+        twin.load_state_dict(actor.state_dict())
+    with set_exploration_type(ExplorationType.DETERMINISTIC):
+        renamed = rival(step.clone().rename_key_("team", "rival"))["rival"]
+        rows = flat(step["team"].flatten().clone())
+        wanted = actor(step)["team"]
+    torch.testing.assert_close(renamed.to_dict(), wanted.to_dict())
+    torch.testing.assert_close(rows.to_dict(), wanted.flatten().to_dict())
+
+
+@pytest.mark.parametrize("make", [make_actor, make_critic])
+@pytest.mark.parametrize("backbone", [False, True])
+def test_bytes_count_as_fractions_and_other_integers_as_themselves(make, backbone):
+    env = NoiseEnv(sensors=[(2,), (3, 3), (2, 3, 3), (1, 3, 3)])
+    spec = AgentSpec.from_env(env, "team")
+    network = Backbone(spec, hidden_units=8, vis_encode_type="fully_connected")
+    module, whole = shake(make(env, "team", network if backbone else None)), env.reset()
+    floats = whole.clone()
+    types = dict.fromkeys(spec.sensors, torch.int8) | {"pixels": torch.uint8}
+    for name, dtype in types.items():
+        whole["team", name] = (floats["team", name] * 3).abs().to(dtype)
+        floats["team", name] = whole["team", name] / (255 if name == "pixels" else 1)
+    key = module.out_keys[0]
+    torch.testing.assert_close(module(whole)[key], module(floats)[key])
+
+
+def test_the_largest_float_in_any_sensor_gives_finite_actions():
+    env = NoiseEnv("hybrid", ALL_SENSORS)
+    step = env.reset()
+    for name in ("observation", "entities", "pixels"):
+        step["team", name].fill_(torch.finfo(torch.float32).max)
+    assert make_actor(env, "team")(step)["team", "action_log_prob"].isfinite().all()
+
+
+def test_a_backbone_with_its_own_state_is_explained():
+    env = NoiseEnv()
+    with pytest.raises(LayoutError, match="without normalize and memory_size"):
+        make_actor(env, "team", Backbone(AgentSpec.from_env(env, "team"), memory_size=4))
+
+
+def test_torchrls_discrete_sac_gets_the_right_probabilities():
+    env = NoiseEnv("discrete")
+    actor, values = shake(make_actor(env, "team")), nn.Linear(5, 4)
+    q = TensorDictModule(values, [("team", "observation")], [("team", "action_value")])
+    loss = DiscreteSACLoss(actor, q, action_space="categorical", num_actions=4, num_qvalue_nets=1)
+    names = ("action", "action_value", "reward", "done", "terminated")
+    loss.set_keys(**{name: ("team", name) for name in names})
+    with torch.no_grad():
+        steps = env.rollout(4, actor).flatten()
+    out = loss(steps.clone())
+    dist = torch.distributions.Categorical(logits=steps["team", "logits"])
+    torch.testing.assert_close(out["entropy"], dist.entropy().mean())
+    (out["loss_actor"] + out["loss_qvalue"]).backward()
+    assert actor[0].module.logits.weight.grad.any()
+
+    env = NoiseEnv("branches")
+    with pytest.raises(LayoutError, match="FlattenBranches"):
+        _ = make_actor(env, "team").get_dist(env.reset()).probs

@@ -74,14 +74,14 @@ def assert_same_actions(found, seats, actions="continuous"):
         torch.testing.assert_close(found["deterministic_discrete_actions"], choices(seats))
 
 
-@pytest.mark.parametrize("actions", ACTIONS)
+@pytest.mark.parametrize("actions", ["one continuous", "discrete", "branches", "hybrid"])
 def test_the_model_gives_the_actors_actions_for_any_batch_size(actions, path):
     env = NoiseEnv(actions, ALL_SENSORS)
     actor, steps = shake(make_actor(env, "team")), env.rollout(6)
     steps[OBSERVATION] = steps[OBSERVATION] * 7 + 3
     update_normalization(actor, steps)
     steps[OBSERVATION][0, 0] = 1e3  # beyond the clipping
-    export_onnx(actor, env, "team", path)
+    export_onnx(actor, env, "team", path, engine="sentis")
     seats = decide(actor, steps)
     for rows in (seats[:1], seats[:2], seats):
         assert_same_actions(run(path, unity_inputs(rows, ALL_SENSORS)), rows, actions)
@@ -89,7 +89,7 @@ def test_the_model_gives_the_actors_actions_for_any_batch_size(actions, path):
 
 def test_names_shapes_and_constants_are_those_that_unity_checks(path):
     env = NoiseEnv("hybrid branches", ALL_SENSORS)
-    export_onnx(make_actor(env, "team"), env, "team", path)
+    export_onnx(make_actor(env, "team"), env, "team", path, engine="sentis")
     model = onnx.load(path)
 
     def declared(values):
@@ -214,6 +214,7 @@ def test_other_actors_and_networks(actions, build, path):
     env = NoiseEnv(actions)
     actor = shake(build(env))
     seats = decide(actor, steps := env.rollout(4))
+    env.package_version = "2.0.1"
     export_onnx(actor, env, "team", path)
     assert_same_actions(run(path, unity_inputs(seats)), seats, actions)
     assert (decide(actor, steps) == seats).all()
@@ -281,7 +282,7 @@ def test_a_policy_that_unity_cannot_run_is_refused(build, message, path):
         (["one continuous"], ["continuous"], r"gives 1 continuous .* takes 2"),
         (["continuous"], ["hybrid"], r"branches \(\), but the env takes 2 and \(3,\)"),
         (["continuous"], ["branches"], r"takes 0 and \(3, 2, 4\)"),
-        (["continuous"], ["continuous", [(7,)]], r"cannot read {'obs_0': \(7,\)}"),
+        (["continuous"], ["continuous", [(7,)]], r"cannot read {'observation': \(7,\)}"),
     ],
 )
 def test_an_actor_made_for_another_env_is_refused(trained, given, message, path):
@@ -292,7 +293,7 @@ def test_an_actor_made_for_another_env_is_refused(trained, given, message, path)
 def test_a_higher_opset_admits_more_networks(path):
     env = NoiseEnv("hybrid branches")
     actor = shake(actor_that(lambda x: x.cumsum(-1))(env))
-    export_onnx(actor, env, "team", path, opset=15)
+    export_onnx(actor, env, "team", path, opset=15, engine="sentis")
     seats = decide(actor, env.rollout(3))
     assert_same_actions(run(path, unity_inputs(seats)), seats, "hybrid branches")
     with pytest.raises(LayoutError, match="from 9 to 15"):

@@ -10,11 +10,12 @@ from torch.distributions import Distribution, TanhTransform
 from torch.nn.functional import pad, softplus
 from torchrl.modules import IndependentNormal, TanhNormal
 
+from torchrl_groupstack.errors import LayoutError
 from torchrl_groupstack.vmas.keys import Shape
 
 FORBIDDEN = -1e9  # finite, so that entropy has a gradient and an all-False mask gives no NaN
 _LOG_SQRT_2_PI = math.log(2 * math.pi) / 2
-_RANGE = 3.0  # Unity's trainer maps this many of its Gaussian's units to an action of 1
+RANGE = 3.0  # Unity's trainer maps this many of its Gaussian's units to an action of 1
 
 
 class Branches(Distribution):
@@ -23,12 +24,21 @@ class Branches(Distribution):
     def __init__(self, logits: Tensor, branches: Shape, flat: bool) -> None:
         super().__init__(logits.shape[:-1], validate_args=False)
         self.log_probs = [part.log_softmax(-1) for part in logits.split(list(branches), -1)]
-        self.logits, self.flat = logits, flat
+        self.flat = flat
+
+    @property
+    def logits(self) -> Tensor:
+        """Each choice's log-probability within its branch, which `DiscreteSACLoss` relies on."""
+        return torch.cat(self.log_probs, -1)
 
     @property
     def probs(self) -> Tensor:
-        """Each choice's probability within its branch, laid out as `logits` is."""
-        return torch.cat(self.log_probs, -1).exp()
+        if len(self.log_probs) > 1:
+            raise LayoutError(
+                f"The action has {len(self.log_probs)} branches, and a learner that reads `probs` "
+                "knows only one. Append FlattenBranches() to the env, then build the actor."
+            )
+        return self.log_probs[0].exp()
 
     def _join(self, choices: list[Tensor]) -> Tensor:
         return choices[0] if self.flat else torch.stack(choices, -1)
@@ -55,7 +65,7 @@ class Branches(Distribution):
         return torch.cat(picked, -1).sum(-1)
 
     def entropy(self) -> Tensor:
-        log_probs = torch.cat(self.log_probs, -1)
+        log_probs = self.logits
         return -(log_probs.exp() * log_probs).sum(-1)
 
 
@@ -170,7 +180,11 @@ class ActionDistribution:
 
     def to_env(self, raw: Tensor) -> Tensor:
         """Give the continuous action that Unity is sent, from -1 to 1."""
-        return raw.tanh() if self.squash else raw.clamp(-_RANGE, _RANGE) / _RANGE
+        return to_unity(raw, self.squash)
+
+
+def to_unity(raw: Tensor, squash: bool) -> Tensor:
+    return raw.tanh() if squash else raw.clamp(-RANGE, RANGE) / RANGE
 
 
 def _by_branch(logits: Tensor, branches: Shape) -> Tensor:

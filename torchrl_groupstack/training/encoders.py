@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from torchrl_groupstack.errors import LayoutError
 from torchrl_groupstack.training.layers import Attention, attention_dense, dense
-from torchrl_groupstack.training.normalizer import Normalizer
+from torchrl_groupstack.training.normalizer import Normalizer, bounded
 from torchrl_groupstack.training.specs import AgentSpec
 from torchrl_groupstack.vmas.keys import Shape
 
@@ -28,10 +28,10 @@ _VISUAL = {
 
 
 def as_floats(sensor: Tensor, rank: int) -> Tensor:
-    """Give a `uint8` image as Unity's 0 to 1, and any other integers, such as a board, as is."""
-    if sensor.is_floating_point():
-        return sensor
-    return sensor / 255 if rank == 3 and sensor.dtype == torch.uint8 else sensor.float()
+    """Give a `uint8` image as Unity's 0 to 1, and other numbers, such as a board's, `bounded`."""
+    if rank == 3 and sensor.dtype == torch.uint8:
+        return sensor / 255
+    return bounded(sensor if sensor.is_floating_point() else sensor.float())
 
 
 class _Residual(nn.Sequential):
@@ -130,7 +130,7 @@ class SensorEncoder(nn.Module):
         shapes = {key: shape for key, shape in spec.sensors.items() if all(shape)}
         (self.vector_size,) = shapes.get("observation", (0,))
         normalize = normalize and self.vector_size > 0
-        self.normalizer = Normalizer(None, self.vector_size) if normalize else None  # type: ignore[arg-type]
+        self.normalizer = Normalizer(None, self.vector_size) if normalize else None
         images = {key: shape for key, shape in shapes.items() if len(shape) == 3}
         self.images = nn.ModuleDict(
             {key: VisualEncoder(s, hidden_units, vis_encode_type) for key, s in images.items()}
@@ -149,8 +149,8 @@ class SensorEncoder(nn.Module):
     def parts(self, sensors: Readings) -> list[Tensor]:
         parts = []
         if self.vector_size:
-            vector, normalizer = as_floats(sensors["observation"], 1), self.normalizer
-            parts.append(vector if normalizer is None else normalizer(vector))
+            vector, normalizer = sensors["observation"], self.normalizer
+            parts.append(as_floats(vector, 1) if normalizer is None else normalizer(vector))
         parts += [encode(sensors[key]) for key, encode in self.images.items()]
         if self.entities is not None:
             own = join(parts) if parts else None

@@ -41,11 +41,11 @@ def hidden_layers(inputs: int, width: int, count: int) -> nn.Sequential:
 class Attention(nn.Module):
     """Pools a set: residual self-attention between two layer norms, then the mean of its rows."""
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, widest_head: int | None = None) -> None:
         super().__init__()
         if width < _HEADS:
             raise LayoutError(f"Attention has {_HEADS} heads, so it needs a width of {_HEADS}.")
-        self.width, self.head = width, width // _HEADS
+        self.width, self.head = width, min(width // _HEADS, widest_head or width)
         inner = _HEADS * self.head
         self.query, self.key, self.value = (attention_dense(width, inner) for _ in range(3))
         self.output = attention_dense(inner, width)

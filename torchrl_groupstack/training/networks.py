@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from torchrl.modules import MLP
 
 from torchrl_groupstack.errors import LayoutError
+from torchrl_groupstack.training.backbone import Backbone
+from torchrl_groupstack.training.encoders import as_floats, join
 from torchrl_groupstack.training.normalizer import Normalizer
 from torchrl_groupstack.training.specs import GroupSpecs
 from torchrl_groupstack.vmas.keys import Shape
@@ -75,54 +77,89 @@ class DefaultNetwork(nn.Module):
 
     def forward(self, *sensors: Tensor) -> Tensor:
         parts = [encode(sensors[int(position)]) for position, encode in self.encoders.items()]
-        return self.mlp(parts[0] if len(parts) == 1 else torch.cat(parts, -1))
+        return self.mlp(join(parts))
+
+
+class ByKey(nn.Module):
+    """Lets a `Backbone`, which reads its sensors by key, be the `network` of an actor or critic."""
+
+    def __init__(self, backbone: Backbone, keys: Sequence[str]) -> None:
+        super().__init__()
+        if backbone.memory is not None or backbone.encoder.normalizer is not None:
+            raise LayoutError(
+                "Build this Backbone without normalize and memory_size. Actors and critics have "
+                "their own: call update_normalization, and give make_actor the memory_size."
+            )
+        self.backbone, self.keys = backbone, list(keys)
+
+    def forward(self, *sensors: Tensor) -> Tensor:
+        return self.backbone.embed(dict(zip(self.keys, sensors, strict=True)))
 
 
 class Features(nn.Module):
-    """Normalises `observation`, then runs the user's network or the default one."""
+    """Normalises `observation`, then runs the user's network or the default one.
+
+    With `memory_size`, a last input holds the actor's memory, which a critic may learn from.
+    """
 
     def __init__(
-        self, specs: GroupSpecs, group: str, network: nn.Module | None, hidden: Sequence[int]
+        self,
+        specs: GroupSpecs,
+        group: str | None,
+        network: nn.Module | None,
+        hidden: Sequence[int],
+        memory_size: int = 0,
     ) -> None:
         super().__init__()
         self.normalizer = Normalizer(group, *specs.sensors.get("observation", (0,)))
         if network is None:
             network = DefaultNetwork(list(specs.sensors.values()), hidden)
-        self.network = network
+        elif isinstance(network, Backbone):
+            network = ByKey(network, list(specs.sensors))
+        self.network, self.ranks = network, [len(shape) for shape in specs.sensors.values()]
         self.size = _output_size(network, specs, group)
+        self.recall = nn.Linear(self.size + memory_size, self.size) if memory_size else None
 
-    def forward(self, first: Tensor, *others: Tensor) -> Tensor:
-        return self.network(self.normalizer(first), *others)
+    def forward(self, *inputs: Tensor) -> Tensor:
+        sensors = [
+            self.normalizer(x) if rank == 1 else as_floats(x, rank)
+            for x, rank in zip(inputs, self.ranks, strict=False)
+        ]
+        features = self.network(*sensors)
+        if self.recall is None:
+            return features
+        return self.recall(torch.cat([features, inputs[-1]], -1)).tanh()
 
 
-def _output_size(network: nn.Module, specs: GroupSpecs, group: str) -> int:
-    rows = (2, specs.n_agents)
+def _output_size(network: nn.Module, specs: GroupSpecs, group: str | None) -> int:
+    seats = () if group is None else (specs.n_agents,)
+    whose = "The network" if group is None else f"The network of group {group!r}"
+    rows = ", ".join(["*batch", *map(str, seats)])
     wanted = (
-        f"The network of group {group!r} must be a torch.nn.Module that takes the tensors "
-        f"{specs.sensors}, each after [*batch, {specs.n_agents}], and returns "
-        f"[*batch, {specs.n_agents}, features]"
+        f"{whose} must be a torch.nn.Module that takes the tensors {specs.sensors}, each after "
+        f"[{rows}], and returns [{rows}, features]"
     )
     if not isinstance(network, nn.Module) or isinstance(network, TensorDictModuleBase):
         raise LayoutError(f"{wanted}, but it is a {type(network).__name__}.")
     device = next((weight.device for weight in network.parameters()), None)
     noise = torch.Generator().manual_seed(0)
-    three = [torch.rand(3, rows[1], *shape, generator=noise) for shape in specs.sensors.values()]
+    three = [torch.rand(3, *seats, *shape, generator=noise) for shape in specs.sensors.values()]
     was_training = network.training
     try:
         with torch.no_grad():
             network.eval()
             features, again = (network(*(x[[k, 2]].to(device) for x in three)) for k in (0, 1))
-    except (RuntimeError, TypeError, ValueError) as error:
+    except (RuntimeError, TypeError, ValueError, KeyError) as error:
         raise LayoutError(f"{wanted}, but it raised: {error}") from error
     finally:
         network.train(was_training)
-    if not isinstance(features, Tensor) or features.shape[:-1] != rows:
+    if not isinstance(features, Tensor) or features.shape[:-1] != (2, *seats):
         found = list(features.shape) if isinstance(features, Tensor) else type(features).__name__
         raise LayoutError(f"{wanted}, but for a batch of 2 it returned {found}.")
     if not torch.allclose(features[1], again[1], 1e-4, 1e-5, equal_nan=True):
         raise LayoutError(
-            f"The network of group {group!r} gave two answers to one observation, so it is random, "
-            "remembers earlier calls or reads across the batch. Recurrent networks are not "
-            "supported: use Unity's stacked observations instead."
+            f"{whose} gave two answers to one observation, so it is random, remembers earlier "
+            "calls or reads across the batch. Take that part out of it. For memory, use the "
+            "memory_size option, which keeps a state for each agent."
         )
     return features.shape[-1]

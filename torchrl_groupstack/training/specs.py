@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
@@ -12,11 +12,13 @@ from torchrl.data import Bounded, Categorical, Composite, MultiCategorical, Tens
 from torchrl.envs import EnvBase
 
 from torchrl_groupstack.errors import LayoutError
+from torchrl_groupstack.training.export.scaling import changes_policy
 from torchrl_groupstack.vmas.keys import Shape, sensor_keys
 
 _SENSOR = re.compile(r"observation|(entities|pixels)(_\d+)?")
 _RANKS = {"observation": 1, "entities": 2, "pixels": 3}
 _FORMAT = 1
+_USE_AS_VMAS = "Build the env with as_vmas or make_unity_env."
 
 
 @dataclass(frozen=True, init=False)
@@ -32,6 +34,8 @@ class AgentSpec:
         goal_sensors: the positions of the sensors that Unity marks as goals.
         package_version: the version of the ML-Agents package in the Unity project, if known.
         bounds: the lowest and the highest continuous action. None is Unity's -1 to 1.
+        transformed: whether an env's transforms change the sensors or actions. An export then
+            needs that env, since Unity would not apply them.
 
     Raises:
         LayoutError: if the agent would sense nothing or do nothing.
@@ -50,6 +54,7 @@ class AgentSpec:
     goal_sensors: tuple[int, ...]
     package_version: str | None
     bounds: tuple[tuple[float, ...], ...] | None
+    transformed: bool
 
     def __init__(
         self,
@@ -59,8 +64,10 @@ class AgentSpec:
         goal_sensors: Iterable[int] = (),
         package_version: str | None = None,
         bounds: Iterable[Iterable[float]] | None = None,
+        transformed: bool = False,
     ) -> None:
         vars(self).update(
+            transformed=transformed,
             sensor_shapes=tuple(tuple(map(int, shape)) for shape in sensor_shapes),
             continuous=int(continuous),
             branches=tuple(map(int, branches)),
@@ -109,7 +116,8 @@ class AgentSpec:
         """Read one group of an env, or with None its flat keys. The env may be closed."""
         shapes, goals = (_noted(env, name, group) for name in ("sensor_shapes", "goal_sensors"))
         specs, version = read_specs(env, group), getattr(env, "package_version", None)
-        return specs.agent(shapes, goals or (), version)
+        spec = specs.agent(shapes, goals or (), version)
+        return replace(spec, transformed=changes_policy(env, group, specs.sensors))
 
     def to_dict(self) -> dict[str, Any]:
         """Give plain data, which `torch.load` opens under `weights_only`."""
@@ -212,7 +220,7 @@ def key_in(group: str | None, name: str) -> NestedKey:
 def read_specs(source: EnvBase | Composite | AgentSpec, group: str | None) -> GroupSpecs:
     """Read a group of an env, the specs of a `DecisionCollector`, or an `AgentSpec`."""
     if isinstance(source, AgentSpec):
-        return _from_agent(source)
+        return _from_agent(source, group)
     if isinstance(source, Composite):
         return _Reader(source, source, None, source.device).read(seated=False)
     if not isinstance(source, EnvBase):
@@ -223,10 +231,11 @@ def read_specs(source: EnvBase | Composite | AgentSpec, group: str | None) -> Gr
     groups = [k for k, spec in acts.items() if isinstance(spec, Composite) and k != "action"]
     if group is None and "action" in acts:
         return _Reader(seen, acts, None, source.device).read(seated=False)
+    if "action" in acts and (group not in groups or "action" not in acts[group]):
+        raise LayoutError(f"The env's keys are flat, so pass None as the group, not {group!r}.")
     if group not in groups or group not in seen:
         problem = "no flat 'action' key" if group is None else f"no group {group!r}"
-        flat = " Its keys are flat: pass None as the group." * ("action" in acts)
-        raise LayoutError(f"The env has {problem}. Its groups are {groups}.{flat}")
+        raise LayoutError(f"The env has {problem}. Its groups are {groups}.")
     remedy = _remedy(source, group)
     if len(acts[group].shape) != len(source.batch_size) + 1 or "action" not in acts[group]:
         raise LayoutError(f"Group {group!r} has no stacked {(group, 'action')} entry. {remedy}")
@@ -235,15 +244,15 @@ def read_specs(source: EnvBase | Composite | AgentSpec, group: str | None) -> Gr
 
 def _remedy(env: EnvBase, group: str) -> str:
     if _noted(env, "sensor_shapes", group) is None:
-        return "Build the env with as_vmas or make_unity_env."
+        return _USE_AS_VMAS
     return "Remove the transform that changes it, or make it write a new key."
 
 
-def _from_agent(spec: AgentSpec) -> GroupSpecs:
+def _from_agent(spec: AgentSpec, group: str | None) -> GroupSpecs:
     unity = [[-1.0] * spec.continuous, [1.0] * spec.continuous]
     bounds = torch.tensor(unity if spec.bounds is None else spec.bounds)
     return GroupSpecs(
-        n_agents=1,
+        n_agents=1 if group is None else 2,  # Any number serves, and two make a team.
         sensors=spec.sensors,
         continuous=spec.continuous,
         bounds=bounds if spec.continuous and bounds.isfinite().all() else None,
@@ -251,6 +260,7 @@ def _from_agent(spec: AgentSpec) -> GroupSpecs:
         flat_choice=len(spec.branches) == 1,
         has_action_mask=bool(spec.branches),
         device=None,
+        entries=frozenset([*spec.sensors, *["action_mask"] * bool(spec.branches)]),
     )
 
 
@@ -308,10 +318,14 @@ class _Reader:
         if not any(all(shape) for shape in sensors.values()):
             raise LayoutError(
                 f"There is nothing in 'observation', 'entities' or 'pixels' for {self.who}; its "
-                f"entries are {list(self.seen.keys())}. Give it a sensor, or move an entry to one "
-                "of those keys with a RenameTransform."
+                f"entries are {list(self.seen.keys())}. {self._sensor_remedy()}"
             )
         return sensors
+
+    def _sensor_remedy(self) -> str:
+        if self.remedy == _USE_AS_VMAS:
+            return self.remedy
+        return "Give it a sensor, or move an entry to one of those keys with a RenameTransform."
 
     def _action_parts(self) -> tuple[TensorSpec | None, TensorSpec | None]:
         spec = self.acts["action"]

@@ -1,0 +1,175 @@
+"""Policies and actors, seen as Unity sees them: one agent in each row, and no group or seats."""
+
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
+
+import torch
+from tensordict import NestedKey, TensorDict
+from tensordict.nn import ProbabilisticTensorDictSequential
+from torch import Tensor, nn
+from torch.distributions import Categorical, Distribution, Independent, Normal
+from torchrl.modules import MultiAgentMLP, TanhNormal
+
+from torchrl_groupstack.errors import LayoutError
+from torchrl_groupstack.training.actor import Heads, Sampler
+from torchrl_groupstack.training.distributions import to_unity
+from torchrl_groupstack.training.export.scaling import Scaling
+from torchrl_groupstack.training.policy import Policy
+
+# The sensors by key, and where the agent has them `action_mask`, as 0 or 1, and `memory`.
+Inputs = Mapping[str, Tensor]
+# Whichever of `loc`, `scale`, `logits` and the next `memory` there are.
+Described = dict[str, Tensor]
+
+
+class View(nn.Module):
+    """A CPU copy of something that acts. Its `forward` takes `Inputs` and gives `Described`."""
+
+    memory_size = 0
+
+    def to_env(self, raw: Tensor) -> Tensor:
+        """From a sample of the Gaussian to the action that Unity gets."""
+        raise NotImplementedError
+
+
+class PolicyView(View):
+    """A `Policy`."""
+
+    def __init__(self, policy: Policy) -> None:
+        super().__init__()
+        self.actor, self.memory_size = deepcopy(policy).cpu().float(), policy.memory_size
+
+    def forward(self, inputs: Inputs) -> Described:
+        dist, memory = self.actor.distribution(inputs, None, inputs.get("memory"))
+        spec, described = self.actor.spec, {} if memory is None else {"memory": memory}
+        if spec.continuous:
+            described.update(loc=dist.loc, scale=dist.log_scale.exp())
+        if spec.branches:
+            described.update(logits=dist.logits)
+        return described
+
+    def to_env(self, raw: Tensor) -> Tensor:
+        return to_unity(raw, self.actor.squash)
+
+
+class ActorView(View):
+    """A TorchRL actor, behind the steps by which its env prepares what it reads.
+
+    Attributes:
+        seats: how many seats `forward` shows each agent in, or None for no seat dimension.
+        byte_images: the entries that the actor itself expects to run from 0 to 255.
+    """
+
+    def __init__(
+        self,
+        actor: ProbabilisticTensorDictSequential,
+        sources: Mapping[str, NestedKey],
+        steps: Sequence[Scaling],
+    ) -> None:
+        super().__init__()
+        self.actor: ProbabilisticTensorDictSequential = _for_any_number_of_seats(
+            deepcopy(actor).cpu()
+        )
+        self.sources, self.steps = sources, steps
+        self.seats: int | None = None
+        self.byte_images: list[NestedKey] = []
+        self.bounds: Tensor | None = None
+        heads = getattr(self.actor[0], "module", None)
+        # An actor from make_actor needs no tensordict, unless modules were added to it.
+        self.plain = isinstance(heads, Heads) and len(self.actor.module) == 2
+        self.memory_size = getattr(self.actor[0], "memory_size", 0) if self.plain else 0
+
+    def forward(self, inputs: Inputs) -> Described:
+        if self.seats is None:
+            return self.describe(self.entries(inputs))
+        seated = {key: torch.cat([x.unsqueeze(1)] * self.seats, 1) for key, x in inputs.items()}
+        return {name: x[:, 0] for name, x in self.describe(self.entries(seated)).items()}
+
+    def entries(self, inputs: Inputs) -> dict[NestedKey, Tensor]:
+        """Give what the actor reads, under its own keys."""
+        entries = {
+            self.sources[name]: x > 0.5 if name == "action_mask" else x
+            for name, x in inputs.items()
+        }
+        for source, target, loc, scale, _ in self.steps:
+            entries[target] = entries[source] if loc is None else (entries[source] - loc) / scale
+        return entries | {key: entries[key] * 255 for key in self.byte_images}
+
+    def describe(self, entries: dict[NestedKey, Tensor]) -> Described:
+        """Run the actor, on entries with or without a seat dimension."""
+        if self.plain:
+            return self._run_heads(entries)
+        if isinstance(self.actor[-1], Sampler):
+            written = self.actor.get_dist_params(TensorDict(entries))
+            return self._named([written[key] for key in self.actor[-1].in_keys])
+        return _describe(self.actor.get_dist(TensorDict(entries)))
+
+    def _run_heads(self, entries: dict[NestedKey, Tensor]) -> Described:
+        heads, keys, state = self.actor[0].module, self.actor[0].in_keys, {}
+        x = heads.features(*(entries[key] for key in keys[: len(heads.features.ranks)]))
+        if heads.memory is not None:
+            x, state["memory"] = heads.memory(x, entries[keys[-1]])
+        return self._named(heads.decide(x, None)) | state
+
+    def _named(self, outputs: Sequence[Tensor]) -> Described:
+        sampler = self.actor[-1]
+        names = ["loc", "scale"] * bool(sampler.continuous) + ["logits"] * bool(sampler.branches)
+        return dict(zip(names, outputs, strict=True))
+
+    def find_bounds(self, entries: dict[NestedKey, Tensor]) -> None:
+        """Note the range into which the actor squashes its actions, if it does."""
+        if isinstance(self.actor[-1], Sampler):
+            ends = self.actor[-1].bounds
+        else:
+            dist = self.actor.get_dist(TensorDict(entries))
+            squashes = isinstance(dist, TanhNormal)
+            ends = torch.broadcast_tensors(dist.low, dist.high, dist.loc)[:2] if squashes else None
+        if ends is not None:
+            rows = torch.stack(list(ends)).reshape(2, -1, ends[0].shape[-1])
+            if (rows != rows[:, :1]).any():
+                raise LayoutError(
+                    "Cannot export the actor: its seats have different action bounds, and Unity "
+                    "runs one model for all. Put them in separate groups."
+                )
+            self.bounds = rows[:, 0].clone()
+
+    def to_env(self, raw: Tensor) -> Tensor:
+        if self.bounds is None:
+            return raw
+        low, high = self.bounds
+        return raw.tanh() * ((high - low) / 2) + (high + low) / 2
+
+
+def _describe(dist: Distribution) -> Described:
+    if isinstance(dist, Categorical):
+        return {"logits": dist.logits}
+    if isinstance(dist, TanhNormal):
+        return {"loc": dist.loc, "scale": dist.scale}
+    if isinstance(dist, Independent) and isinstance(dist.base_dist, Normal):
+        return {"loc": dist.base_dist.loc, "scale": dist.base_dist.scale}
+    raise LayoutError(
+        f"Cannot export an actor that draws from a {type(dist).__name__}. Use make_actor, or a "
+        "TanhNormal, IndependentNormal, Categorical or MaskedCategorical."
+    )
+
+
+def _for_any_number_of_seats(module: nn.Module) -> nn.Module:
+    """Swap each shared `MultiAgentMLP` for the one network that it holds."""
+    # A subclass's own forward would be lost.
+    plain = isinstance(module, MultiAgentMLP) and type(module).forward is MultiAgentMLP.forward
+    if plain and module.share_params and not module.centralized:
+        return _Concatenating(MultiAgentMLP.get_stateful_net(module))
+    for name, child in list(module.named_children()):
+        swapped = _for_any_number_of_seats(child)
+        if swapped is not child:
+            setattr(module, name, swapped)
+    return module
+
+
+class _Concatenating(nn.Module):
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return self.network(inputs[0] if len(inputs) == 1 else torch.cat(inputs, -1))
