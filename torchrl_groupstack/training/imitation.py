@@ -9,7 +9,7 @@ from torch.nn.functional import softplus
 
 from torchrl_groupstack.errors import DataError
 from torchrl_groupstack.training.backbone import Backbone
-from torchrl_groupstack.training.distributions import _RANGE, one_hot
+from torchrl_groupstack.training.distributions import RANGE, one_hot
 from torchrl_groupstack.training.encoders import as_floats
 from torchrl_groupstack.training.intrinsic import action_vector
 from torchrl_groupstack.training.layers import dense
@@ -84,7 +84,7 @@ def cloning_loss(policy: Policy, demos: TensorDictBase) -> Tensor:
         if policy.squash:
             error = raw - continuous.clamp(-_NEARLY_ONE, _NEARLY_ONE).atanh()
         else:
-            error = raw / _RANGE - continuous.clamp(-1, 1)
+            error = raw / RANGE - continuous.clamp(-1, 1)
         loss = loss + error.square().mean(-1)
     if spec.branches:
         loss = loss - dist.log_prob(raw, choices)[..., spec.continuous :].mean(-1)
