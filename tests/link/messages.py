@@ -18,8 +18,9 @@ EMPTY = UnityMessageProto(header={"status": 200}).SerializeToString()
 GOODBYE = UnityMessageProto(header={"status": 400}).SerializeToString()
 
 
-def hello(version="1.5.0"):
+def hello(version="1.5.0", package=""):
     start = {"communication_version": version, "capabilities": {"baseRLCapabilities": True}}
+    start["package_version"] = package
     output = {"rl_initialization_output": start}
     return UnityMessageProto(header={"status": 200}, unity_output=output).SerializeToString()
 

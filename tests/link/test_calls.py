@@ -40,7 +40,7 @@ def test_a_reply_waits_for_the_clients_window():
 
 
 def test_our_window_is_reopened(monkeypatch):
-    """The real one is 2 GiB, which a long run uses up many times."""
+    """The real one is 1 MiB, which a long run uses up many times."""
     monkeypatch.setattr("torchrl_groupstack.unity.link.calls._WINDOW", 100_000)
     client, calls = Client(), Calls(10_000)
     for _ in range(50):

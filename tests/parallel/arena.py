@@ -23,6 +23,17 @@ class Arena:
         module = [sys.executable, "-m", "torchrl_groupstack.standin"]
         return [*module, scene, "--options", json.dumps(options)]
 
+    def by_launch(self, *commands):
+        """A command that runs each of these in turn, and then stays with the last."""
+        script = (
+            "import json, os, sys\n"
+            "count, commands = sys.argv[1], json.loads(sys.argv[2])\n"
+            "with open(count, 'a') as file: turn = file.tell(); file.write('.')\n"
+            "command = commands[min(turn, len(commands) - 1)]\n"
+            "os.execv(command[0], command + sys.argv[3:])"
+        )
+        return [sys.executable, "-Sc", script, str(self.folder / "count"), json.dumps(commands)]
+
     def ledgers(self):
         """Each player's ledger by its seed. Of two with one seed, the later player's."""
         paths = sorted(self.folder.glob("ledger-*"), key=lambda path: path.stat().st_mtime_ns)

@@ -6,62 +6,86 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import pytest
 
-PROGRAM = """
-import json, sys, time
-from torchrl_groupstack import parallel_unity
 
-env = parallel_unity(json.loads(sys.argv[1]), 2, mp_start_method="fork")
-print("started", flush=True)
-ending = sys.stdin.readline()
-if ending == "raise\\n":
-    raise KeyError("a bug in the training loop")
-env.rollout(1000, break_when_any_done=False)
-"""
+@pytest.fixture(scope="module")
+def programs():
+    command = [sys.executable, "-m", "tests.parallel.programs"]
+    pipes = dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)
+    with subprocess.Popen(command, cwd=Path(__file__).parents[2], text=True, **pipes) as server:
+        yield server
 
 
-@pytest.mark.parametrize("ending", ["raise", "ctrl-c", "terminate"])
-def test_no_player_or_worker_is_left(arena, ending):
-    command = json.dumps(arena.command(freeze_after=6))
-    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    with subprocess.Popen(
-        [sys.executable, "-c", PROGRAM, command],
-        text=True,
-        start_new_session=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
-        **pipes,
-    ) as program:
-        try:
-            assert program.stdout.readline() == "started\n"
-            workers = psutil.Process(program.pid).children()
-            players = arena.players()
-            assert (len(workers), len(players)) == (2, 2)
-            if ending == "raise":
-                for player in players:
-                    player.suspend()
-            print(ending, file=program.stdin, flush=True)
-            if ending != "raise":
-                wait_until_frozen(arena)
-                for player in players:
-                    player.suspend()  # A frozen stand-in would still notice that it is an orphan.
-                os.killpg(program.pid, signal.SIGINT if ending == "ctrl-c" else signal.SIGTERM)
-            _, errors = program.communicate(timeout=40)
-        finally:
-            program.kill()
-    assert errors.count("Traceback") == (ending != "terminate")
-    assert {"raise": "KeyError", "ctrl-c": "KeyboardInterrupt", "terminate": ""}[ending] in errors
-    arena.assert_empty(patience=10 if ending == "terminate" else 0)
-    assert not [worker for worker in workers if is_running(worker)]
+@pytest.mark.parametrize(
+    ("kind", "stage", "ending"),
+    [
+        ("parallel", "idle", "raise"),
+        ("parallel", "hung", "ctrl-c"),
+        ("parallel", "hung", "terminate all"),
+        ("parallel", "hung", "terminate"),
+        ("parallel", "launching", "terminate"),
+        ("env", "hung", "terminate"),
+        ("env", "launching", "terminate all"),
+        ("pool", "launching", "kill"),
+    ],
+)
+def test_no_player_or_worker_is_left(programs, arena, kind, stage, ending):
+    folder, count = arena.folder, 1 if kind == "env" else 2
+    command = arena.command(freeze_after=6)
+    if stage == "launching":
+        deaf = ["/bin/sh", "-c", f'trap "" TERM; sleep 600 & echo Freeze > {folder}/$$.log; wait']
+        command = arena.by_launch(*[command] * (kind == "parallel"), deaf)
+    elif kind == "env":
+        command += ["-logFile", str(folder / "own.log")]
+    print(
+        json.dumps([str(folder), kind, command, stage == "idle"]), file=programs.stdin, flush=True
+    )
+    program, family = psutil.Process(int(programs.stdout.readline())), []
+    try:
+        while not ((folder / "idle").exists() or frozen(folder) >= (count if stage == "launching" else 1)):
+            assert program.is_running(), (folder / "errors").read_text()
+            time.sleep(0.02)
+        family = program.children(recursive=True)
+        assert len(family) >= count
+        for player in arena.players():
+            player.suspend()  # A frozen stand-in would still notice that it is an orphan.
+        number = {"raise": signal.SIGUSR1, "ctrl-c": signal.SIGINT, "kill": signal.SIGKILL}
+        send = os.killpg if ending in ("ctrl-c", "terminate all") else os.kill
+        send(program.pid, number.get(ending, signal.SIGTERM))
+        is_orderly = ending in ("raise", "ctrl-c")
+        wait_for(lambda: not is_running(program), 40)
+        wait_for(lambda: not any(map(is_running, family)), 0 if is_orderly else 10)
+    finally:
+        for process in (program, *family):
+            with suppress(psutil.Error):
+                process.kill()
+        code = int(programs.stdout.readline())
+    errors = (folder / "errors").read_text()
+    assert code != 0 if is_orderly else code == -number.get(ending, signal.SIGTERM)
+    assert errors.count("Traceback") == is_orderly, errors
+    assert {"raise": "KeyError", "ctrl-c": "KeyboardInterrupt"}.get(ending, "") in errors
 
 
-def wait_until_frozen(arena):
-    while not any("Freeze" in log.read_text() for log in arena.folder.glob("unity-logs-*/*")):
+def frozen(folder):
+    with suppress(FileNotFoundError):  # The first player's folder of logs is removed.
+        return sum("Freeze" in log.read_text() for log in folder.rglob("*.log"))
+    return 0
+
+
+def wait_for(condition, seconds):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
         time.sleep(0.02)
 
 
 def is_running(process):
-    psutil.wait_procs([process], timeout=2)
-    return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    """In a container, nothing may reap an orphan."""
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False

@@ -1,4 +1,3 @@
-import json
 import random
 import re
 import threading
@@ -23,18 +22,6 @@ def one_worker(source, **options):
 
 def lines(caplog):
     return [each.getMessage() for each in caplog.records if each.name == "torchrl_groupstack"]
-
-
-def by_launch(arena, *commands):
-    """A command that runs each of these in turn, and then stays with the last."""
-    script = (
-        "import json, os, sys\n"
-        "count, commands = sys.argv[1], json.loads(sys.argv[2])\n"
-        "with open(count, 'a') as file: turn = file.tell(); file.write('.')\n"
-        "command = commands[min(turn, len(commands) - 1)]\n"
-        "os.execv(command[0], command + sys.argv[3:])"
-    )
-    return [commands[0][0], "-c", script, str(arena.folder / "count"), json.dumps(commands)]
 
 
 def test_players_killed_at_random_cost_only_their_open_episodes(arena, caplog):
@@ -86,8 +73,11 @@ def test_a_lost_player_is_replaced_with_its_settings_and_a_new_seed(arena, caplo
     engine = EngineConfigurationChannel()
     engine.set_configuration_parameters(time_scale=7.0)
     command = arena.command("probe", areas=3, **{fault: 12})
-    with one_worker(command, side_channels=[engine], seed=5, timeout_wait=10) as env:
+    with one_worker(command, side_channels=[engine], seed=5) as env:
         env.set_environment_parameters({"wind": 2.0})
+        player = env._player
+        # Short for the frozen player alone, since a launch may be slow.
+        player.on_progress = lambda: setattr(player, "timeout", 60 if env.restarts else 2)
         data = env.rollout(12, break_when_any_done=False)
         assert env.restarts == 1
     true, cut = arena.audit(data, seed=5)
@@ -104,7 +94,7 @@ def log_named_in(text):
 
 
 def test_past_the_limit_the_error_names_a_log_that_is_still_there(arena):
-    command = by_launch(arena, arena.command(), arena.command(), arena.command(crash_after=5))
+    command = arena.by_launch(arena.command(), arena.command(), arena.command(crash_after=5))
     env = parallel_unity(command, 2, max_restarts=1, mp_start_method="fork")
     with pytest.raises(PlayerError, match=r"worker \d lost its player.*max_restarts=1") as caught:
         env.rollout(50, break_when_any_done=False)
@@ -114,7 +104,7 @@ def test_past_the_limit_the_error_names_a_log_that_is_still_there(arena):
 
 def test_a_launch_that_fails_uses_up_a_restart(arena, caplog):
     healthy = arena.command(areas=2)
-    command = by_launch(arena, healthy, [healthy[0], "-c", "raise SystemExit(3)"], healthy)
+    command = arena.by_launch(healthy, [healthy[0], "-c", "raise SystemExit(3)"], healthy)
     with one_worker(command, max_restarts=2) as env:
         arena.players()[0].kill()
         assert (env.reset()["agents", "agent_id"] >> 32).unique().tolist() == [launch(0, 1)]
@@ -163,7 +153,7 @@ def test_an_area_whose_agents_have_yet_to_decide_is_truncated_too(arena):
 
 
 def test_a_new_player_may_have_fewer_agents_but_not_more_than_there_are_seats(arena):
-    command = by_launch(arena, *(arena.command(areas=count) for count in (3, 2, 5)))
+    command = arena.by_launch(*(arena.command(areas=count) for count in (3, 2, 5)))
     with one_worker(command, areas=1, spare_seats=1) as env:
         arena.players()[0].kill()
         assert env.reset()["agents", "mask"].tolist() == [[True, True, False, False]]
@@ -174,7 +164,7 @@ def test_a_new_player_may_have_fewer_agents_but_not_more_than_there_are_seats(ar
 
 def test_a_new_player_with_other_sensors_is_refused(arena):
     other = arena.command(teams=[{"sensors": [{"shape": [7]}]}])
-    with one_worker(by_launch(arena, arena.command(), other)) as env:
+    with one_worker(arena.by_launch(arena.command(), other)) as env:
         arena.players()[0].kill()
         with pytest.raises(LayoutError, match="differ from the first player's"):
             env.reset()

@@ -1,0 +1,110 @@
+"""Samplers, engine settings and statistics."""
+
+import numpy as np
+import pytest
+from mlagents_envs.side_channel.engine_configuration_channel import EngineConfigurationChannel
+from mlagents_envs.side_channel.environment_parameters_channel import EnvironmentParametersChannel
+from mlagents_envs.side_channel.stats_side_channel import StatsAggregationMethod, StatsSideChannel
+
+from torchrl_groupstack.errors import DataError
+from torchrl_groupstack.unity import statistics
+from torchrl_groupstack.unity.channels import Channels
+from torchrl_groupstack.unity.launcher import trainer_defaults
+from torchrl_groupstack.unity.parameters import check_parameters
+
+
+def sampler(kind, **arguments):
+    return {"sampler_type": kind, "sampler_parameters": arguments}
+
+
+def channels(*given, **parameters):
+    return Channels(given, complete=True, engine={}, parameters=parameters)
+
+
+@pytest.mark.parametrize(
+    ("value", "method", "arguments"),
+    [
+        (np.float32(2), "set_float_parameter", [2]),
+        (sampler("constant", value=3), "set_float_parameter", [3]),
+        (sampler("uniform", max_value=4, seed=7), "set_uniform_sampler_parameters", [0, 4, 9]),
+        (sampler("gaussian", st_dev=3, seed=0), "set_gaussian_sampler_parameters", [1, 3, 2]),
+        (
+            sampler("multirangeuniform", intervals=[[1, 2], (5, 9)], seed=1),
+            "set_multirangeuniform_sampler_parameters",
+            [[(1, 2), (5, 9)], 3],
+        ),
+    ],
+)
+def test_a_parameter_is_sent_as_mlagents_envs_would_with_the_workers_seed(value, method, arguments):
+    ours, theirs = EnvironmentParametersChannel(), EnvironmentParametersChannel()
+    channels(ours, mass=value).configure(seed=0, offset=2)
+    getattr(theirs, method)("mass", *arguments)
+    assert ours.message_queue == theirs.message_queue
+
+
+def test_samplers_with_no_seed_follow_the_players_and_never_share_one():
+    def seeds(seed, offset):
+        channel, uniform = EnvironmentParametersChannel(), {"sampler_type": "uniform"}
+        each = channels(channel, a=uniform, b=sampler("uniform", seed=-1))
+        each.configure(seed, offset)
+        each.set_parameters({"a": uniform})
+        return [bytes(message[9:13]) for message in channel.message_queue]
+
+    assert seeds(0, 0) == seeds(0, 0)
+    assert len({*seeds(0, 0), *seeds(1, 0), *seeds(0, 1)}) == 9
+
+
+@pytest.mark.parametrize(
+    ("value", "words"),
+    [
+        (1e39, "finite number"),
+        ([0, 1], "a sampler or a finite number"),
+        ({"min_value": 1}, "has a 'sampler_type'"),
+        ({"sampler_type": "uniform", "min_value": 1}, "and nothing else"),
+        (sampler("normal"), "one of .*gaussian"),
+        (sampler("gaussian", std=1), r"takes \['mean', 'st_dev', 'seed'\]"),
+        (sampler("gaussian", st_dev=-1), "negative"),
+        (sampler("gaussian", mean="1"), "must be finite numbers"),
+        (sampler("uniform", min_value=2), "above its max_value"),
+        (sampler("uniform", seed=0.5), "whole number"),
+        *((sampler("multirangeuniform", intervals=it), "pairs") for it in ([], [1, 2], [[2, 1]])),
+    ],
+)
+def test_bad_parameters(value, words):
+    with pytest.raises(DataError, match=f"parameter 'mass'.*{words}"):
+        check_parameters({"fine": 1, "mass": value})
+
+
+def test_the_trainers_settings_are_for_launched_players_and_give_way():
+    assert trainer_defaults(None, {"seed": 1}) == {"seed": 1}
+    options = trainer_defaults(None, {"file_name": "game", "time_scale": 1, "base_port": None})
+    assert (options["time_scale"], options["width"], options["base_port"]) == (1, 84, "auto")
+    own = trainer_defaults("game", {"side_channels": [EngineConfigurationChannel()]})
+    assert own.keys() == {"side_channels", "base_port"}
+
+
+def recorded(*values):
+    channel = StatsSideChannel()
+    for method in StatsAggregationMethod:
+        channel.stats[method.name] = [(value, method) for value in values]
+    return channels(channel).pop_statistics()
+
+
+def test_statistics_of_two_players():
+    merged = statistics.merge_statistics([recorded(1, 6, 2), recorded(7)])
+    assert {name: (each.kind, each.value, list(each.values)) for name, each in merged.items()} == {
+        "AVERAGE": ("mean", 4, []),
+        "MOST_RECENT": ("latest", 4.5, [2, 7]),
+        "SUM": ("sum", 16, []),
+        "HISTOGRAM": ("histogram", 4, [1, 6, 2, 7]),
+    }
+    whole = statistics.summarize(merged, histograms=True)
+    assert (whole["HISTOGRAM"].tolist(), whole["SUM"]) == ([1, 6, 2, 7], 16)
+
+
+def test_a_histogram_that_nobody_reads_is_bounded_and_says_so(monkeypatch):
+    monkeypatch.setattr(statistics, "MOST_VALUES", 4)
+    long = recorded(*range(7))
+    assert statistics.summarize(long, histograms=False)["HISTOGRAM"] == 3
+    with pytest.warns(UserWarning, match="last 3 of the 7 values of 'HISTOGRAM'"):
+        assert statistics.summarize(long, histograms=True)["HISTOGRAM"].tolist() == [4, 5, 6]
