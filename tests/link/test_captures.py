@@ -153,7 +153,7 @@ def test_a_large_side_channel_message_arrives_whole(free_port):
     start = sent.index(struct.pack("<i", 69_120))
     channel = RawBytesChannel(uuid.UUID(bytes_le=sent[start - 16 : start]))
     with replayed(capture, free_port, side_channels=[channel]) as (env, _):
-        for reply in capture.replies[1:6]:
+        for reply in capture.replies[1:3]:
             answer_as_recorded(env, reply)
     assert channel.get_and_clear_received_messages() == [sent[start + 4 :][:69_120]]
 

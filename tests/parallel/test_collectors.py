@@ -12,6 +12,7 @@ from torchrl.collectors import MultiAsyncCollector, MultiSyncCollector
 
 from tests.parallel.arena import launch
 from torchrl_groupstack.parallel import unity_factories
+from torchrl_groupstack.standin.scenes.drills import PAY
 
 
 @pytest.fixture
@@ -48,13 +49,24 @@ def test_multi_process_collectors_get_true_data_through_crashes(arena, kind, sta
     assert 0 < cut[0] + cut[1] <= 6
 
 
-def test_rays_collector_gets_true_data_from_two_workers_through_a_crash(arena):
+def test_a_policy_learns_through_two_ray_workers_and_a_crash(arena):
     # Ray's socket paths are too long for pytest's folders.
     with tempfile.TemporaryDirectory(dir="/tmp") as ray_folder:
         job = [sys.executable, "-m", "tests.parallel.ray_job", arena.folder, ray_folder]
         subprocess.run(job, cwd=Path(__file__).parents[2], check=True, timeout=280)
-    data = TensorDict(torch.load(arena.folder / "collected.pt"), batch_size=[2, 3, 40])
-    true, cut = arena.audit(data)
-    (lost,) = cut
-    assert cut[lost] == 3
-    assert true == {lost: 60, launch(lost, 1): 57, 1 - lost: 120}
+    data = TensorDict(torch.load(arena.folder / "collected.pt"), batch_size=[16, 2, 16, 16])
+    seat, reward = data["agents"][..., 0], data["next", "agents", "reward"][..., 0, 0]
+    # Each batch was played with the weights that the driver had just sent.
+    torch.testing.assert_close(data["agents", "loc"], data["drivers_loc"])
+    target = 0.8 * seat["observation"][..., :1]
+    miss = (seat["loc"] - target).abs().flatten(2).mean(2)
+    assert (miss[0] > 0.3).all()
+    assert (miss[-4:].mean(0) < 0.15).all()
+
+    launches = seat["agent_id"][..., 0] >> 32
+    (lost,) = (worker for worker in range(2) if launch(worker, 1) in launches)
+    assert launches.unique().tolist() == [0, 1, launch(lost, 1)]
+    cut = data["next", "truncated"][..., 0]
+    assert cut.sum() == cut[2, lost, :, 0].sum() == 16
+    aim = 1 - (seat["action"].clamp(-1, 1) - target).abs()[..., 0]
+    torch.testing.assert_close(reward[~cut], PAY * aim[~cut])

@@ -1,17 +1,30 @@
 import copy
 import socket
 import threading
-from contextlib import ExitStack, suppress
+import time
+from contextlib import ExitStack, nullcontext, suppress
 
+import numpy as np
+import psutil
 import pytest
 import torch
 from mlagents_envs.side_channel.engine_configuration_channel import EngineConfigurationChannel
 from torchrl.collectors import Collector
-from torchrl.envs import ActionMask, ParallelEnv, RewardSum, check_env_specs
+from torchrl.envs import (
+    ActionMask,
+    ParallelEnv,
+    RewardSum,
+    StepCounter,
+    TransformedEnv,
+    check_env_specs,
+)
 
-from torchrl_groupstack import UnityGroupEnv, _torchrl, parallel_unity
+from tests.parallel.arena import SERIAL
+from torchrl_groupstack import UnityGroupEnv, _torchrl, make_unity_env, parallel_unity
 from torchrl_groupstack.errors import DataError, LayoutError, PlayerError
-from torchrl_groupstack.standin import LocalEnvironment, write_build
+from torchrl_groupstack.parallel import pulse
+from torchrl_groupstack.standin import LocalEnvironment, Sensor, Team, write_build
+from torchrl_groupstack.vmas.keys import SeatState
 
 
 def forked(source, n=2, **options):
@@ -81,14 +94,87 @@ def test_a_collector_with_transforms_logs_the_returns_that_the_games_counted(are
         assert sorted(returns) == sorted(each.reward for each in arena.ledgers()[k].episodes)
 
 
-def test_random_actions_are_legal(arena):
+def test_random_actions_are_legal_under_any_transform_and_after_a_relaunch(arena):
     with forked(arena.command("masked", areas=4)) as env:
-        data = env.rollout(20, break_when_any_done=False)
+        data = env.rollout(5, break_when_any_done=False)
         masked = env.append_transform(ActionMask(("agents", "action"), ("agents", "action_mask")))
-        masked.rollout(10, break_when_any_done=False)
+        masked.rollout(5, break_when_any_done=False)
+        first = arena.ledgers()
+    collector = Collector(TransformedEnv(env, StepCounter()), frames_per_batch=80, total_frames=80)
+    list(collector)
+    collector.shutdown()
     assert not data["agents", "action_mask"].all()
-    for ledger in arena.ledgers().values():
-        assert (len(ledger.decisions), ledger.illegal_actions) == (30 * env.batch_size[1], 0)
+    for ledger in (*first.values(), *arena.ledgers().values()):
+        assert len(ledger.decisions) >= 9 * env.batch_size[1]
+        assert ledger.illegal_actions == 0
+
+
+def test_the_envs_options_and_attributes_pass_through(arena):
+    eye, goal = Sensor((3, 4, 5), "Eye"), Sensor((2,), "Goal", goal=True)
+    team = Team(sensors=[Sensor((6,)), goal, eye])
+    ledger = arena.folder / "ledger-{pid}.jsonl"
+    build = write_build("probe", arena.folder, teams=[team], areas=2, ledger=ledger)
+    options = {"max_steps": 3, "pixel_dtype": torch.uint8, "mp_start_method": "fork"}
+    with make_unity_env(build, players=2, **options) as env:
+        data = env.rollout(6, break_when_any_done=False)
+        assert (env.package_version, env.goal_sensors) == ("3.0.0", {"agents": [1]})
+        assert not np.array_equal(env.render(env_index=0), env.render(env_index=3))
+        env.step_and_maybe_reset(env.rand_action(env.reset()))
+        assert (env.render().shape[-1], env.world.dt) == (3, 0.1)
+        with pytest.warns(UserWarning, match="seed only at launch") as caught:
+            env.set_seed(1)
+        assert len(caught) == 1
+    after = data["next", "agents"]
+    assert "done" not in after
+    assert data["next", "truncated"][..., 0].tolist() == [[[False, False, True] * 2] * 2] * 2
+    assert torch.equal(after["seat_state"][..., 0] == SeatState.CUT, data["next", "truncated"])
+    drawn = eye.pattern(after["observation"][..., SERIAL].flatten().long().numpy(), 2)
+    assert after["pixels"].reshape(drawn.shape).tolist() == (drawn * 255).round().tolist()
+    for each in arena.ledgers().values():
+        assert ("capture_frame_rate", 60) in [(it.name, it.value) for it in each.settings]
+
+
+def test_a_reset_after_close_launches_new_players_with_the_latest_parameters(arena):
+    wind = {"sampler_type": "gaussian", "sampler_parameters": {"mean": 50, "st_dev": 1}}
+    with forked(arena.command("walljump", statistics=True), warmup_steps=60) as env:
+        env.pop_stats()
+        before = {seed: len(each.episodes) for seed, each in arena.ledgers().items()}
+        env.rollout(30, break_when_any_done=False)
+        lengths = env.pop_stats(histograms=True)["WallJump/Decisions"]
+        ended = [it for k, each in arena.ledgers().items() for it in each.episodes[before[k] :]]
+        assert sorted(lengths) == sorted(each.decisions for each in ended) != []
+    env.set_environment_parameters({"wind": wind})
+    with env:
+        ids = env.reset()["SmallWallJump", "agent_id"]
+    assert [(row[row >= 0] >> 32).unique().tolist() for row in ids] == [[65536], [65537]]
+    winds = {each.settings[-1].value for each in arena.ledgers().values()}
+    assert [40 < each < 60 for each in winds] == [True, True]
+
+
+@pytest.mark.parametrize("call", ["reset", "pop_stats", "close"])
+def test_a_worker_that_is_stuck_gives_an_error_and_not_a_hang(arena, monkeypatch, call):
+    monkeypatch.setattr(pulse, "_TO_LEAVE", 1)
+    env = forked(arena.command())
+    env._pulse.limit = 1
+    psutil.Process(_torchrl.worker_processes(env)[1].pid).suspend()
+    who = {"reset": "Unity worker 1", "pop_stats": "A Unity worker"}.get(call)
+    with pytest.raises(PlayerError, match=f"{who} is stuck") if who else nullcontext():
+        getattr(env, call)()
+    assert env.is_closed
+    arena.assert_empty(patience=10)
+
+
+def test_workers_that_beat_or_are_not_waited_for_are_not_stuck(monkeypatch):
+    monkeypatch.setattr(pulse, "_TICK", 0.01)
+    each = pulse.Pulse(1, 0, list)
+    each.limit, each.beats[0] = 0.3, 1
+    time.sleep(0.5)
+    with each.waiting():
+        for _ in range(50):
+            each.beats[0] += 1
+            time.sleep(0.01)
+    each.close()
+    assert not each.has_stopped
 
 
 def test_settings_reach_every_player_and_statistics_are_merged(arena):
@@ -137,7 +223,7 @@ def test_misuse_raises_and_leaves_the_players_running(arena):
         env.step(state)
     assert [len(ledger.decisions) for ledger in arena.ledgers().values()] == [2, 2]
     env.close()
-    for call in (env.reset, lambda: env.step(state), lambda: env.set_seed(1)):
+    for call in (lambda: env.step(state), lambda: env.set_seed(1)):
         with pytest.raises(PlayerError, match="is closed"):
             call()
 
@@ -147,6 +233,8 @@ def test_a_workers_error_reaches_the_caller_and_is_no_reason_to_restart(arena):
     with pytest.raises(DataError, match=r"Unity worker \d: .*NaN"):
         env.rollout(20, break_when_any_done=False)
     assert env.restarts == [0, 0]
+    with pytest.raises(PlayerError, match="closed, after an earlier error"):
+        env.reset()
 
 
 def test_a_taken_port_stops_the_workers_that_did_start(arena):

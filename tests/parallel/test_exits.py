@@ -47,7 +47,9 @@ def test_no_player_or_worker_is_left(programs, arena, kind, stage, ending):
     )
     program, family = psutil.Process(int(programs.stdout.readline())), []
     try:
-        while not ((folder / "idle").exists() or frozen(folder) >= (count if stage == "launching" else 1)):
+        while not (
+            (folder / "idle").exists() or frozen(folder) >= (count if stage == "launching" else 1)
+        ):
             assert program.is_running(), (folder / "errors").read_text()
             time.sleep(0.02)
         family = program.children(recursive=True)

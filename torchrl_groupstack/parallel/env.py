@@ -3,6 +3,7 @@
 import logging
 import multiprocessing
 import time
+import warnings
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -11,6 +12,7 @@ from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase, ParallelEnv
@@ -21,11 +23,11 @@ from torchrl_groupstack.parallel.exits import has_ended, stop_workers
 from torchrl_groupstack.parallel.factories import Source, unity_factories
 from torchrl_groupstack.parallel.pulse import Pulse
 from torchrl_groupstack.parallel.worker import Worker
-from torchrl_groupstack.unity.env import LegalRandAction
+from torchrl_groupstack.unity.legal import LegalRandAction, keep_legal
 from torchrl_groupstack.unity.parameters import Parameters, check_parameters
-from torchrl_groupstack.unity.player import closed
 from torchrl_groupstack.unity.restarts import MAX_RESTARTS
 from torchrl_groupstack.unity.statistics import merge_statistics, summarize
+from torchrl_groupstack.vmas.render import WORLD, Picture, Screen
 
 log = logging.getLogger("torchrl_groupstack")
 
@@ -43,10 +45,14 @@ def parallel_unity(
 ) -> ParallelEnv:
     """Run `n` players in lockstep, as a `ParallelEnv` of batch size `[n, areas]`.
 
-    A player that crashes or hangs is restarted, and its open episodes end as truncated. As
-    `UnityGroupEnv` does, the result has `group_map`, `n_agents`, `sensor_shapes`,
-    `set_environment_parameters` and `pop_stats`, draws legal random actions, and is a context
-    manager. Its `restarts` attribute lists how often each player was restarted.
+    A player that crashes or hangs is restarted, and its open episodes end as truncated. The result
+    has `UnityGroupEnv`'s `group_map`, `n_agents`, `sensor_shapes`, `goal_sensors`,
+    `package_version`, `set_environment_parameters`, `pop_stats` and `render`, and forwards no other
+    attribute. `restarts` lists how often each player was restarted. It draws legal random actions
+    and is a context manager. After `close()`, `reset()` launches the players again.
+
+    It steps every area, so a partial `"_step"` mask raises, as in `break_when_all_done=True`. It
+    cannot be pickled. With `device`, the workers stay on the CPU.
 
     Args:
         source: A build's path, or the words of a command that starts a player.
@@ -75,6 +81,7 @@ class ParallelUnityEnv(ParallelEnv):
     """What `parallel_unity` gives."""
 
     rand_action = LegalRandAction()
+    world = WORLD
 
     def __init__(
         self, factories: Sequence[partial], *, device: torch.device | None, start_method: str | None
@@ -85,7 +92,8 @@ class ParallelUnityEnv(ParallelEnv):
                 len(factories), first, device=device, mp_start_method=start_method, daemon=True
             )
         self.group_map, self.n_agents = first.group_map, first.n_agents
-        self.sensor_shapes = first.sensor_shapes
+        self.sensor_shapes, self.goal_sensors = first.sensor_shapes, first.goal_sensors
+        self.package_version = first.package_version
         self.restarts = [0] * len(factories)
         self._groups = first._groups
         self._actions = dict(self.full_action_spec.items(True, True))
@@ -93,12 +101,18 @@ class ParallelUnityEnv(ParallelEnv):
         self._timeout_wait = first._player.timeout
         self._last_statistics: list[Any] = []
         self._late: list[int] = []
+        self._parameters = dict(factories[0].keywords.get("environment_parameters") or {})
+        self._screen = Screen()
+        self._warnings: set[str] = set()
+        self._launches = 0
         self._may_start = self._out_of_step = False
+        keep_legal(self, self._allowed)
         self._launch()
 
     def set_environment_parameters(self, parameters: Parameters) -> None:
         """Set environment parameters in every player, and in those that replace them."""
         check_parameters(parameters)
+        self._parameters.update(parameters)
         if not self.is_closed:
             self._call("env.set_environment_parameters", dict(parameters))
 
@@ -112,10 +126,16 @@ class ParallelUnityEnv(ParallelEnv):
             players += self._call(_POP_STATISTICS)
         return summarize(merge_statistics(players), histograms=histograms)
 
+    def render(self, mode: str = "rgb_array", env_index: int = 0, **options: Any) -> Picture:
+        """Draw one area, counted over all players, as `uint8` of shape `[height, width, 3]`."""
+        return self._screen.render(mode, env_index, **options)
+
     def step_and_maybe_reset(self, tensordict: TensorDictBase) -> tuple[TensorDictBase, ...]:
         self._check(tensordict)
         with self._guard():
-            return super().step_and_maybe_reset(tensordict)
+            stepped, following = super().step_and_maybe_reset(tensordict)
+        self._screen.keep(stepped.get("next"), self.group_map)
+        return stepped, following
 
     def set_seed(self, seed: int | None = None, static_seed: bool = False) -> int | None:
         with self._guard():
@@ -124,6 +144,7 @@ class ParallelUnityEnv(ParallelEnv):
     def close(self, *, raise_if_closed: bool = True) -> None:
         """Stop every player and worker. Closing twice is harmless."""
         super().close(raise_if_closed=False)
+        keep_legal(self, self._allowed)  # TorchRL has dropped its specs.
 
     def __enter__(self) -> "ParallelUnityEnv":
         return self
@@ -144,11 +165,19 @@ class ParallelUnityEnv(ParallelEnv):
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
         self._check(tensordict)
         with self._guard():
-            return super()._step(tensordict)
+            output = super()._step(tensordict)
+        self._screen.keep(output, self.group_map)
+        return output
 
     def _reset(self, tensordict: TensorDictBase | None = None, **options: Any) -> TensorDictBase:
+        is_whole = tensordict is None or tensordict.get("_reset", None) is None
+        if is_whole and self.is_closed and not self._out_of_step:
+            self._launch()
         with self._guard():
-            return super()._reset(tensordict, **options)
+            output = super()._reset(tensordict, **options)
+        if is_whole:
+            self._screen.keep(output, self.group_map)
+        return output
 
     def _legal_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
         """Draw random actions that obey the `action_mask` in `tensordict`."""
@@ -156,6 +185,9 @@ class ParallelUnityEnv(ParallelEnv):
         for group in self._groups:
             group.make_legal(tensordict)
         return tensordict
+
+    def _allowed(self, group: str) -> np.ndarray | None:
+        return None if self.is_closed else np.stack(self._call("env._allowed", group))
 
     def _call(self, method: str, *arguments: Any) -> list[Any]:
         with self._guard():
@@ -183,6 +215,8 @@ class ParallelUnityEnv(ParallelEnv):
     @contextmanager
     def _guard(self) -> Iterator[None]:
         """An exchange that fails leaves the workers out of step, so they go with it."""
+        if self.is_closed and not self._may_start:
+            raise self._closed()
         try:
             with self._pulse.waiting():
                 yield
@@ -204,7 +238,7 @@ class ParallelUnityEnv(ParallelEnv):
             raise
 
     def _read_reports(self) -> Exception | None:
-        """Log the restarts that the workers have reported, and give the first error."""
+        """Pass on the workers' restarts and warnings, and give their first error."""
         errors = []
         ready = wait([pipe for pipe in self._reports if not pipe.closed], 0)
         for worker, pipe in enumerate(self._reports):
@@ -212,10 +246,21 @@ class ParallelUnityEnv(ParallelEnv):
                 while pipe in ready and pipe.poll():
                     if isinstance(report := pipe.recv(), Exception):
                         errors.append(report)
-                    else:
+                    elif isinstance(report, str):
                         self.restarts[worker] += 1
                         log.warning("%s", report)
+                    elif report.text not in self._warnings:
+                        self._warnings.add(report.text)
+                        warnings.warn(report.text, stacklevel=1)
         return errors[0] if errors else None
+
+    def _closed(self) -> PlayerError:
+        if self._out_of_step:
+            return PlayerError("This env is closed, after an earlier error. Make a new one.")
+        return PlayerError(
+            "This env is closed, by close() or by a collector that reached total_frames. "
+            "Call reset() to launch its players again."
+        )
 
     def _stuck(self) -> PlayerError:
         ids = [self._factories[index].keywords["worker_id"] for index in self._late]
@@ -233,9 +278,17 @@ class ParallelUnityEnv(ParallelEnv):
         pipes = [multiprocessing.Pipe(duplex=False) for _ in range(n)]
         self._reports, senders = zip(*pipes, strict=True)
         self.create_env_fn = [
-            partial(Worker, factory, layout=self._layout, index=index, launches=0)
+            partial(
+                Worker,
+                partial(factory, environment_parameters=self._parameters),
+                layout=self._layout,
+                index=index,
+                launches=self._launches,
+                restarts=self.restarts[index],
+            )
             for index, factory in enumerate(self._factories)
         ]
+        self._launches += 1
         self.create_env_kwargs = [{"reports": each, "beats": self._pulse.beats} for each in senders]
         self._may_start = True
         try:
@@ -247,7 +300,7 @@ class ParallelUnityEnv(ParallelEnv):
 
     def _start_workers(self) -> None:
         if not self._may_start:
-            raise closed()
+            raise self._closed()
         self._may_start = False
         super()._start_workers()
 

@@ -5,12 +5,13 @@ TorchRL's own pipes carry no errors: a worker that raises is only found dead.
 
 import signal
 import traceback
+import warnings
 from collections.abc import MutableSequence
 from contextlib import suppress
 from functools import partial, partialmethod
 from multiprocessing.connection import Connection
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 from torchrl_groupstack.errors import DataError, LayoutError, PlayerError
 from torchrl_groupstack.parallel.exits import carry_on
@@ -19,11 +20,15 @@ from torchrl_groupstack.unity.env import UnityGroupEnv
 from torchrl_groupstack.unity.layout import Layout
 
 
+class WorkerWarning(NamedTuple):
+    text: str
+
+
 class Worker:
     """Stands for an env in TorchRL's worker loop.
 
-    It sends each restart to the parent as a line, and what stops it as an exception. One that
-    failed to start has no env, and holds its place so that TorchRL's start-up ends.
+    It sends each restart to the parent as a line, each warning, and what stops it as an exception.
+    One that failed to start has no env, and holds its place so that TorchRL's start-up ends.
     """
 
     def __init__(
@@ -33,6 +38,7 @@ class Worker:
         layout: Layout,
         index: int,
         launches: int,
+        restarts: int,
         reports: Connection,
         beats: MutableSequence[int],
     ) -> None:
@@ -41,10 +47,13 @@ class Worker:
         self._index, self._reports, self._beats = index, reports, beats
         self._name = f"Unity worker {factory.keywords['worker_id']}"
         self._beat()
+        warnings.simplefilter("default", UserWarning)  # TorchRL silences its workers.
+        warnings.showwarning = self._forward
         try:
             self.player, options = split_options(*factory.args, **factory.keywords)
             self.player.limits.announce, self.player.on_progress = reports.send, self._beat
-            self.player.launches = launches
+            # Counted on from the workers before a close(), so that ids never repeat.
+            self.player.launches, self.player.limits.count = launches + restarts, restarts
             self.env = open_env(self.player, _layout=layout, **options)
         except Exception as error:
             self._report(error)
@@ -61,9 +70,6 @@ class Worker:
             self._report(error)
             raise SystemExit(1) from None
 
-    def run_in(self, index: int, method: str, *arguments: Any) -> Any:
-        return self.run(method, *arguments) if index == self._index else None
-
     step = partialmethod(run, "env.step")
     reset = partialmethod(run, "env.reset")
     step_and_maybe_reset = partialmethod(run, "env.step_and_maybe_reset")
@@ -78,6 +84,10 @@ class Worker:
 
     def _beat(self) -> None:
         self._beats[self._index] += 1
+
+    def _forward(self, message: Warning | str, *_: Any, **__: Any) -> None:
+        with suppress(OSError):
+            self._reports.send(WorkerWarning(str(message)))
 
     def _report(self, error: Exception) -> None:
         """Send an error of one of our plain classes, which are sure to survive pickling."""
