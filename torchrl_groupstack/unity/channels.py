@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from torchrl_groupstack._imports import needs_extra
 from torchrl_groupstack.errors import LayoutError
 from torchrl_groupstack.unity.parameters import Parameter, Parameters, check_parameters
-from torchrl_groupstack.unity.statistics import KINDS, Statistic, merge_statistics, summarize
+from torchrl_groupstack.unity.statistics import KINDS, Statistic, summarize
 
 with needs_extra("unity"):
     from mlagents_envs.side_channel.engine_configuration_channel import EngineConfigurationChannel
@@ -18,8 +18,6 @@ with needs_extra("unity"):
     )
     from mlagents_envs.side_channel.side_channel import SideChannel
     from mlagents_envs.side_channel.stats_side_channel import StatsSideChannel
-
-__all__ = ["Channels", "Statistic", "check_parameters", "merge_statistics"]
 
 Channel = TypeVar("Channel", bound=SideChannel)
 
