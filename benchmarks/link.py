@@ -4,7 +4,7 @@
 
 "stock" is mlagents-envs under TorchRL's wrapper and `Stack`, "ours" is `UnityGroupEnv` on
 `FastUnityEnvironment`, and "echo" is a grpcio server that trades the same bytes and reads none.
-The second table leaves TorchRL out on both sides. Each player is a process that dials loopback.
+The second table leaves TorchRL out on both sides. Each player is a process that calls loopback.
 """
 
 import os
@@ -138,6 +138,10 @@ def table(results, slow, fast):
 
 
 def main():
+    sys.path.append(str(Path(__file__).parents[1] / "scripts"))
+    from loopback import hold_to_loopback
+
+    hold_to_loopback()
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     print(f"mlagents-envs {mlagents_envs.__version__}, protobuf in {api_implementation.Type()}")

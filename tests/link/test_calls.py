@@ -49,6 +49,25 @@ def test_our_window_is_reopened(monkeypatch):
         hear(client, calls)
 
 
+@pytest.mark.parametrize("size", [(1 << 20) - 5, (1 << 20) - 4, 1_000_000, 3 << 20])
+def test_messages_around_and_above_the_window(size):
+    client, calls = Client(), Calls(size)
+    for stream in (1, 3, 5):
+        hear(client, calls)
+        calls.feed(client.call(b"", size=size, end=False))
+        left = size
+        while left:
+            hear(client, calls)
+            room = client.h2.local_flow_control_window(stream)
+            assert 0 < room <= 1 << 20
+            part = min(room, left, 100_000)
+            left -= part
+            client.h2.send_data(stream, bytes(part), end_stream=not left)
+            message = calls.feed(client.h2.data_to_send())
+        assert len(message) == size
+        calls.reply(b"")
+
+
 def test_a_ping_is_answered_while_a_call_is_open():
     client, calls = Client(), Calls(100)
     calls.feed(client.call(b"rows"))

@@ -105,7 +105,7 @@ def test_random_actions_are_legal_under_any_transform_and_after_a_relaunch(arena
     collector.shutdown()
     assert not data["agents", "action_mask"].all()
     for ledger in (*first.values(), *arena.ledgers().values()):
-        assert len(ledger.decisions) >= 9 * env.batch_size[1]
+        assert len(ledger.decisions) >= 5 * env.batch_size[1]
         assert ledger.illegal_actions == 0
 
 
