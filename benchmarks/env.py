@@ -3,7 +3,7 @@
 Run: python benchmarks/env.py
 
 One call is `step_and_maybe_reset` with ready actions. There is no transport and no game, so this
-is each env's own cost, partial resets included. Agents have 8 observations and 2 continuous
+is each env's own CPU time, partial resets included. Agents have 8 observations and 2 continuous
 actions.
 """
 
@@ -57,7 +57,7 @@ def messages(agents, case, id_sets=2):
         return obs, reward, ids[some].astype(np.int32), groups[some].tolist(), reward * groups.any()
 
     for tick in range(2 * MESSAGES):
-        ending = bodies[(ends_at == tick % MESSAGES - 1) & (case not in ("steady", "shuffled"))]
+        ending = bodies[(ends_at == tick % MESSAGES - 1) & (case != "steady")]
         obs, reward, *who = columns(ending)
         terminals = base_env.TerminalSteps(obs, reward, np.zeros(len(ending), bool), *who)
         if groups.any():
@@ -90,7 +90,7 @@ def compare(agents, case, *, with_peer):
     rivals = {"ours": stepper(UnityGroupEnv(Canned(canned)))}
     if with_peer:
         rivals["peer"] = stepper(wrapper_with_stack(Canned(canned)))
-    times = interleave(rivals, seconds=2.0 if with_peer else 0.7)
+    times = interleave(rivals, seconds=2.0 if with_peer else 0.7, clock=time.process_time)
     peer = (
         (typical(times["peer"]), ratio(times["peer"], times["ours"])) if with_peer else ("-",) * 2
     )
@@ -109,7 +109,7 @@ def main():
     torch.set_num_threads(1)
     print("| messages | agents | UnityGroupEnv | wrapper + Stack | ratio (quartiles) |")
     print("|---|---|---|---|---|")
-    for case in ("steady", "shuffled", "endings, shuffled", "teams, new ids"):
+    for case in ("steady", "endings, shuffled", "teams, new ids"):
         for agents in (12, 128, 1024, 10_000):
             # The wrapper raises on a new id, and needs seconds for a step of 10,000 agents.
             compare(agents, case, with_peer=case != "teams, new ids" and agents < 10_000)

@@ -6,7 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 
 
 def interleave(
-    rivals: Mapping[str, Callable[[], object]], seconds: float = 2.0, rounds: int = 9
+    rivals: Mapping[str, Callable[[], object]],
+    seconds: float = 2.0,
+    rounds: int = 9,
+    clock: Callable[[], float] = time.perf_counter,
 ) -> dict[str, list[float]]:
     """Give each rival's seconds per call in each round. The whole takes about `seconds`."""
     turn = seconds / rounds / len(rivals)
@@ -15,11 +18,11 @@ def interleave(
     times: dict[str, list[float]] = {name: [] for name in rivals}
     for _ in range(rounds):
         for name, call in rivals.items():
-            start, calls, spent = time.perf_counter(), 0, 0.0
+            start, calls, spent = clock(), 0, 0.0
             while spent < turn:
                 call()
                 calls += 1
-                spent = time.perf_counter() - start
+                spent = clock() - start
             times[name].append(spent / calls)
     return times
 

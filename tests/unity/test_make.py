@@ -11,7 +11,7 @@ from torchrl.envs import ExpandAs, RewardSum, check_env_specs
 from tests.unity import oracle
 from torchrl_groupstack import make_unity_env
 from torchrl_groupstack.errors import LayoutError, PlayerError
-from torchrl_groupstack.standin import PROBES, SCENES, LocalEnvironment, Team, write_build
+from torchrl_groupstack.standin import PROBES, SCENES, Ledger, LocalEnvironment, Team, write_build
 from torchrl_groupstack.vmas.keys import SeatState
 
 STAMPED = (*PROBES, "turns", "walljump", "earned", "growing")
@@ -90,14 +90,18 @@ def test_the_postproc_of_torchrls_trainers_can_spread_the_root_flags():
 
 
 def test_two_builds_need_no_ports_and_get_the_trainers_engine(tmp_path):
-    build = write_build("solo", tmp_path)
+    first = write_build("solo", tmp_path, name="first", ledger=tmp_path / "ledger")
+    second = write_build("solo", tmp_path, name="second")
     options = {"warmup_steps": 0, "log_folder": tmp_path / "logs"}
     with (
-        make_unity_env(build, width=320, **options) as env,
-        make_unity_env(build, **options) as two,
+        make_unity_env(first, width=320, **options) as env,
+        make_unity_env(second, **options) as two,
     ):
         assert play(env, 2).shape == play(two, 2).shape == (12, 2)
         assert env.package_version == "3.0.0"
+    settings = {each.name: each.value for each in Ledger.load(tmp_path / "ledger").settings}
+    trainers = {"time_scale": 20, "capture_frame_rate": 60, "target_frame_rate": -1}
+    assert settings.items() >= {**trainers, "quality_level": 5, "width": 320, "height": 84}.items()
 
 
 def test_reset_launches_a_build_that_a_collector_has_closed():

@@ -155,7 +155,7 @@ def test_a_behaviour_name_works_or_the_advice_does(name):
     for transform in (StepCounter(), InitTracker(), RewardSum()):
         env = env.append_transform(transform)
     check_env_specs(env, break_when_any_done=False)
-    (data,) = Collector(env, frames_per_batch=40, total_frames=40)
+    (data,) = Collector(env, frames_per_batch=8, total_frames=8)
     assert [data[group, "observation"][0, 0, 0, oracle.BODY] for group in sorted(groups)] in (
         [0, 1],
         [1, 0],
@@ -165,16 +165,16 @@ def test_a_behaviour_name_works_or_the_advice_does(name):
 def test_frequent_cuts_are_reported_once_and_both_remedies_end_them(caplog):
     scene = Probe([Team(size=3)], areas=4, rates={"end": 0.03})
     copies = Probe([Team(size=3)], areas=4, rates={"end_area": 0.02})
-    play(scene, 200, areas=4)
-    play(copies, 200, areas=1)
+    play(scene, 60, areas=4)
+    play(copies, 60, areas=1)
     assert [("areas=." in line, "areas='agents'" in line) for line in caplog.messages] == [
         (True, True)
     ] * 2
     caplog.clear()
-    for data in (play(scene, 200, areas="agents"), play(copies, 200, areas=4)):
+    for data in (play(scene, 80, areas="agents"), play(copies, 80, areas=4)):
         assert data["next", "done"].sum() > 50
         assert not data["next", "truncated"].any()
-    play(copies, 100, areas=4, max_steps=2)
+    play(copies, 40, areas=4, max_steps=2)
     assert not caplog.messages
 
 

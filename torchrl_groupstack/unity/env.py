@@ -231,7 +231,7 @@ class UnityGroupEnv(EnvBase):
             return tensordict
         if rows.size < done.size == self.batch_size[0] and "_reset" not in entries(tensordict):
             self._scene.episodes.reset(done)
-            if merge_reset(tensordict, self._arrays(with_reward=False), rows):
+            if merge_reset(tensordict, self._arrays(with_reward=False, copy=False), rows):
                 return tensordict
         return super().maybe_reset(tensordict)
 
@@ -304,6 +304,15 @@ class UnityGroupEnv(EnvBase):
         self._scene.episodes.cut_all()
         return last
 
+    def _step_proc_data(self, output: TensorDictBase) -> TensorDictBase:
+        # TorchRL would see to the shapes of rewards and flags, which takes an eighth of a step.
+        return super()._step_proc_data(output) if self.run_type_checks else output
+
+    @classmethod
+    def _complete_done(cls, done_spec: Composite, data: TensorDictBase) -> TensorDictBase:
+        is_complete = all(flag in entries(data) for flag in keys.FLAGS)
+        return data if is_complete else super()._complete_done(done_spec, data)
+
     def _reset(self, tensordict: TensorDictBase | None = None, **_: Any) -> TensorDictBase:
         areas = _areas_in(tensordict, "_reset")
         if areas is not None:
@@ -363,13 +372,13 @@ class UnityGroupEnv(EnvBase):
         )
 
     def _output(self, *, with_reward: bool) -> TensorDictBase:
-        arrays, device = self._arrays(with_reward=with_reward), self.device
+        arrays, device = self._arrays(with_reward=with_reward, copy=True), self.device
         groups = {g.name: as_tensordict(arrays.pop(g.name), g.rows, device) for g in self._groups}
         output = assemble({**tensors(arrays, device), **groups}, self.batch_size, device)
         self._screen.keep(output, groups)
         return output
 
-    def _arrays(self, *, with_reward: bool) -> dict[str, Any]:
+    def _arrays(self, *, with_reward: bool, copy: bool) -> dict[str, Any]:
         episodes = self._scene.episodes
         seats = episodes.seats.shape
         shape = (*seats, 1)
@@ -391,7 +400,9 @@ class UnityGroupEnv(EnvBase):
             state["reward"] = rewards[0] + rewards[1] + rewards[2]
         done, truncated = episodes.done[:, None].copy(), episodes.interrupted()[:, None].copy()
         blank = ~showing.reshape(seats)
-        groups = {group.name: group.arrays(state, rewards, blank) for group in self._groups}
+        groups = {
+            group.name: group.arrays(state, rewards, blank, copy=copy) for group in self._groups
+        }
         return {"done": done, "terminated": done ^ truncated, "truncated": truncated, **groups}
 
 

@@ -9,6 +9,10 @@ from torchrl_groupstack.unity.seats import Flags, Floats, Ints, Seats
 from torchrl_groupstack.vmas.keys import SeatState
 
 INDIVIDUAL, GROUP, POSTHUMOUS = range(3)
+# NumPy is slow to convert an enum.
+_TERMINATED, _INTERRUPTED, _CUT = (
+    SeatState[name].value for name in ("TERMINATED", "INTERRUPTED", "CUT")
+)
 
 
 class Episodes:
@@ -102,7 +106,7 @@ class Episodes:
         if np.count_nonzero(ending):
             cut = (self.playing & ending[self.seats.area]).nonzero()[0]
             self._finish(cut, True)
-            self._cut[cut], self._ending[cut] = True, SeatState.CUT
+            self._cut[cut], self._ending[cut] = True, _CUT
             self.done |= ending
             self._cut_areas |= ending
 
@@ -157,7 +161,7 @@ class Episodes:
     def _finish(self, seats: Ints, truncated: Flags | bool) -> None:
         self.ended[seats] = True
         self.truncated[seats], self.terminated[seats] = truncated, np.logical_not(truncated)
-        self._ending[seats] = np.where(truncated, SeatState.INTERRUPTED, SeatState.TERMINATED)
+        self._ending[seats] = np.where(truncated, _INTERRUPTED, _TERMINATED)
         self._last_ids[0][seats] = self.seats.agent_id[seats]
         self._last_ids[1][seats] = self.seats.group_id[seats]
 

@@ -49,7 +49,7 @@ def _leaf(old: torch.Tensor, new: Any, rows: Ints) -> torch.Tensor | None:
     if new is None:
         values[rows] = 0
     elif type(new) is not dict and new.dtype == values.dtype and new.shape == values.shape:
-        values[rows] = new.take(rows, axis=0)
+        values[rows] = new.take(rows, axis=0) if new.flags.c_contiguous else new[rows]
     else:
         return None
     return torch.from_numpy(values)

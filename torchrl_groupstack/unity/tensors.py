@@ -73,12 +73,17 @@ class GroupTensors:
             spec[key] = Unbounded((*self.rows, 1), dtype=torch.int64, device=device)
         return spec
 
-    def arrays(self, state: dict[str, NDArray], rewards: Floats, blank: Flags) -> dict[str, Any]:
-        """Copy out the group's part of `state`, with its sensors and the parts of its reward."""
-        arrays = {key: values[self._columns].copy() for key, values in state.items()}
+    def arrays(
+        self, state: dict[str, NDArray], rewards: Floats, blank: Flags, *, copy: bool
+    ) -> dict[str, Any]:
+        """Give the group's part of `state`, with its sensors and the parts of its reward."""
+        arrays = {key: values[self._columns] for key, values in state.items()}
+        info = {key: rewards[i][self._columns] for i, key in enumerate(INFO)}
+        if copy:
+            arrays = {key: values.copy() for key, values in arrays.items()}
+            info = {key: values.copy() for key, values in info.items()}
         for key, values in self._sensors.show(blank[self._columns].ravel().nonzero()[0]).items():
             arrays[key] = values.reshape(*self.rows, *values.shape[1:])
-        info = {key: rewards[i][self._columns].copy() for i, key in enumerate(INFO)}
         return {**arrays, "info": info}
 
     def actions(self, tensordict: TensorDictBase) -> Actions:
