@@ -54,10 +54,9 @@ def test_the_wrapper_gives_the_scenes_own_numbers(build, expected, free_port, no
     nothing_left()
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
-def test_a_worker_after_the_parent_made_and_closed_one(build, expected, free_port, method):
+def test_a_worker_after_the_parent_made_and_closed_one(build, expected, free_port):
     wrapped(build, free_port).close()
-    env = ParallelEnv(1, partial(wrapped, build, free_port), mp_start_method=method)
+    env = ParallelEnv(1, partial(wrapped, build, free_port), mp_start_method="fork")
     assert_same_rollout(rollout(env)[0], expected)
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 # Ray reads these when it is imported. The first keeps it on loopback on every system.
 os.environ |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+os.environ["RAY_raylet_start_wait_time_s"] = "120"  # noqa: SIM112  For a busy machine.
 
 from unittest import mock
 

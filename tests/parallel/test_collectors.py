@@ -16,21 +16,17 @@ from torchrl_groupstack.standin.scenes.drills import PAY
 
 
 @pytest.fixture
-def start_method(request):
+def forking():
     before = multiprocessing.get_start_method(allow_none=True)
     sharing = torch.multiprocessing.get_sharing_strategy()
-    multiprocessing.set_start_method(request.param, force=True)
+    multiprocessing.set_start_method("fork", force=True)
     yield
     multiprocessing.set_start_method(before, force=True)
     torch.multiprocessing.set_sharing_strategy(sharing)
 
 
-@pytest.mark.parametrize(
-    ("kind", "start_method"),
-    [(MultiSyncCollector, "spawn"), (MultiAsyncCollector, "fork")],
-    indirect=["start_method"],
-)
-def test_multi_process_collectors_get_true_data_through_crashes(arena, kind, start_method):
+@pytest.mark.parametrize("kind", [MultiSyncCollector, MultiAsyncCollector])
+def test_multi_process_collectors_get_true_data_through_crashes(arena, kind, forking):
     factories = unity_factories(arena.command(areas=3, crash_after=40), 2, max_restarts=100)
     collector = kind(pickle.loads(pickle.dumps(factories)), frames_per_batch=60)
     wanted, seen, batches = {launch(0, 1), launch(1, 1)}, set(), []

@@ -136,7 +136,7 @@ def test_the_envs_options_and_attributes_pass_through(arena):
 
 def test_a_reset_after_close_launches_new_players_with_the_latest_parameters(arena):
     wind = {"sampler_type": "gaussian", "sampler_parameters": {"mean": 50, "st_dev": 1}}
-    with forked(arena.command("walljump", statistics=True), warmup_steps=60) as env:
+    with forked(arena.command("walljump", areas=3, statistics=True), warmup_steps=60) as env:
         env.pop_stats()
         before = {seed: len(each.episodes) for seed, each in arena.ledgers().items()}
         env.rollout(30, break_when_any_done=False)

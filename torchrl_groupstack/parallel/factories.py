@@ -23,7 +23,8 @@ def unity_factories(
 
     Nothing is launched until a factory is called. It then gives a `UnityGroupEnv` with a port, a
     seed and agent ids of its own, which restarts its player after a crash or a hang. Its
-    `restarts` attribute counts how often.
+    `restarts` attribute counts how often. Each lays out its own seats. To add transforms, pass a
+    `functools.partial` of a function that returns `factory().append_transform(...)`.
 
     Args:
         source: A build's path, or the words of a command that starts a player.

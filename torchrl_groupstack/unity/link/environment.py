@@ -33,7 +33,10 @@ BUILD_TIMEOUT = 60.0
 class FastUnityEnvironment(UnityEnvironment):
     """A `UnityEnvironment` that decodes straight into NumPy and listens on loopback only.
 
-    Any exception inside the constructor, `reset` or `step`, Ctrl-C included, closes it.
+    Any exception inside the constructor, `reset` or `step`, Ctrl-C included, closes it. It is a
+    context manager, may be closed twice, and has `port` and `pid`. The first connection to call is
+    the player, and any other is dropped. HTTP/2 allows it about a billion messages. A build named
+    without a folder is launched from the working directory, never from `PATH`.
 
     Args:
         file_name: A build to launch, or `None` to wait for the editor.
@@ -50,7 +53,8 @@ class FastUnityEnvironment(UnityEnvironment):
         num_areas: How many training areas a scene with a replicator should make.
         host: The address to listen on. There is no authentication, so anyone who can reach it
             can pose as the player.
-        max_message_bytes: The largest message to accept, 256 MiB by default.
+        max_message_bytes: The largest message to accept, 256 MiB by default and under 2 GiB. One
+            message may decode to as many numbers (or 2**28), however well its PNGs compress.
         package_version: The version of the ML-Agents package in Unity, in place of the one in the
             handshake. Under 3.x, uncompressed images are put into their declared order. Also a
             settable attribute.
