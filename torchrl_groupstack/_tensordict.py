@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from tensordict import TensorDict, TensorDictBase
+from tensordict import NonTensorStack, TensorDict, TensorDictBase
 
 
 def assemble(
@@ -31,6 +31,13 @@ def assemble_many(
     for tensordict, row in zip(made, rows, strict=True):
         tensordict.__dict__ = {**blank, "_tensordict": row}
     return made
+
+
+def is_node(value: Any) -> bool:
+    """Tell a nested tensordict from a leaf, which a stack of non-tensors also is."""
+    if type(value) is torch.Tensor:
+        return False
+    return isinstance(value, TensorDictBase) and not isinstance(value, NonTensorStack)
 
 
 def entries(tensordict: TensorDictBase) -> dict[str, Any]:

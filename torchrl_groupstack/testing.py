@@ -10,9 +10,10 @@ from torch import Tensor
 from torchrl.data import Bounded, Composite, TensorSpec
 from torchrl.envs import Compose, EnvBase, Transform, TransformedEnv
 
+from torchrl_groupstack._compat import unbind_spec
 from torchrl_groupstack.errors import LayoutError
 from torchrl_groupstack.grouping.agents import PARTS, Agent, find_agents, show_key, specs_of
-from torchrl_groupstack.grouping.kinds import Kind, Path, kind_of, leaves, unbind_spec, widen
+from torchrl_groupstack.grouping.kinds import Kind, Path, kind_of, leaves, widen
 from torchrl_groupstack.stacking.stack import StackAgents
 
 __all__ = ["check_round_trip"]
@@ -82,9 +83,10 @@ class _Check:
         group_map = stack.group_map
         self.seats = {n: (g, row) for g, names in group_map.items() for row, n in enumerate(names)}
         self.agents = find_agents(env, self.seats)
-        for agent in self.agents:
-            if agent.name not in self.seats:
-                raise AssertionError(f"{agent.name} is in no group of {group_map}.")
+        others = [agent for agent in self.agents if agent.name not in self.seats]
+        if others and not stack._keep_others:
+            raise AssertionError(f"{others[0].name} is in no group of {group_map}.")
+        self.agents = [agent for agent in self.agents if agent.name in self.seats]
 
     def specs(self) -> None:
         before, stacked = specs_of(self.env), specs_of(self.stacked)

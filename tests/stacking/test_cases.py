@@ -315,7 +315,7 @@ def test_a_typo_lists_the_agents():
         Clocks().append_transform(StackAgents({"g": ["agent_0", "agnet_1", "agent_2"]}))
 
 
-@pytest.mark.parametrize("home", ["team", None], ids=["by the shortcut", "by the walk"])
+@pytest.mark.parametrize("home", ["team", None], ids=["in a group", "at the root"])
 def test_an_env_that_edits_its_action(group, home):
     class Clipping(Clocks):
         def _step(self, tensordict):

@@ -30,7 +30,6 @@ from torchrl.modules import LSTMModule
 from tests.stacking.envs import ALL, Clocks, Stateless, assert_same, chain, clocks_of, samples
 from torchrl_groupstack import StackAgents, UnstackAgents
 from torchrl_groupstack.errors import DataError, LayoutError
-from torchrl_groupstack.stacking.shortcut import Shortcut
 
 OBS, ACT = ("team", "obs"), ("team", "act")
 OWN_OBS = [("team", f"agent_{k}", "obs") for k in range(3)]
@@ -271,25 +270,6 @@ def test_state_is_carried_through_a_chain_of_moves(place):
 
     data = env.rollout(4, remember, break_when_any_done=False)
     assert data["team", "h"].squeeze(-1).tolist() == [[0, 0, 0], [0, 1, 2], [0, 2, 4], [0, 0, 0]]
-
-
-@pytest.mark.parametrize(
-    "group_map", [None, ALL, {"x": ["agent_2"], "team": ["agent_1", "agent_0"]}]
-)
-@pytest.mark.parametrize("done", ["any", "all", None])
-def test_the_shortcut_agrees_with_the_walk(group_map, done, monkeypatch):
-    def play():
-        torch.manual_seed(0)
-        base = Clocks(batch=(3,), ends={0: [1, 2, 3], 1: 2, 2: [2, 9, 1]})
-        env = chain(base, StackAgents(group_map, done=done), RewardSum())
-        data = env.rollout(5, break_when_any_done=False)
-        return data, env.transform[0]._attached().shortcut
-
-    quick, shortcut = play()
-    monkeypatch.setattr(Shortcut, "if_possible", lambda route: None)
-    walked, no_shortcut = play()
-    assert (type(shortcut), no_shortcut) == (Shortcut, None)
-    assert_same(quick, walked)
 
 
 def test_gradients_pass_both_ways():

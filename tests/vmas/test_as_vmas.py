@@ -102,6 +102,7 @@ def test_the_same_specs_as_unity_group_env(scene):
         extra = {
             ("agents", "agent_id"),
             ("agents", "group_id"),
+            ("agents", "decided_at"),
             ("agents", "info", "posthumous_reward"),
         }
         for part in ("observation", "action", "reward", "done"):

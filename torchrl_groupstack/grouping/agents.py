@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from torchrl.data import Composite, TensorSpec
 from torchrl.envs import EnvBase
 
+from torchrl_groupstack._compat import unbind_spec
 from torchrl_groupstack.errors import LayoutError
-from torchrl_groupstack.grouping.kinds import LAZY, Kind, Path, kind_of, leaves, unbind_spec
+from torchrl_groupstack.grouping.kinds import LAZY, Kind, Path, kind_of, leaves
 
 DEFAULT_GROUP = "agents"
 PARTS = ("observation", "action", "reward", "done", "state")
@@ -56,18 +57,18 @@ def find_agents(env: EnvBase, named: Collection[str] = ()) -> list[Agent]:
     if not isinstance(env, EnvBase):
         raise LayoutError(f"Expected a TorchRL env, but got a {type(env).__name__}.")
     specs, dim = specs_of(env), len(env.batch_size)
-    homes = dict(_homes(specs["action"], specs["observation"], (), dim, named))
-    if not homes:
+    nodes = dict(_nodes(specs["action"], specs["observation"], (), dim, named))
+    if not nodes:
         raise LayoutError(
             f"Found no agents in {type(env).__name__}: no Composite lies at the same key of its "
             f"action spec ({listing(specs['action'].keys())}) and its observation spec "
             f"({listing(specs['observation'].keys())}). Nest each agent's entries under its "
             "name, as in ('agent_0', 'action') and ('agent_0', 'observation')."
         )
-    groups = _short_names({path if rows else path[:-1] for path, rows in homes.items()} - {()})
-    names = _short_names([path for path, rows in homes.items() if rows in (None, 1)])
+    groups = _short_names({path if rows else path[:-1] for path, rows in nodes.items()} - {()})
+    names = _short_names([path for path, rows in nodes.items() if rows in (None, 1)])
     agents = []
-    for path, rows in homes.items():
+    for path, rows in nodes.items():
         own = {part: node for part in PARTS if (node := node_at(specs[part], path)) is not None}
         if rows is None:
             group = groups.get(path[:-1], DEFAULT_GROUP)
@@ -118,7 +119,7 @@ def show_key(path: Path) -> str:
     return repr(path[0] if len(path) == 1 else path)
 
 
-def _homes(
+def _nodes(
     action: Composite, observation: Composite, path: Path, dim: int, named: Collection[str]
 ) -> Iterator[tuple[Path, int | None]]:
     """Yield the deepest nodes that both specs have, each with its number of rows if stacked."""
@@ -130,8 +131,8 @@ def _homes(
         if stacked := [node for node in (acts, sees) if node.ndim > dim]:
             yield here, stacked[0].shape[dim]
             continue
-        below = list(_homes(acts, sees, here, dim, named))
-        if not below or (key in named and not any(home[-1] in named for home, _ in below)):
+        below = list(_nodes(acts, sees, here, dim, named))
+        if not below or (key in named and not any(found[-1] in named for found, _ in below)):
             yield here, None
         else:
             yield from below

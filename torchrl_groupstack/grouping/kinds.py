@@ -9,7 +9,6 @@ from torchrl.data import (
     Binary,
     Bounded,
     Categorical,
-    Choice,
     Composite,
     MultiCategorical,
     MultiOneHot,
@@ -20,8 +19,6 @@ from torchrl.data import (
     TensorSpec,
     Unbounded,
 )
-
-from torchrl_groupstack._torchrl import options_of
 
 Path = tuple[str, ...]
 Shape = tuple[int, ...]
@@ -111,18 +108,3 @@ def leaves(spec: Composite, path: Path = ()) -> Iterator[tuple[Path, TensorSpec]
             yield from leaves(child, (*path, key))
         elif child is not None:
             yield (*path, key), child
-
-
-def unbind_spec(spec: TensorSpec, dim: int, n_rows: int) -> list[TensorSpec]:
-    """Split a stacked spec into its rows, in the cases that `TensorSpec.unbind` refuses too."""
-    shape = (*spec.shape[:dim], *spec.shape[dim + 1 :])
-    if isinstance(spec, Composite) and not isinstance(spec, LAZY):
-        columns = {key: unbind_spec(child, dim, n_rows) for key, child in spec.items()}
-        rows = ({key: column[row] for key, column in columns.items()} for row in range(n_rows))
-        return [Composite(row, shape=shape, device=spec.device) for row in rows]
-    if isinstance(spec, Binary):
-        return [Binary(shape=shape, dtype=spec.dtype, device=spec.device) for _ in range(n_rows)]
-    if isinstance(spec, Choice):
-        options = (unbind_spec(option, dim, n_rows) for option in options_of(spec))
-        return [Choice(list(row)) for row in zip(*options, strict=True)]
-    return list(spec.unbind(dim))

@@ -84,14 +84,18 @@ def named_in(group_map: GroupMap) -> set[str]:
     return {name for names in lists for name in names}
 
 
-def assign(agents: Sequence[Agent], group_map: GroupMap) -> Groups:
+def assign(agents: Sequence[Agent], group_map: GroupMap, keep_others: bool = False) -> Groups:
     """Group the agents as asked, whether or not they can stack."""
     groups: Groups = {}
     if isinstance(group_map, Mapping):
-        groups = _as_given(agents, group_map)
+        groups = _as_given(agents, group_map, keep_others)
     else:
         for agent in agents:
-            groups.setdefault(_group_of(agent, group_map), []).append(agent)
+            if (name := _group_of(agent, group_map)) is not None or not keep_others:
+                groups.setdefault(name, []).append(agent)
+    if not groups:
+        names = listing(agent.name for agent in agents)
+        raise LayoutError(f"group_map puts no agent in a group. Choose from: {names}.")
     for group, members in groups.items():
         if not (isinstance(group, str) and group):
             raise LayoutError(
@@ -101,8 +105,14 @@ def assign(agents: Sequence[Agent], group_map: GroupMap) -> Groups:
     return groups
 
 
-def resolve(agents: Sequence[Agent], group_map: GroupMap, pad: bool, log: bool = True) -> Groups:
-    asked = assign(agents, group_map)
+def resolve(
+    agents: Sequence[Agent],
+    group_map: GroupMap,
+    pad: bool,
+    keep_others: bool = False,
+    log: bool = True,
+) -> Groups:
+    asked = assign(agents, group_map, keep_others)
     groups: Groups = {}
     for group, members in asked.items():
         parts = _partition(members, pad)
@@ -132,7 +142,9 @@ def _group_of(agent: Agent, group_map: MarlGroupMapType | Callable[[str], str] |
     return group_map(agent.name)
 
 
-def _as_given(agents: Sequence[Agent], group_map: Mapping[str, Iterable[str]]) -> Groups:
+def _as_given(
+    agents: Sequence[Agent], group_map: Mapping[str, Iterable[str]], keep_others: bool
+) -> Groups:
     known = {agent.name: agent for agent in agents}
     for group, names in group_map.items():
         if unknown := [name for name in names if name not in known]:
@@ -145,8 +157,11 @@ def _as_given(agents: Sequence[Agent], group_map: Mapping[str, Iterable[str]]) -
     uses = Counter(name for names in group_map.values() for name in names)
     if repeated := [name for name, n in uses.items() if n > 1]:
         raise LayoutError(f"group_map repeats {listing(repeated)}. List each agent once.")
-    if absent := [name for name in known if name not in uses]:
-        raise LayoutError(f"group_map leaves out {listing(absent)}. Put each agent in a group.")
+    if not keep_others and (absent := [name for name in known if name not in uses]):
+        raise LayoutError(
+            f"group_map leaves out {listing(absent)}. Put each agent in a group. Only StackAgents "
+            "can leave some where they are, with keep_others=True."
+        )
     return {group: [known[name] for name in names] for group, names in group_map.items()}
 
 

@@ -1,91 +1,97 @@
 """Where each agent's elements lie in a padded leaf."""
 
 from collections.abc import Sequence
-from functools import reduce
+from functools import cached_property, reduce
 from itertools import accumulate
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from torchrl_groupstack.grouping.kinds import Kind, widen
-
-Index = tuple[Any, ...]
 
 
 class Padding:
     """Pads and cuts one leaf, given each row's kind (None where an agent lacks the leaf).
 
     Values are padded at the end of each dimension, and choices at the end of each branch. Where an
-    agent lacks a whole branch, that branch holds choice 0, so that the data lies in its spec.
+    agent lacks a whole branch, that branch holds choice 0, so that the data lies in its spec. Rows
+    of one kind move together.
+
+    Attributes:
+        whole: The kind of a padded row.
+        real: Marks the elements that are not padding, as `[n_agents, *whole.shape]`.
     """
 
     def __init__(self, kinds: Sequence[Kind | None]) -> None:
-        whole = reduce(widen, dict.fromkeys(kinds))
+        rows: dict[Kind | None, list[int]] = {}
+        for row, kind in enumerate(kinds):
+            rows.setdefault(kind, []).append(row)
+        whole = reduce(widen, rows)
         assert whole is not None, "the resolver groups only agents that padding can reconcile"
-        self.kinds, self.whole = tuple(kinds), whole
-        self._starts = [0, *accumulate(whole.branches)]
-        self._choices = [kind and whole.branches and self._choice_index(kind) for kind in kinds]
-        self._elements = [kind and (..., *map(slice, kind.shape)) for kind in kinds]
-        if whole.is_one_hot:
-            self._elements = self._choices
-        self.real = self._marks(self._elements, whole.shape)
+        self.kinds, self.whole, self._absent = tuple(kinds), whole, rows.get(None, [])
+        self._blocks = [(k.shape, own, self._index(k, own)) for k, own in rows.items() if k]
+        self.real = torch.zeros(len(kinds), *whole.shape, dtype=torch.bool)
+        for _, _, index in self._blocks:
+            self.real[index] = True
         self._blank = torch.zeros_like(self.real)
-        if whole.branches:
-            self.real_choices = self._marks(self._choices, whole.mask_shape)
-            branches = self.real_choices.split(whole.branches, -1)
-            self._unused = torch.cat([~b.any(-1, keepdim=True).expand_as(b) for b in branches], -1)
-            self._first_of_unused = torch.zeros_like(self._unused)
-            self._first_of_unused[..., self._starts[:-1]] = self._unused[..., self._starts[:-1]]
-            self._sizes = torch.stack([branch.sum(-1) for branch in branches], -1)
-            if whole.is_one_hot:
-                self._blank = self._first_of_unused
+        if whole.is_one_hot:
+            branches = (marks.split(whole.branches, -1) for marks in (self.real, self._blank))
+            for real, blank in zip(*branches, strict=True):
+                blank[..., 0] = ~real.any(-1)
 
-    def pad(self, values: Sequence[Tensor | None], dim: int, blank: Tensor | None = None) -> Tensor:
+    def pad(self, values: Sequence[Any], dim: int, blank: Tensor | None = None) -> Tensor:
         """Stack the rows at `dim`, with `blank` (by default zeros) where they have no element."""
-        return _write(values, self._elements, self._blank if blank is None else blank, dim)
+        if any(values[row] is not None for row in self._absent):
+            raise ValueError("A row that should be absent has a value.")
+        padded = None
+        for shape, rows, index in self._blocks:
+            block = torch.stack([values[row] for row in rows], dim)
+            if block.shape[dim + 1 :] != shape:  # Assigning would broadcast it.
+                raise ValueError("A row differs from its kind.")
+            if padded is None:
+                padded = block.new_empty((*block.shape[:dim], *self.real.shape))
+                padded.copy_(self._blank if blank is None else blank)
+            padded[index] = block.to(padded.dtype)
+        assert padded is not None
+        return padded
 
-    def pad_masks(self, masks: Sequence[Tensor | None], dim: int) -> Tensor:
-        return _write(masks, self._choices, self._first_of_unused, dim)
+    def cut(self, padded: Tensor, dim: int) -> list[Tensor | None]:
+        """Undo `pad`. The rows are no views of `padded`."""
+        values: list[Tensor | None] = [None] * len(self.kinds)
+        for _, rows, index in self._blocks:
+            for row, value in zip(rows, padded[index].unbind(dim), strict=True):
+                values[row] = value
+        return values
 
-    def cut(self, value: Tensor, dim: int) -> list[Tensor | None]:
-        return _read(value, self._elements, dim)
-
-    def cut_masks(self, mask: Tensor, dim: int) -> list[Tensor | None]:
-        return _read(mask, self._choices, dim)
-
-    def rows_that_chose_padding(self, action: Tensor, dim: int) -> list[int]:
+    @cached_property
+    def choices(self) -> "Padding":
+        """The padding of a discrete leaf's mask, which has one element for each choice."""
         if self.whole.is_one_hot:
-            wrong = action.bool() & ~(self.real_choices | self._unused).to(action.device)
-        else:
-            sizes = self._sizes.reshape(self.real.shape).to(action.device)
-            wrong = (action >= sizes) & (sizes > 0)
-        return wrong.nonzero()[:, dim].unique().tolist()
+            return self
+        return Padding(
+            [k and Kind("MultiOneHot", torch.bool, k.mask_shape, k.branches) for k in self.kinds]
+        )
 
-    def _choice_index(self, kind: Kind) -> Index:
-        spans = zip(self._starts, kind.branches, strict=False)
-        columns = [column for start, size in spans for column in range(start, start + size)]
-        return (..., *map(slice, kind.mask_shape[:-1]), columns)
+    def picks_padding(self, action: Tensor) -> Tensor:
+        """Mark where a discrete action picks a choice that its agent does not have."""
+        limits = self._limits.to(action.device)
+        return action.bool() & limits if self.whole.is_one_hot else action >= limits
 
-    def _marks(self, indices: Sequence[Any], shape: tuple[int, ...]) -> Tensor:
-        marks = torch.zeros(len(indices), *shape, dtype=torch.bool)
-        for row, index in zip(marks, indices, strict=True):
-            if index is not None:
-                row[index] = True
-        return marks
+    @cached_property
+    def _limits(self) -> Tensor:
+        """The choices, or the first index, that are padding. A branch that is absent has none."""
+        branches = self.choices.real.split(self.whole.branches, -1)
+        if self.whole.is_one_hot:
+            return torch.cat([~real & real.any(-1, keepdim=True) for real in branches], -1)
+        sizes = torch.stack([real.sum(-1) for real in branches], -1).reshape(self.real.shape)
+        return sizes.masked_fill(sizes == 0, torch.iinfo(sizes.dtype).max)
 
-
-def _write(
-    rows: Sequence[Tensor | None], indices: Sequence[Any], blank: Tensor, dim: int
-) -> Tensor:
-    like = next(row for row in rows if row is not None)
-    out = like.new_empty((*like.shape[:dim], *blank.shape)).copy_(blank)
-    for position, (row, index) in enumerate(zip(rows, indices, strict=True)):
-        if row is not None:
-            out.select(dim, position)[index] = row
-    return out
-
-
-def _read(value: Tensor, indices: Sequence[Any], dim: int) -> list[Tensor | None]:
-    rows = zip(value.unbind(dim), indices, strict=True)
-    return [None if index is None else row[index] for row, index in rows]
+    def _index(self, kind: Kind, rows: list[int]) -> tuple[Any, ...]:
+        """Select these rows' real elements from a padded leaf with any batch."""
+        if not kind.is_one_hot:
+            return (..., torch.tensor(rows), *map(slice, kind.shape))
+        spans = zip(accumulate(self.whole.branches, initial=0), kind.branches, strict=False)
+        choices = [choice for start, size in spans for choice in range(start, start + size)]
+        return (..., *map(torch.tensor, np.ix_(rows, *map(range, kind.shape[:-1]), choices)))

@@ -1,6 +1,6 @@
 """The one frozen value that drives specs, stacking and unstacking."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any
@@ -10,31 +10,24 @@ from torchrl.envs import EnvBase
 from torchrl_groupstack.errors import LayoutError
 from torchrl_groupstack.grouping.agents import Agent, node_at, specs_of
 from torchrl_groupstack.grouping.kinds import Path
-from torchrl_groupstack.stacking.layout import VALID, Block, Route
 from torchrl_groupstack.stacking.padding import Padding
+from torchrl_groupstack.stacking.table import VALID, AnyGroup, KeyedGroup, Route, StackedGroup
 
 # TorchRL gives these first-level keys a meaning, or refuses them in a Composite.
-_RESERVED = (
-    "next",
-    "done",
-    "terminated",
-    "truncated",
-    "_reset",
-    "shape",
-    "device",
-    "dtype",
-    "space",
-)
+_RESERVED = {"next", "done", "terminated", "truncated", "_reset"}
+_RESERVED |= {"shape", "device", "dtype", "space"}
+
+Shared = tuple[Path, str, tuple[str, ...]]
 
 
 @dataclass(frozen=True)
 class Plan:
-    """Where an env keeps its agents, and how they are to be shown.
+    """Where an env keeps its agents, and which groups they are to be in.
 
     Attributes:
-        agents: The env's agents.
-        groups: Each group that is shown, with the names of its agents in order.
-        stacks: Whether a group is shown stacked, or with a key for each agent.
+        agents: The env's agents. One that is in none of `groups` stays where it is.
+        groups: Each new group, with the names of its agents in order.
+        stacks: Whether a new group is stacked, or has a key for each agent.
         shared: For each of the env's unstacked groups: its path, the key that its other entries
             move to, and those entries.
         is_reversed: Whether the forward pass leads back to the env's layout.
@@ -43,7 +36,7 @@ class Plan:
     agents: tuple[Agent, ...]
     groups: tuple[tuple[str, tuple[str, ...]], ...]
     stacks: bool
-    shared: tuple[tuple[Path, str, tuple[str, ...]], ...]
+    shared: tuple[Shared, ...]
     is_reversed: bool = False
 
     @property
@@ -58,11 +51,12 @@ class Plan:
     def inverse(self) -> Route:
         return self._routes[not self.is_reversed]
 
-    def paddings(self, group: str) -> dict[Path, Padding]:
-        """How each of a stacked group's unequal leaves is padded."""
-        blocks = (block for block in self.forward.target if block.path == (group,))
-        found = (pair for block in blocks for pair in block.padded.items())
-        return {key: leaf.padding for key, leaf in found if leaf.padding}
+    def paddings(self, name: str) -> dict[Path, Padding]:
+        """How each of a new group's unequal leaves is padded."""
+        columns = (
+            c for group in self.forward.target if group.path == (name,) for c in group.padded
+        )
+        return {column.key: column.padding for column in columns if column.padding}
 
     def reverse(self) -> "Plan":
         return replace(self, is_reversed=not self.is_reversed)
@@ -73,72 +67,98 @@ class Plan:
 
     @cached_property
     def _routes(self) -> tuple[Route, Route]:
-        own, shown = self._own_blocks(), self._shown_blocks()
-        moves = [(path, (key,)) for path, key, _ in self.shared]
-        keys = {path: entries for path, _, entries in self.shared}
-        aliases = {agent.name: agent.aliases for agent in self.agents if agent.aliases}
-        undone = {name: [(new, old) for old, new in pairs] for name, pairs in aliases.items()}
-        back = [(new, old) for old, new in moves]
-        return Route(own, shown, moves, keys, aliases), Route(shown, own, back, keys, undone)
+        listed = {name for _, names in self.groups for name in names}
+        others = [a for a in self.agents if a.name not in listed and a.row is not None]
+        old = [*_groups_in_env(a for a in self.agents if a.name in listed or a.row is not None)]
+        new = [*self._new_groups(), *_groups_in_env(others)]
+        renames = {agent.name: agent.aliases for agent in self.agents if agent.aliases}
+        if not renames:  # A group that is as wanted already is left alone.
+            unchanged = set(old) & set(new)
+            old, new = ([group for group in end if group not in unchanged] for end in (old, new))
 
-    def _own_blocks(self) -> list[Block]:
-        homes: dict[tuple[Path, bool], list[Agent]] = {}
-        for agent in self.agents:
-            stacked = agent.row is not None
-            path = agent.path if stacked else agent.path[:-1]
-            homes.setdefault((path, stacked), []).append(agent)
-        blocks = []
-        for (path, stacked), agents in homes.items():
-            if stacked:
-                rows = {a.name: dict(a.kinds) for a in sorted(agents, key=lambda a: a.row or 0)}
-                blocks.append(Block.stacked(path, rows, agents[0].lazy))
-            else:
-                names = tuple(agent.name for agent in agents)
-                blocks.append(Block(path, names, tuple(agent.path[-1] for agent in agents)))
-        return blocks
+        beside = {path: entries for path, _, entries in self.shared}
+        keyed = {g.path: g.keys + beside.get(g.path, ()) for g in old if isinstance(g, KeyedGroup)}
+        shared = [(path, (key,)) for path, key, _ in self.shared if path in keyed]
+        keyed_anew = {group.path: group.keys for group in new if isinstance(group, KeyedGroup)}
+        restored = {name: _swapped(pairs) for name, pairs in renames.items()}
+        return (
+            Route(old, new, shared, renames, keyed_anew),
+            Route(new, old, _swapped(shared), restored, keyed),
+        )
 
-    def _shown_blocks(self) -> list[Block]:
+    def _new_groups(self) -> list[AnyGroup]:
         if not self.stacks:
-            return [Block((group,), names, names) for group, names in self.groups]
+            return [KeyedGroup((group,), names, names) for group, names in self.groups]
         kinds = {agent.name: agent.stacked_kinds() for agent in self.agents}
         return [
-            Block.stacked((group,), {name: kinds[name] for name in names})
+            StackedGroup.of((group,), {name: kinds[name] for name in names})
             for group, names in self.groups
         ]
 
 
-def make_plan(env: EnvBase, groups: Mapping[str, Sequence[Agent]], stacks: bool) -> Plan:
-    agents = tuple(agent for members in groups.values() for agent in members)
-    specs = specs_of(env).values()
-    taken = {key for spec in specs for key in spec} - {agent.path[0] for agent in agents}
-    for group in groups:
-        if group in taken or group in _RESERVED:
+def make_plan(
+    env: EnvBase, groups: Mapping[str, Sequence[Agent]], stacks: bool, others: Sequence[Agent] = ()
+) -> Plan:
+    """Plan to move agents into `groups`, and to leave the `others` where they are."""
+    moved = [agent for members in groups.values() for agent in members]
+    taken = {key for spec in specs_of(env).values() for key in spec}
+    taken -= {agent.path[0] for agent in moved} - {agent.path[0] for agent in others}
+    for name in groups:
+        if name in taken or name in _RESERVED:
             raise LayoutError(
-                f"Cannot call a group {group!r}: the env or TorchRL uses that key for something "
+                f"Cannot call a group {name!r}: the env or TorchRL uses that key for something "
                 "else. Give the group another name in group_map."
             )
-    taken.update(groups)
 
-    used = {agent.path[:end] for agent in agents for end in range(1, len(agent.path) + 1)}
-    parents = {a.path[:-1]: a.group for a in agents if a.row is None and len(a.path) > 1}
-    shared = []
-    for path in sorted(parents, key=len, reverse=True):
-        nodes = [node for spec in specs if (node := node_at(spec, path)) is not None]
-        keys = dict.fromkeys(key for node in nodes for key in node if (*path, key) not in used)
-        if (name := f"{parents[path]}_shared") not in taken:
-            shared.append((path, name, tuple(keys)))
-        elif keys:
+    names = tuple((name, tuple(a.name for a in members)) for name, members in groups.items())
+    plan = Plan((*moved, *others), names, stacks, _shared(env, moved, others, {*taken, *groups}))
+    for group in plan.forward.target:
+        if isinstance(group, StackedGroup) and group.padded and VALID in group.first_keys:
             raise LayoutError(
-                f"Group {parents[path]!r} holds {next(iter(keys))!r} beside its agents. That must "
-                f"move to {name!r}, but the key is in use. Rename either with RenameTransform."
-            )
-
-    members = tuple((group, tuple(a.name for a in rows)) for group, rows in groups.items())
-    plan = Plan(agents, members, stacks, tuple(shared))
-    for block in plan.forward.target:
-        if block.padded and VALID in block.tree:
-            raise LayoutError(
-                f"Cannot pad group {block.path[0]!r}: its agents have an entry {VALID!r}, which is "
+                f"Cannot pad group {group.path[0]!r}: its agents have an entry {VALID!r}, which is "
                 "where the padding is marked. Rename that entry with RenameTransform."
             )
     return plan
+
+
+def _shared(
+    env: EnvBase, moved: Sequence[Agent], others: Sequence[Agent], taken: set[str]
+) -> tuple[Shared, ...]:
+    """Find a key for what remains of each group that all its agents leave, the deepest first."""
+    used, kept = _nodes_of(moved), _nodes_of(others)
+    parents = {a.path[:-1]: a.group for a in moved if a.row is None and len(a.path) > 1}
+    shared = []
+    for path in sorted((path for path in parents if path not in kept), key=len, reverse=True):
+        nodes = (node_at(spec, path) for spec in specs_of(env).values())
+        beside = (key for node in nodes for key in node or () if (*path, key) not in used)
+        keys = tuple(dict.fromkeys(beside))
+        if (name := f"{parents[path]}_shared") not in taken:
+            shared.append((path, name, keys))
+        elif keys:
+            raise LayoutError(
+                f"Group {parents[path]!r} holds {keys[0]!r} beside its agents. That must move to "
+                f"{name!r}, but the key is in use. Rename either with RenameTransform."
+            )
+    return tuple(shared)
+
+
+def _groups_in_env(agents: Iterable[Agent]) -> Iterator[AnyGroup]:
+    found: dict[tuple[Path, bool], list[Agent]] = {}
+    for agent in sorted(agents, key=lambda agent: agent.row or 0):
+        is_row = agent.row is not None
+        found.setdefault((agent.path if is_row else agent.path[:-1], is_row), []).append(agent)
+    for (path, is_stacked), members in found.items():
+        if is_stacked:
+            yield StackedGroup.of(path, {a.name: dict(a.kinds) for a in members}, members[0].lazy)
+        else:
+            yield KeyedGroup(
+                path, tuple(a.name for a in members), tuple(a.path[-1] for a in members)
+            )
+
+
+def _nodes_of(agents: Iterable[Agent]) -> set[Path]:
+    return {agent.path[: end + 1] for agent in agents for end in range(len(agent.path))}
+
+
+def _swapped(pairs: Iterable[tuple[Path, Path]]) -> list[tuple[Path, Path]]:
+    return [(new, old) for old, new in pairs]

@@ -1,5 +1,7 @@
-"""Move a spec along a route. Stacked specs are dense, and keep each agent's bounds and mask."""
+"""Stack and unstack specs. Stacked ones are dense, and keep each agent's bounds and mask."""
 
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,45 +20,71 @@ from torchrl.data import (
     Unbounded,
 )
 
-from torchrl_groupstack._torchrl import ExactBounded
+from torchrl_groupstack._compat import bounded, unbind_spec
 from torchrl_groupstack.errors import LayoutError
-from torchrl_groupstack.grouping.agents import listing, show_key
-from torchrl_groupstack.grouping.kinds import Kind, Path, kind_of, unbind_spec
-from torchrl_groupstack.stacking.layout import Block, Leaf, Route
-from torchrl_groupstack.stacking.mover import Entries, Mover
+from torchrl_groupstack.grouping.kinds import LAZY, Kind, kind_of
+from torchrl_groupstack.stacking import diagnose
 from torchrl_groupstack.stacking.padding import Padding
-
-
-def move_spec(spec: Composite, route: Route, marks_padding: bool = False) -> Composite:
-    if not isinstance(spec, Composite):
-        raise LayoutError(
-            f"Expected a Composite, but got a {type(spec).__name__}. Pass the env's full spec, "
-            "such as env.full_action_spec."
-        )
-    mover = _SpecMover(spec, marks_padding)
-    return mover.node(mover.move(spec, route), spec.shape).clone()
+from torchrl_groupstack.stacking.table import Column, Entries
 
 
 def flag_spec(shape: tuple[int, ...], device: torch.device | None) -> TensorSpec:
     return Categorical(2, shape, dtype=torch.bool, device=device)
 
 
-def bounded(low: Tensor, high: Tensor, batch_dims: int, **options: Any) -> Bounded:
-    """Make a `Bounded` that keeps these bounds in a `Composite` of that many dimensions."""
-    first = (0,) * batch_dims
-    pairs = [(bound, bound[first].expand_as(bound)) for bound in (low, high) if bound.numel()]
-    at_risk = not all(torch.equal(*pair) for pair in pairs) and all(
-        torch.allclose(head, bound) for bound, head in pairs
-    )
-    return (ExactBounded if at_risk else Bounded)(low, high, dtype=low.dtype, **options)
+class SpecOps:
+    """What a move does with specs. It remembers which masks were made from which."""
 
+    def __init__(self, spec: Composite, marks_padding: bool = False) -> None:
+        self.batch, self._dim, self._device = spec.shape, spec.ndim, spec.device
+        self._marks_padding = marks_padding
+        self._mask_moves: list[Callable[[], None]] = []
 
-class _SpecMover(Mover):
-    error = LayoutError
+    def move_masks(self) -> None:
+        """Bring the masks in the moved spec up to date with those in the original."""
+        for mask_move in self._mask_moves:
+            mask_move()
 
-    def __init__(self, spec: Composite, marks_padding: bool) -> None:
-        super().__init__(spec.shape)
-        self.device, self.marks_padding = spec.device, marks_padding
+    def stack(self, values: list[Any], column: Column) -> TensorSpec:
+        padding, rows = column.padding, (*self.batch, len(values))
+        like = next(spec for spec in values if spec is not None)
+        kind = padding.whole if padding else kind_of(like, self._dim)
+        kinds = padding.kinds if padding else [kind] * len(values)
+        is_custom = kind.family.startswith("custom")
+        if not padding:
+            diagnose.refuse_gaps(values, column, LayoutError)
+        for name, spec, wanted in zip(column.agents, values, kinds, strict=True):
+            own = wanted if spec is None else kind_of(spec, self._dim)
+            if own != wanted or (is_custom and spec != like):
+                raise LayoutError(
+                    f"{diagnose.cannot_stack(column)} is {own} for {name}, which differs from "
+                    f"{wanted} in the plan. Put that agent in another group, or make the "
+                    "transform from this env."
+                )
+        if is_custom:
+            return like.unsqueeze(self._dim).expand(*rows, *kind.shape)
+        bounds = self._bounds(values, padding) if kind.family == "Bounded" else None
+        stacked = _build(kind, rows, like, bounds)
+        if kind.branches:
+            self._follow(partial(self._stack_masks, values, kinds, padding, stacked))
+        return stacked
+
+    def unstack(self, value: Any, column: Column) -> list[Any]:
+        padding, n_agents = column.padding, len(column.agents)
+        if tuple(value.shape[self._dim : self._dim + 1]) != (n_agents,):
+            raise LayoutError(
+                f"{diagnose.cannot_unstack(column)} has shape {list(value.shape)}, with no row "
+                "for each agent. Make the transform from this env."
+            )
+        if padding:
+            ends = (value.low, value.high) if isinstance(value, Bounded) else ()
+            rows = zip(padding.kinds, *(padding.cut(end, self._dim) for end in ends), strict=True)
+            specs = [kind and _build(kind, self.batch, value, bounds) for kind, *bounds in rows]
+        else:
+            specs = unbind_spec(value, self._dim, n_agents)
+        if not isinstance(value, LAZY) and hasattr(value, "update_mask"):
+            self._follow(partial(self._unstack_masks, value, padding, specs))
+        return specs
 
     def is_node(self, value: Any) -> bool:
         return isinstance(value, Composite)
@@ -65,90 +93,61 @@ class _SpecMover(Mover):
         return {key: child for key, child in node.items() if child is not None}
 
     def node(self, entries: Entries, shape: torch.Size) -> Composite:
-        return Composite(entries, shape=shape, device=self.device)
+        return Composite(entries, shape=shape, device=self._device)
 
-    def stack(self, values: list[Any], leaf: Leaf | None, block: Block, key: Path) -> TensorSpec:
-        padding = leaf.padding if leaf else None
-        kinds = [None if spec is None else kind_of(spec, self.dim) for spec in values]
-        like = next(spec for spec in values if spec is not None)
-        if not padding:
-            self.refuse_gaps(values, leaf, block, key)
-        kind = padding.whole if padding else kind_of(like, self.dim)
-        rows = (*self.batch, len(values))
-        is_custom = kind.family.startswith("custom")
-        expected = padding.kinds if padding else [kind] * len(values)
-        for name, spec, own, wanted in zip(block.agents, values, kinds, expected, strict=True):
-            if own not in (wanted, None) or (is_custom and spec != like):
-                raise LayoutError(
-                    f"Cannot stack group {block.path[-1]!r}: {show_key(key)} is {own} for {name}, "
-                    f"which differs from {wanted} in the plan. Put that agent in another group, "
-                    "or make the transform from this env."
-                )
-        if is_custom:
-            return like.unsqueeze(self.dim).expand(*rows, *kind.shape)
-        bounds = self._bounds(values, padding) if kind.family == "Bounded" else None
-        mask = self._mask(values, kinds, padding) if kind.branches else None
-        return _build(kind, rows, like, bounds, mask)
+    def nodes(self, rows: Sequence[Entries], shape: torch.Size) -> list[Composite]:
+        return [self.node(row, shape) for row in rows]
 
-    def unstack(self, value: Any, leaf: Leaf | None, block: Block, key: Path) -> list[Any]:
-        if tuple(value.shape[self.dim : self.dim + 1]) != (len(block.agents),):
-            raise LayoutError(
-                f"Cannot unstack group {block.path[-1]!r} ({listing(block.agents)}): "
-                f"{show_key(key)} has shape {list(value.shape)}, with no row for each agent. "
-                "Make the transform from this env."
-            )
-        if not (leaf and (padding := leaf.padding)):
-            return unbind_spec(value, self.dim, len(block.agents))
-        nothing: list[Tensor | None] = [None] * len(block.agents)
-        lows = highs = masks = nothing
-        if isinstance(value, Bounded):
-            lows, highs = padding.cut(value.low, self.dim), padding.cut(value.high, self.dim)
-        elif padding.whole.branches and value.mask is not None:
-            masks = [
-                m if m is None or not m.all() else None
-                for m in padding.cut_masks(value.mask, self.dim)
-            ]
-        rows = zip(padding.kinds, lows, highs, masks, strict=True)
-        return [kind and _build(kind, self.batch, value, ends, mask) for kind, *ends, mask in rows]
+    def lazy_stack(self, nodes: list[Any]) -> Composite:
+        return torch.stack(nodes, self._dim)
 
-    def stack_lazily(self, nodes: list[Any]) -> Composite:
-        return torch.stack(nodes, self.dim)
+    def is_lazy(self, node: Any) -> bool:
+        return isinstance(node, StackedComposite)
 
-    def lazy_rows(self, node: Any) -> list[Any] | None:
-        return list(node.unbind(self.dim)) if isinstance(node, StackedComposite) else None
-
-    def valid(self, marks: Tensor) -> TensorSpec | None:
-        return flag_spec((*self.batch, *marks.shape), self.device) if self.marks_padding else None
+    def valid(self, real: Tensor) -> TensorSpec | None:
+        return flag_spec((*self.batch, *real.shape), self._device) if self._marks_padding else None
 
     def _bounds(self, specs: list[Any], padding: Padding | None) -> list[Tensor]:
         lows = [None if spec is None else spec.space.low for spec in specs]
         highs = [None if spec is None else spec.space.high for spec in specs]
         if not padding:
-            return [torch.stack(ends, self.dim) for ends in (lows, highs)]  # type: ignore[arg-type]
+            return [torch.stack(ends, self._dim) for ends in (lows, highs)]  # type: ignore[arg-type]
         # Padding holds zero, and gets the widest range since TanhNormal refuses an empty one.
         ends = [end.flatten() for end in (*lows, *highs) if end is not None]
-        widest = torch.cat([*ends, ends[0].new_zeros(1)]).aminmax()
-        return [
-            padding.pad(own, self.dim, blank.expand(padding.real.shape))
-            for own, blank in zip((lows, highs), widest, strict=True)
-        ]
+        lowest, highest = torch.cat([*ends, ends[0].new_zeros(1)]).aminmax()
+        return [padding.pad(lows, self._dim, lowest), padding.pad(highs, self._dim, highest)]
 
-    def _mask(self, specs: list[Any], kinds: list[Any], padding: Padding | None) -> Tensor | None:
+    def _follow(self, mask_move: Callable[[], None]) -> None:
+        mask_move()
+        self._mask_moves.append(mask_move)
+
+    def _stack_masks(
+        self, specs: list[Any], kinds: Sequence[Any], padding: Padding | None, stacked: TensorSpec
+    ) -> None:
         masks = [None if spec is None else spec.mask for spec in specs]
-        if not padding and all(mask is None for mask in masks):
-            return None
-        for row, (spec, kind) in enumerate(zip(specs, kinds, strict=True)):
-            if spec is not None and masks[row] is None:
-                shape = (*self.batch, *kind.mask_shape)
-                masks[row] = torch.ones(shape, dtype=torch.bool, device=spec.device)
-        if padding:
-            return padding.pad_masks(masks, self.dim)
-        return torch.stack(masks, self.dim)  # type: ignore[arg-type]
+        unmasked = [row for row, mask in enumerate(masks) if mask is None and kinds[row]]
+        if len(unmasked) == len(masks) and not padding:
+            stacked.update_mask(None)
+            return
+        everything = torch.ones((), dtype=torch.bool, device=stacked.device)
+        for row in unmasked:
+            masks[row] = everything.expand(*self.batch, *kinds[row].mask_shape)
+        join: Callable[..., Tensor] = padding.choices.pad if padding else torch.stack
+        stacked.update_mask(join(masks, self._dim))
+
+    def _unstack_masks(self, stacked: TensorSpec, padding: Padding | None, specs: list) -> None:
+        masks: Sequence[Tensor | None] = [None] * len(specs)
+        if stacked.mask is not None and padding:
+            cut = padding.choices.cut(stacked.mask, self._dim)
+            masks = [None if mask is None or mask.all() else mask for mask in cut]
+        elif stacked.mask is not None:
+            masks = stacked.mask.unbind(self._dim)
+        for spec, mask in zip(specs, masks, strict=True):
+            if spec is not None:
+                spec.update_mask(mask)
 
 
-def _build(
-    kind: Kind, rows: tuple[int, ...], like: TensorSpec, bounds: Any, mask: Tensor | None
-) -> TensorSpec:
+def _build(kind: Kind, rows: tuple[int, ...], like: TensorSpec, bounds: Any) -> TensorSpec:
     common = {"shape": torch.Size((*rows, *kind.shape)), "device": like.device}
     if kind.family == "Bounded":
         return bounded(bounds[0], bounds[1], len(rows), domain=like.domain, **common)
@@ -161,5 +160,5 @@ def _build(
         return Binary(**common)
     if kind.family.startswith("Multi"):
         several = MultiOneHot if kind.is_one_hot else MultiCategorical
-        return several(list(kind.branches), mask=mask, **common)
-    return (OneHot if kind.is_one_hot else Categorical)(kind.branches[0], mask=mask, **common)
+        return several(list(kind.branches), **common)
+    return (OneHot if kind.is_one_hot else Categorical)(kind.branches[0], **common)

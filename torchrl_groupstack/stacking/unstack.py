@@ -9,11 +9,11 @@ from torchrl.envs import EnvBase
 from torchrl_groupstack.grouping.agents import Agent, find_agents
 from torchrl_groupstack.grouping.resolve import GroupMap, assign, checked
 from torchrl_groupstack.stacking.plan import Plan, make_plan
-from torchrl_groupstack.stacking.regroup import Regroup
+from torchrl_groupstack.stacking.transform import Regroup
 
 
 class UnstackAgents(Regroup):
-    """Show a stacked env's entries as `(group, agent, leaf)`, and stack actions.
+    """Give a stacked env's entries as `(group, agent, leaf)`, and stack actions.
 
     Args:
         group_map: A dict with the env's own groups, such as `env.group_map`, names their rows.

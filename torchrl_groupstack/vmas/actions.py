@@ -9,12 +9,11 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 from torchrl.data import Bounded, Composite, TensorSpec, Unbounded
 
-from torchrl_groupstack._torchrl import share_mask
+from torchrl_groupstack._compat import bounded, share_mask
 from torchrl_groupstack.errors import DataError, LayoutError
 from torchrl_groupstack.grouping.agents import listing, show_key
 from torchrl_groupstack.grouping.kinds import Kind, Path, Shape, kind_of, leaves
 from torchrl_groupstack.stacking.padding import Padding
-from torchrl_groupstack.stacking.specs import bounded
 from torchrl_groupstack.vmas import keys
 
 
@@ -81,9 +80,10 @@ class Actions:
             spec = self.spec[self.discrete_key]
             spec.mask = state.setdefault((self._group, spec.mask.shape, spec.device), spec.mask)
 
-    def masked_spec(self, mask: Tensor) -> Composite:
+    def publish(self, mask: Tensor) -> Tensor:
+        """Put a mask in the action spec, and so in all its clones."""
         self.spec[self.discrete_key].mask.copy_(mask)
-        return self.spec
+        return mask
 
     def mask(self, stacked: Composite, own: Tensor | None) -> Tensor:
         """Join the masks in the stacked action spec, and the env's `action_mask` if it has one."""
@@ -131,7 +131,7 @@ class Actions:
             if (padding := paddings.get(key)) is None:
                 marks.append(torch.ones(n_agents, sum(sizes), dtype=torch.bool))
             elif padding.whole.branches:
-                marks.append(padding.real_choices.reshape(n_agents, -1))
+                marks.append(padding.choices.real.reshape(n_agents, -1))
             else:  # Each element of a Binary is a branch of two.
                 marks.append(padding.real.reshape(n_agents, -1).repeat_interleave(2, -1))
         return torch.cat(marks, -1)

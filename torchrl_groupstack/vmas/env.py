@@ -1,15 +1,16 @@
 """as_vmas."""
 
 import warnings
-from typing import Any
+from typing import Any, cast
 
 from torchrl.envs import EnvBase, TransformedEnv
 
 from torchrl_groupstack.errors import LayoutError
 from torchrl_groupstack.grouping.resolve import GroupMap
-from torchrl_groupstack.stacking.stack import Done
+from torchrl_groupstack.stacking.done_flags import Done
+from torchrl_groupstack.stacking.stack import StackAgents
 from torchrl_groupstack.vmas import keys, render, wrappers
-from torchrl_groupstack.vmas.transform import StackAsVmas
+from torchrl_groupstack.vmas.naming import VmasNaming, VmasTable
 
 
 def as_vmas(
@@ -52,9 +53,9 @@ def as_vmas(
             f"as_vmas takes a TorchRL env, but got a {type(env).__name__}. Wrap it first, as with "
             "UnityMLAgentsWrapper or PettingZooWrapper."
         )
-    transform = StackAsVmas(group_map, pad=pad, done=done)
-    transform._agent_flags, transform._integer_sensors = agent_flags, integer_sensors
-    return _VmasLikeEnv(env, transform)
+    transform = StackAgents(group_map, pad=pad, done=done)
+    transform._naming = naming = VmasNaming(agent_flags, integer_sensors)
+    return _VmasLikeEnv(env, transform, naming.screen)
 
 
 class _VmasLikeEnv(TransformedEnv):
@@ -63,10 +64,11 @@ class _VmasLikeEnv(TransformedEnv):
     # TransformedEnv's own refuses to sample when it wraps another one with other actions.
     rand_action = EnvBase.rand_action
 
-    def __init__(self, env: EnvBase, transform: StackAsVmas) -> None:
+    def __init__(self, env: EnvBase, transform: StackAgents, screen: render.Screen) -> None:
         super().__init__(env, transform)
         rows, agents = transform.group_map, {a.name: a for a in transform._planned().agents}
-        sensors = {group.name: group.sensors for group in transform.groups()}
+        groups = cast(VmasTable, transform._keys()).groups
+        sensors = {name: group.sensors for name, group in groups.items()}
         self.group_map = {group: rows[group] for group in keys.in_reward_order(rows)}
         self.n_agents = sum(map(len, rows.values()))
         self.sensor_shapes = {group: sensors[group].shapes for group in self.group_map}
@@ -75,16 +77,21 @@ class _VmasLikeEnv(TransformedEnv):
             for group, names in self.group_map.items()
         }
         self.package_version = wrappers.package_version(env)
-        for group in transform.groups():
+        self._screen = screen
+        for group in groups.values():
             group.report_unused()
-        self._screen = transform._screen = render.Screen()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Give an env from the first release the attributes that it lacks."""
+        no_goals: dict[str, list[int]] = {group: [] for group in state["group_map"]}
+        super().__setstate__({"goal_sensors": no_goals, "package_version": None, **state})
 
     def __getattr__(self, name: str) -> Any:
         """Give VMAS's `render` and `world` to an env that has none of its own."""
         try:
             return super().__getattr__(name)
         except AttributeError:
-            if name not in ("render", "world"):
+            if name not in ("render", "world") or "_screen" not in vars(self):
                 raise
             return self._screen.render if name == "render" else render.WORLD
 

@@ -2,19 +2,21 @@
 
 import logging
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from tensordict import TensorDict, TensorDictBase, is_leaf_nontensor
+from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 from torchrl.data import Bounded, Composite
 
+from torchrl_groupstack._tensordict import assemble, entries, is_node
 from torchrl_groupstack.errors import LayoutError
 from torchrl_groupstack.grouping.agents import listing, show_key
 from torchrl_groupstack.grouping.kinds import Kind, Path, kind_of, leaves
-from torchrl_groupstack.stacking.endings import who_is_asked
-from torchrl_groupstack.stacking.layout import VALID
+from torchrl_groupstack.stacking.done_flags import who_is_asked
 from torchrl_groupstack.stacking.padding import Padding
+from torchrl_groupstack.stacking.table import VALID
 from torchrl_groupstack.vmas import keys, wrappers
 from torchrl_groupstack.vmas.actions import Actions
 from torchrl_groupstack.vmas.sensors import Sensors, sensors_in
@@ -24,8 +26,21 @@ _MASK, _ACTION_MASK, _GROUP_REWARD = ("mask",), ("action_mask",), ("group_reward
 logger = logging.getLogger("torchrl_groupstack")
 
 
+@dataclass(frozen=True)
+class KeyOptions:
+    """Those of `as_vmas`. Only the first release's pickles have no `seat_state`."""
+
+    agent_flags: bool = True
+    integer_sensors: bool | None = None
+    seat_state: bool = True
+
+
 class GroupKeys:
-    """Converts a group, given its stacked specs by part. Leaves with no role keep their keys."""
+    """Converts a group, given its stacked specs by part. Leaves with no role keep their keys.
+
+    Attributes:
+        specs: The group's observation, action and reward specs, under the VMAS keys.
+    """
 
     def __init__(
         self,
@@ -34,13 +49,12 @@ class GroupKeys:
         specs: Mapping[str, Composite],
         paddings: Mapping[Path, Padding],
         bookkeeping: Collection[str],
-        agent_flags: bool,
-        integer_sensors: bool | None,
         players: Tensor | None,
+        options: KeyOptions,
     ) -> None:
         observation = specs["observation"]
         self.name, self._agents = name, agents
-        self._agent_flags, self._players = agent_flags, players
+        self._options, self._players = options, players
         self._rows, self._device = observation.shape, observation.device
         kinds = {
             key: kind_of(leaf, len(self._rows))
@@ -50,8 +64,8 @@ class GroupKeys:
         in_part = {part: [key[1:] for key in kinds if key[0] == part] for part in specs}
         if ("observation", "info", "individual_reward") in kinds:
             raise LayoutError(f"Group {name!r} has the VMAS keys already. Use the env as it is.")
-        sensors = sensors_in(kinds, bookkeeping, integer_sensors)
-        self._unused = [] if integer_sensors is False else sensors_in(kinds, bookkeeping, True)
+        sensors = sensors_in(kinds, bookkeeping, options.integer_sensors)
+        self._candidates = sensors_in(kinds, bookkeeping, options.integer_sensors is not False)
         self.sensors = Sensors({key: observation[key] for key in sensors}, len(self._rows))
         self.actions = Actions(name, agents, specs["action"], tuple(self._rows), paddings)
         self.rewards = in_part["reward"]
@@ -66,11 +80,14 @@ class GroupKeys:
             replaced.add(_ACTION_MASK)
         self._replaced = replaced - self._state | {(VALID, *key) for key in replaced}
         self._marks = self._marks_from(dict(leaves(observation)))
-        self.observation_spec = self._observation_spec(observation)
-        self.reward_spec = keys.reward_spec(self._rows, self._device)
+        self.specs = {
+            "observation": self._observation_spec(observation),
+            "action": self.actions.spec,
+            "reward": keys.reward_spec(self._rows, self._device),
+        }
 
     def report_unused(self) -> None:
-        if unused := [show_key(key) for key in self._unused if key not in self.sensors.kinds]:
+        if unused := [show_key(key) for key in self._candidates if key not in self.sensors.kinds]:
             logger.warning(
                 "Group %r has floating-point sensors, so its integer entries (%s) keep their keys "
                 "and no network reads them. Pass integer_sensors=True to make them sensors.",
@@ -78,7 +95,7 @@ class GroupKeys:
                 listing(unused),
             )
 
-    def show(
+    def from_env(
         self,
         group: TensorDictBase,
         root: Mapping[str, Any],
@@ -88,45 +105,52 @@ class GroupKeys:
     ) -> TensorDict:
         """Convert the group. A reset has no `shared_reward`, and who has `ended` earns nothing."""
         own = _flat(group)
-        shown = {key: value for key, value in own.items() if key not in self._replaced}
-        shown.update(self.sensors.join(own, torch.float32))
-        shown.update(self._joined_marks(own))
+        named = {key: value for key, value in own.items() if key not in self._replaced}
+        named.update(self.sensors.join(own, torch.float32))
+        named.update(self._joined_marks(own))
         if self.actions.branches:
-            shown[_ACTION_MASK] = self.actions.mask(action_spec, own.get(_ACTION_MASK))
-        shown.update(self._flags(own, root))
-        shown[_MASK] = who_is_asked(group, root["done"].device)
+            mask = self.actions.mask(action_spec, own.get(_ACTION_MASK))
+            named[_ACTION_MASK] = self.actions.publish(mask)
+        named.update(self._flags(own, root))
+        named[_MASK] = who_is_asked(group, root["done"].device)
         if self._players is not None:
-            shown[_MASK] = shown[_MASK] & wrappers.whose_turn(self._players, root["current_player"])
-        shown.update(self._rewards(own, shared_reward, ended, root["done"].device))
-        return TensorDict(shown, self._rows, device=self._device)
+            named[_MASK] = named[_MASK] & wrappers.whose_turn(self._players, root["current_player"])
+        named.update(self._rewards(own, shared_reward, ended, root["done"].device))
+        return _nested(named, self._rows, self._device)
 
-    def hide(self, group: TensorDictBase) -> TensorDict:
+    def to_env(self, group: TensorDictBase) -> TensorDict:
         """Give back the stacked leaves that the env may read."""
-        shown = _flat(group)
+        named = _flat(group)
         own = {
             key: value
-            for key, value in shown.items()
+            for key, value in named.items()
             if key in self._read_by_env and value.shape[: len(self._rows)] == self._rows
         }
-        sensors = self.sensors.split(shown)
+        sensors = self.sensors.split(named)
         own.update({key: value for key, value in sensors.items() if key not in self._state})
-        own.update(self.actions.split(shown))
-        return TensorDict(own, self._rows, device=group.device)
+        own.update(self.actions.split(named))
+        return _nested(own, self._rows, group.device)
 
     def _flags(self, own: Mapping[Path, Tensor], root: Mapping[str, Any]) -> dict[Path, Tensor]:
         shape = (*self._rows, 1)
-        over = root["done"].unsqueeze(-1).expand(shape)
+        ended = root["done"].unsqueeze(-1).expand(shape)
         if ("done",) in own:
-            done = own["done",].reshape(shape) | over
+            done = own["done",].reshape(shape) | ended
             terminated = own["terminated",].reshape(shape)
         else:
-            done, terminated = over.clone(), root["terminated"].unsqueeze(-1).expand(shape).clone()
+            done, terminated = ended.clone(), root["terminated"].unsqueeze(-1).expand(shape).clone()
         # A reset restarts the agents too, so none is merely cut off from its episode.
         state = torch.full_like(done, keys.SeatState.PLAYING, dtype=torch.int8)
         state.masked_fill_(done, keys.SeatState.INTERRUPTED)
         state.masked_fill_(terminated, keys.SeatState.TERMINATED)
-        flags = {("done",): done, ("terminated",): terminated, ("truncated",): done & ~terminated}
-        return {("seat_state",): state, **(flags if self._agent_flags else {})}
+        flags: dict[Path, Tensor] = {("seat_state",): state} if self._options.seat_state else {}
+        if self._options.agent_flags:
+            flags |= {
+                ("done",): done,
+                ("terminated",): terminated,
+                ("truncated",): done > terminated,
+            }
+        return flags
 
     def _rewards(
         self,
@@ -136,15 +160,15 @@ class GroupKeys:
         device: torch.device,
     ) -> dict[Path, Tensor]:
         parts = torch.zeros((2, *self._rows, 1), dtype=torch.float32, device=device)
-        shown = {}
+        named = {}
         if shared is not None:
             for key in self.rewards:
                 parts[int(key == _GROUP_REWARD)] += own[key].reshape(parts.shape[1:])
             parts[1] += shared
             if ended is not None:
                 parts = parts.masked_fill(ended.reshape(parts.shape[1:]), 0)
-            shown["reward",] = parts.sum(0)
-        return shown | {("info", name): parts[i] for i, name in enumerate(keys.REWARD_PARTS)}
+            named["reward",] = parts.sum(0)
+        return named | {("info", name): parts[i] for i, name in enumerate(keys.REWARD_PARTS)}
 
     def _marks_from(self, observation: Mapping[Path, Any]) -> dict[str, list[Path]]:
         """The leaves behind each of the convention's entries that has padding."""
@@ -176,10 +200,11 @@ class GroupKeys:
         spec = keys.observation_spec(
             self._rows, self.sensors.shapes, self.actions.branches, keys.REWARD_PARTS, self._device
         )
-        spec["seat_state"] = keys.seat_state_spec(self._rows, self._device)
+        if self._options.seat_state:
+            spec["seat_state"] = keys.seat_state_spec(self._rows, self._device)
         for name in self.sensors.byte_keys:
             spec[name] = Bounded(0, 255, spec[name].shape, dtype=torch.uint8, device=self._device)
-        for name in () if self._agent_flags else keys.FLAGS:
+        for name in () if self._options.agent_flags else keys.FLAGS:
             del spec[name]
         for key, value in self._joined_marks({}).items():
             spec[key] = keys.flag_spec(value.shape, self._device)
@@ -207,6 +232,16 @@ class GroupKeys:
         )
 
 
-def _flat(node: TensorDictBase) -> dict[Path, Any]:
-    items = node.items(True, True, is_leaf=is_leaf_nontensor)
-    return {(key,) if isinstance(key, str) else key: value for key, value in items}
+def _flat(node: TensorDictBase, path: Path = ()) -> dict[Path, Any]:
+    flat = {}
+    for name, value in entries(node).items():
+        flat.update(_flat(value, (*path, name)) if is_node(value) else {(*path, name): value})
+    return flat
+
+
+def _nested(flat: Mapping[Path, Any], shape: torch.Size, device: keys.Device) -> TensorDict:
+    node = {key[0]: value for key, value in flat.items() if len(key) == 1}
+    for name in dict.fromkeys(key[0] for key in flat if len(key) > 1):
+        below = {key[1:]: value for key, value in flat.items() if key[0] == name and len(key) > 1}
+        node[name] = _nested(below, shape, device)
+    return assemble(node, shape, device)

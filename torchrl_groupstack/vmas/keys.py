@@ -12,7 +12,7 @@ from torchrl.data import Bounded, Categorical, Composite, MultiCategorical, Tens
 
 from torchrl_groupstack.errors import LayoutError
 from torchrl_groupstack.grouping.kinds import Shape
-from torchrl_groupstack.stacking.endings import FLAGS
+from torchrl_groupstack.stacking.done_flags import FLAGS
 from torchrl_groupstack.stacking.specs import flag_spec
 
 Device = torch.device | None

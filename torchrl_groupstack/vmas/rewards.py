@@ -1,7 +1,7 @@
 """Rewards that an env keeps above its agents: at the root, or in a group beside them."""
 
-from collections.abc import Mapping, Sequence
 from math import prod
+from typing import Any
 
 import torch
 from tensordict import TensorDictBase
@@ -11,39 +11,50 @@ from torchrl.data import Composite
 from torchrl_groupstack.errors import LayoutError
 from torchrl_groupstack.grouping.agents import show_key
 from torchrl_groupstack.grouping.kinds import Path, leaves
+from torchrl_groupstack.stacking.move import move_spec
 from torchrl_groupstack.stacking.plan import Plan
 
 
 class SharedRewards:
-    """Pays each such reward to every agent beneath the node that holds it.
-
-    Attributes:
-        keys: Where the env keeps them.
-    """
+    """Pays each such reward to every agent beneath the node that holds it in the env."""
 
     def __init__(self, spec: Composite, plan: Plan) -> None:
-        homes = {agent.name: agent.path for agent in plan.agents}
-        above = {home[:end] for home in homes.values() for end in range(len(home))}
-        self.keys = [key for key, _ in leaves(spec) if key[:-1] in above]
-        for key in self.keys:
-            if prod(shape := spec[key].shape[spec.ndim :]) != 1:
+        paths = {agent.name: agent.path for agent in plan.agents}
+        above = {path[:end] for path in paths.values() for end in range(len(path))}
+        # By each reward's key in the stacked data: for each group, the rows that earn it.
+        self._earners: dict[Path, dict[str, Tensor]] = {}
+        for key, leaf in leaves(spec):
+            if (node := key[:-1]) not in above:
+                continue
+            if prod(shape := leaf.shape[spec.ndim :]) != 1:
                 raise LayoutError(
                     f"The reward {show_key(key)} belongs to no one agent, and has shape "
                     f"{list(shape)}. Make it one number, or use StackAgents alone."
                 )
-        self._earners = {group: self._earners_in(names, homes) for group, names in plan.groups}
+            alone = Composite({key: leaf}, shape=spec.shape)
+            ((moved, _),) = leaves(move_spec(alone, plan.forward))
+            self._earners[moved] = {
+                group: torch.tensor([[paths[name][: len(node)] == node] for name in names])
+                for group, names in plan.groups
+            }
 
-    def paid_to(self, group: str, output: TensorDictBase) -> Tensor | float:
-        """What each of a group's agents gets, given the env's output, as `[*batch, n, 1]`."""
+    def without(self, stacked: Any) -> Any:
+        """Take these rewards out of a stacked spec or tensordict, and the nodes that they empty."""
+        if not self._earners:
+            return stacked
+        rest = stacked.clone() if isinstance(stacked, Composite) else stacked.copy()
+        for key in self._earners:
+            if rest.get(key, None) is not None:
+                del rest[key]
+                while (key := key[:-1]) and not list(rest[key].keys()):
+                    del rest[key]
+        return rest
+
+    def paid_to(self, group: str, stacked: TensorDictBase) -> Tensor | float:
+        """What each of a group's agents gets, as `[*batch, n_agents, 1]`."""
         total: Tensor | float = 0.0
-        for key, earners in self._earners[group].items():
-            if (reward := output.get(key, None)) is not None:
-                reward = reward.reshape(*output.shape, 1, 1)
-                total = total + torch.where(earners.to(reward.device), reward, 0)
+        for key, earners in self._earners.items():
+            if (reward := stacked.get(key, None)) is not None:
+                reward = reward.reshape(*stacked.shape, 1, 1)
+                total = total + torch.where(earners[group].to(reward.device), reward, 0)
         return total
-
-    def _earners_in(self, names: Sequence[str], homes: Mapping[str, Path]) -> dict[Path, Tensor]:
-        return {
-            key: torch.tensor([[homes[name][: len(key) - 1] == key[:-1]] for name in names])
-            for key in self.keys
-        }

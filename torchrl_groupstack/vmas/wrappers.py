@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torchrl.envs import EnvBase, OpenSpielWrapper, UnityMLAgentsWrapper
 
+from torchrl_groupstack._compat import innermost
 from torchrl_groupstack._torchrl import unity_beneath
 from torchrl_groupstack.grouping.agents import Agent
 from torchrl_groupstack.grouping.kinds import Path
-from torchrl_groupstack.stacking.neighbours import innermost
 
 # OpenSpiel's `current_player` when all players move at once.
 _SIMULTANEOUS = -2

@@ -16,8 +16,8 @@ from torchrl.envs import (
     VecNormV2,
 )
 
+from torchrl_groupstack._compat import transforms_on
 from torchrl_groupstack.errors import LayoutError
-from torchrl_groupstack.stacking.neighbours import transforms_on
 from torchrl_groupstack.stacking.unstack import UnstackAgents
 from torchrl_groupstack.vmas.branches import FlattenBranches
 from torchrl_groupstack.vmas.keys import Shape

@@ -1,0 +1,110 @@
+"""The table of keys that `as_vmas` hands to the transform."""
+
+from dataclasses import dataclass, field
+
+from tensordict import NestedKey, TensorDict, TensorDictBase
+from torchrl.data import Composite
+from torchrl.envs import EnvBase, RewardSum, TensorDictPrimer
+
+from torchrl_groupstack import _compat
+from torchrl_groupstack._tensordict import assemble, entries
+from torchrl_groupstack.errors import DataError, LayoutError
+from torchrl_groupstack.grouping.agents import Agent, specs_of
+from torchrl_groupstack.grouping.kinds import leaves
+from torchrl_groupstack.stacking.done_flags import Held
+from torchrl_groupstack.stacking.move import move_spec
+from torchrl_groupstack.stacking.naming import KeyTable, Naming
+from torchrl_groupstack.stacking.plan import Plan
+from torchrl_groupstack.vmas import keys, wrappers
+from torchrl_groupstack.vmas.group import GroupKeys, KeyOptions
+from torchrl_groupstack.vmas.render import Screen
+from torchrl_groupstack.vmas.rewards import SharedRewards
+from torchrl_groupstack.vmas.sensors import matched_by_position
+
+
+@dataclass(frozen=True)
+class VmasNaming(KeyOptions, Naming):
+    screen: Screen = field(default_factory=Screen)
+    maker = "as_vmas"
+
+    def match(self, env: EnvBase, agents: list[Agent]) -> list[Agent]:
+        return matched_by_position(agents, _bookkeeping_in(env), self.integer_sensors)
+
+    def table(self, env: EnvBase, plan: Plan, adds_root_flags: bool) -> "VmasTable":
+        if not (adds_root_flags or "done" in env.full_done_spec):
+            raise LayoutError(
+                "The VMAS keys need root done flags, and the env has none. Pass done='any' or "
+                "done='all'."
+            )
+        return VmasTable(env, plan, self)
+
+
+class VmasTable(KeyTable):
+    """Gives each stacked group the VMAS keys, and leaves only the root's flags in the done spec."""
+
+    def __init__(self, env: EnvBase, plan: Plan, naming: VmasNaming) -> None:
+        specs = {
+            part: move_spec(spec, plan.forward, marks_padding=part == "observation")
+            for part, spec in specs_of(env).items()
+        }
+        agents, bookkeeping = {agent.name: agent for agent in plan.agents}, _bookkeeping_in(env)
+        self.groups: dict[str, GroupKeys] = {}
+        for name, rows in plan.group_map.items():
+            own = {part: spec.get(name, Composite()) for part, spec in specs.items()}
+            players = wrappers.player_numbers(env, [agents[row] for row in rows])
+            group = GroupKeys(name, rows, own, plan.paddings(name), bookkeeping, players, naming)
+            group.actions.keep_mask_in(_compat.episode_state(env))
+            self.groups[name] = group
+        self._batch, self._screen = env.batch_size, naming.screen
+        self._shared = SharedRewards(env.full_reward_spec, plan)
+        # Nested flags that are no agent's join the agents' own in the observation spec.
+        self._other_flags = {
+            key: leaf
+            for key, leaf in leaves(specs["done"])
+            if key[0] not in self.groups and key[0] not in keys.FLAGS
+        }
+
+    def spec(self, part: str, stacked: Composite) -> Composite:
+        if part == "done":
+            return keys.done_spec(stacked.shape, stacked.device)
+        if part == "reward":
+            stacked = self._shared.without(stacked)
+        own = {name: g.specs[part].clone() for name, g in self.groups.items() if part in g.specs}
+        spec = Composite(dict(stacked.items()) | own, shape=stacked.shape, device=stacked.device)
+        for key, leaf in self._other_flags.items() if part == "observation" else ():
+            spec[key] = leaf.clone()
+        return spec
+
+    def to_env(self, data: TensorDictBase) -> TensorDictBase:
+        root = dict(entries(data))
+        for name in self.groups.keys() & root.keys():
+            root[name] = self.groups[name].to_env(root[name])
+        return assemble(root, data.batch_size, data.device)
+
+    def from_env(self, stacked: TensorDict, actions: Composite, held: Held | None) -> TensorDict:
+        if stacked.batch_size != self._batch:
+            raise DataError(
+                f"as_vmas keeps the env's batch size of {list(self._batch)}, but the env gave "
+                f"{list(stacked.batch_size)}. For other sizes use StackAgents alone."
+            )
+        output = self._shared.without(stacked)
+        root = entries(output)
+        for name, group in self.groups.items():
+            paid = None if held is None else self._shared.paid_to(name, stacked)
+            # What an agent earns after its ending belongs to its next episode.
+            ended = (held or {}).get((name,), {}).get("done")
+            root[name] = group.from_env(root[name], root, actions[name], paid, ended)
+        root["truncated"] = root["done"] > root["terminated"]
+        self._screen.keep(output, self.groups)
+        return output
+
+
+def _bookkeeping_in(env: EnvBase) -> set[str]:
+    """The names of the leaves that transforms keep among an env's observations, as their state."""
+    found: list[NestedKey] = ["episode_reward"]  # A batched env hides its workers' transforms.
+    for transform in _compat.transforms_on(env):
+        if isinstance(transform, RewardSum):
+            found += transform.out_keys
+        elif isinstance(transform, TensorDictPrimer):
+            found += transform.primers.keys(True, True)
+    return {key if isinstance(key, str) else key[-1] for key in found}
