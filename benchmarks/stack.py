@@ -1,115 +1,113 @@
-"""StackAgents beside TorchRL's Stack. Run: python benchmarks/stack.py"""
+"""StackAgents beside TorchRL's Stack, on real envs. Run: python benchmarks/stack.py
+
+Each side steps its own env, and the two take turns. "Transform" is the CPU time of the inverse and
+the forward call inside those steps, and "whole step" that of `env.step`.
+"""
 
 import time
-import tracemalloc
+from functools import partial
 
 import torch
-from timing import interleave, ratio, typical
-from torch.profiler import ProfilerActivity, profile
-from torchrl.data import Bounded, Categorical, Composite, Unbounded
-from torchrl.envs import EnvBase, MarlGroupMapType, Stack, TransformedEnv
+from mpe2 import simple_spread_v4
+from timing import ratio, typical
+from torchrl.envs import (
+    MarlGroupMapType,
+    PettingZooWrapper,
+    RenameTransform,
+    Stack,
+    TransformedEnv,
+    UnityMLAgentsWrapper,
+)
 
-from torchrl_groupstack import StackAgents
-from torchrl_groupstack._tensordict import assemble
+from torchrl_groupstack import StackAgents, as_vmas
+from torchrl_groupstack.standin import LocalEnvironment, Probe, Sensor, Team
 
-CASES = {
-    "12 agents": (12, (), (8,)),
-    "128 agents": (128, (), (8,)),
-    "1024 agents": (1024, (), (8,)),
-    "128 agents in 32 envs": (128, (32,), (8,)),
-    "12 agents, 3x84x84": (12, (), (3, 84, 84)),
-}
-
-
-class Canned(EnvBase):
-    """Unity's keys, with ready-made data, so that only the transform costs anything."""
-
-    def __init__(self, n, batch, sensor):
-        super().__init__(batch_size=batch)
-        self.homes = [("group_0", f"agent_{k}") for k in range(n)]
-
-        def each(**leaves):
-            spec = Composite({home: Composite(leaves) for home in self.homes})
-            return spec.expand(batch) if batch else spec
-
-        flag = Categorical(2, (1,), dtype=torch.bool)
-        self.observation_spec = each(observation=Unbounded(sensor))
-        self.action_spec = each(action=Bounded(-1, 1, (2,)))
-        self.reward_spec = each(reward=Unbounded(1), group_reward=Unbounded(1))
-        self.done_spec = each(done=flag, terminated=flag, truncated=flag)
-        self.first = self.observation_spec.rand().update(self.full_done_spec.zero())
-        self.later = self.first.clone().update(self.full_reward_spec.rand())
-
-    def _reset(self, tensordict):
-        return self.first.copy()
-
-    def _step(self, tensordict):
-        return self.later.copy()
-
-    def _set_seed(self, seed):
-        pass
+ALL = MarlGroupMapType.ALL_IN_ONE_GROUP
+ROUNDS, AGENT_STEPS = 15, 256  # Each side takes about this many agent steps in a round.
 
 
-def ours(base):
-    return TransformedEnv(base, StackAgents(MarlGroupMapType.ALL_IN_ONE_GROUP))
+def unity(n, sizes=(8,), **team):
+    """TorchRL's wrapper on the stand-in. Each size of sensor has an equal share of the agents."""
+    teams = [Team(f"Sees{k}?team=0", sensors=[Sensor((k,), "vector")], **team) for k in sizes]
+    return UnityMLAgentsWrapper(LocalEnvironment(Probe(teams, areas=n // len(sizes), rates={})))
 
 
-def theirs(base):
-    return TransformedEnv(base, Stack(base.homes, "agents", "agents", base.homes))
+def nested(n):
+    env = unity(n)
+    old = env.observation_keys
+    new = [(*key[:-1], "sensors", "vector") for key in old]
+    return TransformedEnv(env, RenameTransform(old, new))
 
 
-def forward_plus_inverse(env):
-    """The two calls that a step makes to the transform."""
-    transform, base = env.transform, env.base_env
-    data = env.rand_action(env.reset())
-    # Stack empties the tensordict that it is given. Refilling it costs both sides the same.
-    agents = dict(base.later["group_0"].items())
-
-    def call():
-        group = assemble(dict(agents), base.batch_size, None)
-        output = assemble({"group_0": group}, base.batch_size, None)
-        return transform._step(transform.inv(data), output)
-
-    return call
+def particles(n):
+    game = simple_spread_v4.parallel_env(N=n, max_cycles=10**6, continuous_actions=True)
+    return PettingZooWrapper(game, group_map=MarlGroupMapType.ONE_GROUP_PER_AGENT)
 
 
-def compare():
-    print(f"{'forward plus inverse':24}{'Stack':>10}{'ours':>10}  ratio (quartiles)")
-    for name, case in CASES.items():
-        envs = {make.__name__: make(Canned(*case)) for make in (theirs, ours)}
-        calls = {side: forward_plus_inverse(env) for side, env in envs.items()}
-        a, b = (call()["agents"] for call in calls.values())
-        assert (a.shape, set(a.keys())) == (b.shape, set(b.keys()))
-        slow, fast = interleave(calls, seconds=4, rounds=15).values()
-        print(f"{name:24}{typical(slow):>10}{typical(fast):>10}  {ratio(slow, fast)}")
+def stack(env):
+    keys = [key[:-1] for key in env.action_keys]
+    return TransformedEnv(env, Stack(keys, "agents", "agents", keys), auto_unwrap=False)
 
 
-def peak_bytes(call):
-    """The peak of Python's allocations, plus all of torch's, which tracemalloc cannot see."""
-    tracemalloc.start()
-    call()
-    _, peak = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as torch_profile:
-        call()
-    return peak + sum(max(event.self_cpu_memory_usage, 0) for event in torch_profile.events())
+def stack_agents(env, **options):
+    return TransformedEnv(env, StackAgents(ALL, **options), auto_unwrap=False)
 
 
-def scale():
-    print(f"\n{'for each agent':16}{'specs':>10}{'step':>10}{'peak memory':>14}")
-    for n in (100, 1000, 10_000):
-        base = Canned(n, (), (8,))
-        start = time.perf_counter()
-        env = ours(base)
-        env.input_spec, env.output_spec  # noqa: B018
-        specs = time.perf_counter() - start
-        step = forward_plus_inverse(env)
-        steps = interleave({"step": step}, seconds=1, rounds=5)["step"]
-        each = f"{specs / n * 1e6:.0f} us", f"{min(steps) / n * 1e6:.1f} us"
-        print(f"{n:<16}{each[0]:>10}{each[1]:>10}{peak_bytes(step) / n:>12.0f} B")
+def cases():
+    """Yield each case's name, its number of agents, Stack's env and ours."""
+    for n in (12, 128, 1024):
+        yield "flat", n, stack(unity(n)), stack_agents(unity(n))
+        # Stack cannot pad, so it gets as many equal agents.
+        yield "padded", n, stack(unity(n)), stack_agents(unity(n, (6, 8)), pad=True)
+        yield "nested", n, stack(nested(n)), stack_agents(nested(n))
+        yield "as_vmas", n, stack(unity(n)), as_vmas(unity(n), ALL)
+    masked = partial(unity, 128, continuous=0, branches=(3, 3), masked=True)
+    yield "masked", 128, stack(masked()), stack_agents(masked())
+    yield "PettingZoo", 12, stack(particles(12)), stack_agents(particles(12))
+
+
+class Timed:
+    """Steps an env, and notes each round's CPU seconds per step."""
+
+    def __init__(self, env):
+        self.env, self.data = env, env.reset()
+        self.action = env.full_action_spec.rand()
+        self.transform, self.whole, self._spent = [], [], 0.0
+        for name in ("inv", "_step"):
+            setattr(env.transform, name, partial(self._time, getattr(env.transform, name)))
+
+    def _time(self, call, *arguments):
+        start = time.process_time()
+        result = call(*arguments)
+        self._spent += time.process_time() - start
+        return result
+
+    def play(self, steps):
+        self._spent = whole = 0.0
+        for _ in range(steps):
+            self.data.update(self.action)
+            start = time.process_time()
+            stepped = self.env.step(self.data)
+            whole += time.process_time() - start
+            self.data = self.env.step_mdp(stepped)
+        self.transform.append(self._spent / steps)
+        self.whole.append(whole / steps)
+
+
+def main():
+    torch.set_num_threads(1)
+    columns = f"{'Stack':>9}{'ours':>9}  {'ratio':15}"
+    print(f"{'':18}{'transform':^35}{'whole step':^35}\n{'':12}agents{columns}{columns}")
+    for name, n, *envs in cases():
+        theirs, ours = sides = [Timed(env) for env in envs]
+        for _ in range(1 + ROUNDS):  # The first round warms up.
+            for side in sides:
+                side.play(max(AGENT_STEPS // n, 1))
+        line = f"{name:12}{n:6}"
+        for slow, fast in ((theirs.transform, ours.transform), (theirs.whole, ours.whole)):
+            line += f"{typical(slow[1:]):>9}{typical(fast[1:]):>9}  {ratio(slow[1:], fast[1:]):15}"
+        print(line, flush=True)
 
 
 if __name__ == "__main__":
-    torch.set_num_threads(1)
-    compare()
-    scale()
+    main()

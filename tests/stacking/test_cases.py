@@ -37,7 +37,7 @@ from torchrl.envs import (
 )
 
 from tests.stacking.envs import ALL, Clocks, Samples, assert_same, chain, clocks_of, samples
-from torchrl_groupstack import StackAgents, UnstackAgents, as_vmas
+from torchrl_groupstack import StackAgents, UnityGroupEnv, UnstackAgents, as_vmas
 from torchrl_groupstack.errors import DataError, LayoutError
 from torchrl_groupstack.standin import LocalEnvironment, Probe, Team
 
@@ -427,4 +427,12 @@ def test_unitys_masks_are_obeyed_right_after_a_reset(categorical):
     for _ in range(6):
         env.rollout(2)
     assert len(unity.ledger.decisions) == 48
+    assert unity.ledger.illegal_actions == 0
+
+
+def test_unstacking_obeys_masks_that_a_spec_asks_its_env_for():
+    unity = LocalEnvironment("masked", areas=2)
+    with UnityGroupEnv(unity) as env:
+        chain(env, UnstackAgents()).rollout(10, break_when_any_done=False)
+    assert len(unity.ledger.decisions) >= 40
     assert unity.ledger.illegal_actions == 0

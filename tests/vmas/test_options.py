@@ -1,6 +1,7 @@
 """as_vmas: seat states, integer sensors, seeds, and what Unity's wrapper knows."""
 
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
@@ -167,3 +168,17 @@ def test_render_draws_an_env_that_cannot_draw_itself():
     base = Clocks()
     base.render = lambda: "its own"
     assert as_vmas(base).render() == "its own"
+
+
+def test_envs_pickled_in_mid_episode_by_the_first_release_play_on():
+    """Both wait for two agents, of which the first has ended. The second env pads their choices."""
+    stacked, named = pickle.loads((Path(__file__).parent / "envs-v1.pickle").read_bytes())
+    for env, data in (stacked, named):
+        after = env.rand_step(data)["next"]
+        assert after["terminated"].item()
+        check_env_specs(env)
+    assert after["team", "episode_reward"].flatten().tolist() == [1, 4]
+    assert after["team", "action_mask"].int().tolist() == [[1, 1, 0], [1, 1, 1]]
+    assert (env.n_agents, env.goal_sensors, env.package_version) == (2, {"team": []}, None)
+    again = pickle.loads(pickle.dumps(env))
+    assert again.rollout(3)["next", "team", "observation"][:, 1, 1].tolist() == [1, 2]

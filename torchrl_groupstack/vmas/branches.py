@@ -9,7 +9,7 @@ from torch import Tensor
 from torchrl.data import Categorical, Composite, MultiCategorical
 from torchrl.envs import Transform
 
-from torchrl_groupstack._torchrl import share_mask
+from torchrl_groupstack._compat import share_mask
 from torchrl_groupstack.errors import DataError, LayoutError
 from torchrl_groupstack.vmas.keys import Shape, flag_spec
 
