@@ -7,7 +7,7 @@ import sys
 from argparse import Namespace
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from torchrl_groupstack._imports import needs_extra
 from torchrl_groupstack.errors import GroupStackError
@@ -89,7 +89,7 @@ def _train(settings: "RunSettings", given: Namespace) -> None:
     if "OMP_NUM_THREADS" not in os.environ:  # The players need the other cores.
         torch.set_num_threads(min(4, max(1, torch.get_num_threads() // 2)))
     try:
-        train(settings, source, given.logger)
+        train(settings, source, given.logger, package_version=given.package_version)
     except PlayerStoppedError:
         if source or settings.env_settings.env_path:
             raise
@@ -98,7 +98,6 @@ def _train(settings: "RunSettings", given: Namespace) -> None:
 
 def _stand_in(given: Namespace) -> list[str] | None:
     """The command that plays `--scene`."""
-    from torchrl_groupstack import standin
     from torchrl_groupstack.learn.config import ConfigError
 
     if not given.scene:
@@ -107,7 +106,12 @@ def _stand_in(given: Namespace) -> list[str] | None:
         return None
     if getattr(given, "env_settings.env_path"):
         raise ConfigError("Pass either --scene or --env.")
-    options = dict(given.scene_option)
-    # A player would only log a wrong name or option.
-    standin.LocalEnvironment(given.scene, **options | {"ledger": False}).close()
-    return [sys.executable, "-m", standin.__name__, given.scene, "--options", json.dumps(options)]
+    return stand_in_command(given.scene, dict(given.scene_option))
+
+
+def stand_in_command(scene: str, options: dict[str, Any]) -> list[str]:
+    """The command that starts a stand-in player. It would only log a wrong name or option."""
+    from torchrl_groupstack import standin
+
+    standin.LocalEnvironment(scene, **options | {"ledger": False}).close()
+    return [sys.executable, "-m", standin.__name__, scene, "--options", json.dumps(options)]

@@ -43,7 +43,7 @@ FLAGS = {
 KEYS = {"env": "env_path", "torch-device": "device"}  # where a flag is not named as its key
 
 
-def scene_option(text: str) -> tuple[str, Any]:
+def name_and_value(text: str) -> tuple[str, Any]:
     """Read NAME=VALUE, where the value is JSON or else text."""
     name, equals, value = text.partition("=")
     if not equals:
@@ -63,12 +63,13 @@ def make_parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("config", nargs="?", type=Path, help="the YAML file that mlagents-learn takes")
     add("--scene", help="train on a stand-in scene, such as ball, with no Unity")
-    pairs: dict[str, Any] = {"type": scene_option, "action": "append", "default": []}
+    pairs: dict[str, Any] = {"type": name_and_value, "action": "append", "default": []}
     add("--scene-option", metavar="NAME=VALUE", help="for that scene, such as areas=4", **pairs)
     names = {"choices": ["tensorboard", "csv", "wandb"], "type": str}
     add("--logger", help="also log there; TensorBoard is always written", **pairs | names)
     add("--print-config", action="store_true", help="print the resolved settings, and stop")
     add("--export", type=Path, metavar="FILE.pt", help="write a checkpoint's model, and stop")
+    add("--package-version", metavar="X.Y.Z", help="of the game's ML-Agents, if not as it says")
     add("--deterministic", action="store_true", help="act by the likeliest action")
     add("--debug", action="store_true", help="log more, and show tracebacks")
     for old in ("--load", "--train", "--torch", "--tensorflow"):
