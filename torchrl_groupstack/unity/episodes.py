@@ -92,7 +92,7 @@ class Episodes:
         again = seats[self.ended[seats]]
         if again.size:
             self.cut_short(self.seats.area[again])
-            self._advice.count_cuts(np.count_nonzero(self._cut))
+            self._advice.count_cuts(int(np.count_nonzero(self._cut)))
         self.asked.fill(False)
         self.asked[seats] = self.playing[seats] = True
         self._messages += 1
