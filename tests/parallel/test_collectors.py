@@ -51,13 +51,15 @@ def test_a_policy_learns_through_two_ray_workers_and_a_crash(arena):
         job = [sys.executable, "-m", "tests.parallel.ray_job", arena.folder, ray_folder]
         subprocess.run(job, cwd=Path(__file__).parents[2], check=True, timeout=280)
     data = TensorDict(torch.load(arena.folder / "collected.pt"), batch_size=[16, 2, 16, 16])
-    seat, reward = data["agents"][..., 0], data["next", "agents", "reward"][..., 0, 0]
+    keys = ("observation", "loc", "action", "agent_id")
+    seat = {key: data["agents", key][..., 0, :] for key in keys}
+    reward = data["next", "agents", "reward"][..., 0, 0]
     # Each batch was played with the weights that the driver had just sent.
     torch.testing.assert_close(data["agents", "loc"], data["drivers_loc"])
     target = 0.8 * seat["observation"][..., :1]
     miss = (seat["loc"] - target).abs().flatten(2).mean(2)
     assert (miss[0] > 0.3).all()
-    assert (miss[-4:].mean(0) < 0.15).all()
+    assert (miss[-4:] < 0.1).all()
 
     launches = seat["agent_id"][..., 0] >> 32
     (lost,) = (worker for worker in range(2) if launch(worker, 1) in launches)
