@@ -177,6 +177,13 @@ def test_a_team_that_is_interrupted_is_bootstrapped_without_those_who_left_earli
     torch.testing.assert_close(found[:, :2], target[:, :2])
 
 
+def test_the_critic_can_read_the_actors_memory():
+    env = NoiseEnv(batch=())
+    critic, step = make_critic(env, "team", memory_size=4), env.reset()
+    values = [critic(step.set(("team", "memory"), torch.rand(3, 4)).copy()) for _ in range(2)]
+    assert (values[0]["team", "state_value"] != values[1]["team", "state_value"]).all()
+
+
 def test_a_released_critic_loads_and_gives_the_same_values():
     stored = torch.load(Path(__file__).with_name("critic-v1.pt"))
     critic = make_critic(NoiseEnv(sensors=SENSORS), "team", hidden=(4,))

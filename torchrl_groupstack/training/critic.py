@@ -11,7 +11,7 @@ from torchrl.modules import MLP
 
 from torchrl_groupstack.training.networks import Features
 from torchrl_groupstack.training.presence import PRESENCE_KEYS, keep_rows, presence
-from torchrl_groupstack.training.specs import is_sensor, read_specs
+from torchrl_groupstack.training.specs import read_specs
 
 
 class Critic(TensorDictModuleBase):
@@ -30,8 +30,8 @@ class Critic(TensorDictModuleBase):
         seats = tensordict.get(self.group)
         playing, interrupted = presence(seats)
         shown = playing | interrupted
-        sensors = [keep_rows(seats.get(name), shown) for _, name in self.in_keys if is_sensor(name)]
-        features = self.features(*sensors)
+        inputs = [name for _, name in self.in_keys if name not in PRESENCE_KEYS]
+        features = self.features(*(keep_rows(seats.get(name), shown) for name in inputs))
         if self.centralized:
             # Seats that are interrupted together are bootstrapped as the team that they were.
             counted = torch.cat([features, torch.ones_like(features[..., :1])], -1)
@@ -55,6 +55,7 @@ def make_critic(
     *,
     hidden: Sequence[int] = (64, 64),
     centralized: bool = True,
+    memory_size: int = 0,
 ) -> TensorDictModuleBase:
     """Build a critic that gives each seat a value, seeing only the team-mates present.
 
@@ -69,6 +70,8 @@ def make_critic(
         network: gives each seat's features, as in `make_actor`.
         hidden: the layer widths of the default network.
         centralized: if False, each seat sees only itself, as in IPPO.
+        memory_size: the actor's `memory_size`. The critic then also reads the actor's
+            `(group, "memory")`, and keeps no state of its own.
 
     Returns:
         A module that writes `(group, "state_value")`, with shape `[*batch, n_agents, 1]`.
@@ -80,7 +83,8 @@ def make_critic(
         torch.Size([2, 3, 1])
     """
     specs = read_specs(env, group)
-    flags = [name for name in PRESENCE_KEYS if name in env.observation_spec[group]]
-    features = Features(specs, group, network, hidden)
+    flags = [name for name in PRESENCE_KEYS if name in specs.entries]
+    features = Features(specs, group, network, hidden, memory_size)
     centralized = centralized and specs.n_agents > 1
-    return Critic(features, group, [*specs.sensors, *flags], centralized).to(specs.device)
+    reads = [*specs.sensors, *["memory"] * bool(memory_size), *flags]
+    return Critic(features, group, reads, centralized).to(specs.device)
