@@ -156,3 +156,16 @@ def test_a_clone_sends_unity_the_recorded_action(squash):
 def test_demonstrations_of_another_agent_are_refused(spec, message):
     with pytest.raises(DataError, match=message):
         check_demos(random_rows(HYBRID, 30), spec)
+
+
+def test_every_kind_of_sensor_and_float_max_give_finite_gradients():
+    spec = AgentSpec([(3,), (2,), (1, 20, 20), (4, 3)], 2, (3, 2), goal_sensors=[1])
+    rows = random_rows(spec, 3, 2).set("memory", torch.zeros(3, 2, 8))
+    rows["observation"][0, 0, 0] = rows["entities"][1, 0, 0] = torch.finfo(torch.float32).max
+    sac = HybridSACLoss(Policy(spec, True, memory_size=8, **SMALL))
+    flat, demos = rows.flatten(), random_rows(spec, 5)
+    signals = Curiosity(spec, **SMALL), RND(spec, **SMALL), GAIL(spec, demos, True, True, **SMALL)
+    for module, data in [(sac, rows), *((signal, flat) for signal in signals)]:
+        module(data)["loss"].backward()
+        assert all(w.grad.isfinite().all() for w in module.parameters() if w.requires_grad)
+    assert all(signal.reward(rows).isfinite().all() for signal in signals)

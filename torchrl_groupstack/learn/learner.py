@@ -14,13 +14,7 @@ from torchrl_groupstack.training.specs import AgentSpec
 LEARNERS = {"ppo": "ppo.PPOLearner", "poca": "ppo.PPOLearner", "sac": "sac.SACLearner"}
 
 # Refused by name before anything starts.
-NOT_YET: dict[str, Callable[[BehaviorSettings], Any]] = {
-    "trainer_type sac": lambda behavior: behavior.trainer_type == "sac",
-    "reward_signals.curiosity": lambda behavior: behavior.reward_signals.curiosity,
-    "reward_signals.rnd": lambda behavior: behavior.reward_signals.rnd,
-    "reward_signals.gail": lambda behavior: behavior.reward_signals.gail,
-    "behavioral_cloning": lambda behavior: behavior.behavioral_cloning,
-}
+NOT_YET: dict[str, Callable[[BehaviorSettings], Any]] = {}
 
 
 class Stateful(Protocol):

@@ -7,6 +7,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from torchrl_groupstack.learn.rewards import make_cloning, make_signals
 from torchrl_groupstack.learn.settings import BehaviorSettings
 from torchrl_groupstack.training.backbone import Backbone
 from torchrl_groupstack.training.poca import POCACritic, team_outcomes
@@ -29,8 +30,8 @@ class PPOLearner:
         self.policy, self.settings = policy, settings
         self.options = settings.hyperparameters
         self.decisions_per_update = self.options.buffer_size
-        self.signals: dict[str, Any] = {}
-        self.cloning: Any = None
+        self.signals = make_signals(settings, policy.spec, device)
+        self.cloning = make_cloning(settings, policy)
         self.extrinsic = settings.reward_signals.extrinsic
         self.names = ["extrinsic"] * bool(self.extrinsic) + list(self.signals)
         self.is_poca = settings.trainer_type == "poca"

@@ -96,7 +96,8 @@ class GAIL(nn.Module):
 
     Calling it on `DecisionCollector`'s rows draws as many demonstrations, and gives the `loss` to
     minimise. That is the `cross_entropy`, plus a `penalty` that pulls the norm of the estimate's
-    gradient to 1 between the two. It also gives the mean `policy_estimate` and `expert_estimate`.
+    gradient in the sensors to 1, at random mixtures of the two. It also gives the mean
+    `policy_estimate` and `expert_estimate`.
 
     Args:
         spec: the agent's sensors and actions.
@@ -191,6 +192,8 @@ class GAIL(nn.Module):
 
     def _slope_error(self, inputs: dict[str, Tensor]) -> Tensor:
         estimate = self._logits(self._encode(inputs)).sigmoid().sum()
-        slopes = torch.autograd.grad(estimate, list(inputs.values()), create_graph=True)
+        slopes = torch.autograd.grad(
+            estimate, [inputs[k] for k in self._sensors], create_graph=True
+        )
         squares = torch.stack([slope.flatten(1).square().sum(1) for slope in slopes]).sum(0)
         return ((squares + 1e-7).sqrt() - 1).square().mean()
