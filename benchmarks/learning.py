@@ -31,10 +31,8 @@ from torchrl_groupstack.training import export_onnx
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
 sys.path.insert(0, str(EXAMPLES))
 
-from mappo import Learner, train  # noqa: E402
-from mappo_envs import reference_returns, with_returns  # noqa: E402
-from mappo_options import parse_options  # noqa: E402
-from mappo_records import episode_returns, load_checkpoint  # noqa: E402
+from mappo import Learner, episode_returns, reference_returns, train, with_returns  # noqa: E402
+from mappo_run import load_checkpoint, parse_options  # noqa: E402
 
 SEEDS = (0, 1, 2)
 HORIZON, ITERATIONS = 40, 16

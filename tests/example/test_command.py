@@ -14,7 +14,7 @@ import onnxruntime
 import psutil
 import pytest
 import torch
-from mappo_records import load_checkpoint
+from mappo_run import load_checkpoint
 
 from tests.example import ROOT
 from torchrl_groupstack.errors import DataError, LayoutError, PlayerError
@@ -148,6 +148,11 @@ def test_a_stored_checkpoint_of_format_1_still_plays_well(tmp_path):
     before, after = (batch["returns"]["agents"] for batch in history[-2:])
     assert before > 0.5
     assert after == pytest.approx(before, abs=0.1)
+    model = tmp_path / "agents.onnx"
+    model.unlink()
+    assert mappo.main([f"--export={tmp_path}"]) == 0
+    (played,) = mean_returns("hybrid", str(model), steps=50).values()
+    assert played == pytest.approx(after, abs=0.1)
 
 
 def test_checkpoints_that_do_not_fit_are_explained(tmp_path):
@@ -205,15 +210,32 @@ def test_a_run_resumed_on_another_game_is_measured_against_that_game(tmp_path):
     assert load_checkpoint(tmp_path)["references"]["agents"]["scripted"] == scripted
 
 
-def test_a_crashed_player_leaves_a_checkpoint(tmp_path):
+def test_a_crashed_player_leaves_a_checkpoint_and_a_model(tmp_path):
     with pytest.raises(PlayerError):
         run(tmp_path, NO_WARMUP, "--scene=hybrid", "--scene-option=crash_after=45")
     assert len(load_checkpoint(tmp_path)["history"]) == 1
+    assert (tmp_path / "agents.onnx").exists()
+
+
+def test_nan_weights_are_not_saved(tmp_path, monkeypatch):
+    learn, good = mappo.Learner.learn, []
+
+    def diverge(self, steps, progress):
+        good.append(actor_weights({"groups": {"agents": {"actor": self.actor.state_dict()}}}))
+        learn(self, steps, progress)
+        if progress:
+            next(self.actor.parameters()).data.fill_(torch.nan)
+
+    monkeypatch.setattr(mappo.Learner, "learn", diverge)
+    with pytest.raises(DataError, match="became NaN"):
+        run(tmp_path, "--scene=hybrid")
+    assert torch.equal(actor_weights(load_checkpoint(tmp_path)), good[1])
+    assert (tmp_path / "agents.onnx").exists()
 
 
 @pytest.mark.skipif(os.name == "nt", reason="sends a POSIX signal")
-@pytest.mark.parametrize("flags", [[], ["--wrapper"]])
-def test_ctrl_c_saves_and_stops_the_player(flags, tmp_path, free_port):
+@pytest.mark.parametrize(("name", "flags"), [("SIGTERM", []), ("SIGINT", ["--wrapper"])])
+def test_a_signal_saves_and_stops_the_player(name, flags, tmp_path, free_port):
     flags = [*QUICK, *flags, "--iterations=10000", f"--env-option=base_port={free_port}"]
     example = subprocess.Popen(
         [sys.executable, ROOT / "examples" / "mappo.py", *flags],
@@ -228,11 +250,11 @@ def test_ctrl_c_saves_and_stops_the_player(flags, tmp_path, free_port):
     try:
         assert any("agents=" in line for line in example.stdout)
         children = psutil.Process(example.pid).children(recursive=True)
-        os.killpg(example.pid, signal.SIGINT)
+        os.killpg(example.pid, getattr(signal, name))
         output = example.communicate(timeout=120)[0]
     finally:
         example.kill()
-    assert example.returncode == 130, output
+    assert example.returncode == 128 + getattr(signal, name), output
     assert "--resume" in output
     assert "Traceback" not in output
     (folder,) = (tmp_path / "runs").iterdir()
