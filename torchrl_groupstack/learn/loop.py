@@ -154,7 +154,7 @@ class TrainingRun:
             if trainee.lineage:
                 self.league.rate(trainee.lineage, episodes)
             report.record(episodes, statistics)
-            if report.due:
+            if report.due or trainee.finished:
                 with self._surviving(f"the statistics of {report.trainee.name}"):
                     self._summarize(report)
             due = trainee.step // interval > before // interval or trainee.finished
