@@ -150,13 +150,14 @@ def test_memory_is_flat_as_agents_and_groups_come_and_go():
 
     collector, unity = scripted(size=100, mates=True)
     unity.messages, unity.set_actions, sizes = Respawns(), lambda *_: None, []
-    tracemalloc.start()
+    tracemalloc.start(3)
     try:
         for _ in range(2):
             for _ in range(100):
                 collector.step()
             snapshot = tracemalloc.take_snapshot()
-            ours = snapshot.filter_traces([tracemalloc.Filter(True, "*/unity/decisions/*")])
+            place = tracemalloc.Filter(True, "*/unity/decisions/*", all_frames=True)
+            ours = snapshot.filter_traces([place])
             sizes.append(sum(trace.size for trace in ours.traces))
     finally:
         tracemalloc.stop()

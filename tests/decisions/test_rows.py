@@ -204,6 +204,12 @@ def test_a_trace_gives_the_rows_and_mates_of_unitys_trainer(traces, name):
         assert found_mates(batches) == mates
 
 
+def test_a_slow_mate_stays_whole_over_many_batches():
+    unity = Overheard(Probe([Team(size=2, grouped=True, periods=(1, 30))], areas=10))
+    batches = play(DecisionCollector(unity, decisions_per_batch=20, mates=True), 70)
+    assert found_mates(batches) == oracle.mates(unity.heard)
+
+
 def test_a_mate_shows_the_action_and_id_of_its_decision():
     team = Team(size=3, grouped=True, periods=(1, 2, 3), branches=(4,))
     unity = LocalEnvironment(Probe([team], rates={"die": 0.02}))

@@ -112,7 +112,7 @@ def _read(
 ) -> tuple[AgentShape, Arrays]:
     brain, records = _split(data)
     infos, actions = zip(*map(_row_and_action, records), strict=True)
-    done = np.array([wire.flag(dict(wire.fields(it)).get(rows.DONE, b"\0")) for it in infos])
+    done = np.array([any(dict(wire.fields(it)).get(rows.DONE, wire.EMPTY)) for it in infos])
     table, places = _decode(brain, infos, done, number, pixel_dtype, order)
     ids = table.columns[AGENT_ID][places, 0]
     goes_on = ~done[:-1] & (ids[:-1] == ids[1:])

@@ -59,16 +59,16 @@ class Actor:
         """Give these rows' continuous and discrete actions, and the keys that they now have."""
         table = self._table
         data = as_batch(table.take(self._inputs, rows), self._device)
-        written = self._call(data)
+        written = {key: it for key, it in self._call(data).items() if key not in self._inputs}
         actions = self._actions(written, rows)
+        state = [key[1:] for key in written if key[0] == "next"]
         for key, tensor in written.items():
-            if key not in self._inputs and ("next", *key) not in written:
+            if key not in state:  # The table has the state that went in, whatever became of it.
                 self._store(key, rows, tensor)
         for key in self._state:
-            if ("next", *key) not in written:
+            if key not in state:
                 table.columns[("next", *key)][rows] = 0
-        state = [key[1:] for key in written if key[0] == "next"]
-        return *actions, (*(key for key in written if key not in self._inputs), *state)
+        return *actions, (*written, *state)
 
     def _call(self, data: TensorDict) -> dict[Key, Any]:
         result = self._module(data)
@@ -142,7 +142,7 @@ class Actor:
 def _flatten(tree: Any, prefix: Key, into: dict[Key, Any]) -> dict[Key, Any]:
     for name, value in (entries(tree) if isinstance(tree, TensorDictBase) else tree).items():
         key = (*prefix, name) if type(name) is str else (*prefix, *name)
-        if not torch.is_tensor(value) and isinstance(value, Mapping | TensorDictBase):
+        if type(value) is not torch.Tensor and isinstance(value, Mapping | TensorDictBase):
             _flatten(value, key, into)
         else:
             into[key] = value

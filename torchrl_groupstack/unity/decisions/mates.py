@@ -39,7 +39,7 @@ class Mates:
         column[outcomes] = places
         self.latest[groups, members, 0], self.latest[groups, members, 1] = decisions, outcomes
         self.latest[_NO_GROUP] = NOBODY
-        return self.latest.take(groups, axis=0)
+        return self.latest[groups]
 
     def remove(self, rows: Ints) -> None:
         """Take out the agents whose newest rows these are."""

@@ -27,6 +27,15 @@ MASK, AGENT_ID, GROUP_ID, IS_INIT = ("action_mask",), ("agent_id",), ("group_id"
 TRAJECTORY = ("collector", "traj_ids")
 _REWARD, _GROUP_REWARD, _ENDING = ("_reward",), ("_group_reward",), ("_ending",)
 _TERMINATED, _INTERRUPTED = 1, 2
+_BOOKKEEPING: dict[Key, tuple[keys.Shape, type]] = {
+    AGENT_ID: ((1,), np.int64),
+    GROUP_ID: ((1,), np.int64),
+    IS_INIT: ((1,), bool),
+    TRAJECTORY: ((), np.int64),
+    _REWARD: ((), np.float32),
+    _GROUP_REWARD: ((), np.float32),
+    _ENDING: ((), np.int8),
+}
 _NUMPY = {torch.float32: np.float32, torch.uint8: np.uint8, torch.bool: bool, torch.int64: np.int64}
 
 
@@ -52,10 +61,11 @@ class AgentRows(Table):
         self._team, self._pixel_dtype = parse_name(name).team, pixel_dtype
         self._places: list[tuple[Key, slice]] = []
         widths: dict[Key, int] = {}
-        for key, shape in zip(keys.sensor_keys(self.body.sensors), self.body.sensors, strict=True):
-            start = widths.get((key,), 0)
-            widths[key,] = start + shape[0]
-            self._places.append(((key,), slice(start, start + shape[0])))
+        for kind, shape in zip(keys.sensor_keys(self.body.sensors), self.body.sensors, strict=True):
+            key: Key = (kind,)
+            start = widths.get(key, 0)
+            widths[key] = start + shape[0]
+            self._places.append((key, slice(start, widths[key])))
         self.sensors = list(widths)
         self.seen = [*self.sensors, MASK] if self.body.branches else self.sensors
         self.actions: dict[str, Key] = {}
@@ -63,15 +73,8 @@ class AgentRows(Table):
             self.add(key, tuple(leaf.shape), _NUMPY[leaf.dtype])
             if key[0] == "action":
                 self.actions["continuous" if leaf.dtype.is_floating_point else "discrete"] = key
-        for key, dtype in {AGENT_ID: np.int64, GROUP_ID: np.int64, IS_INIT: bool}.items():
-            self.add(key, (1,), dtype)
-        for key, kind in {
-            _REWARD: "f4",
-            _GROUP_REWARD: "f4",
-            _ENDING: "i1",
-            TRAJECTORY: "i8",
-        }.items():
-            self.add(key, (), kind)
+        for key, (shape, dtype) in _BOOKKEEPING.items():
+            self.add(key, shape, dtype)
 
     def specs(self, device: Device = None) -> Composite:
         """One agent's sensors, action mask and action."""
