@@ -37,7 +37,10 @@ class POCACritic(nn.Module):
         group: the group to judge, in data laid out as `[areas, seats]`. With None, the data are
             `DecisionCollector`'s rows, with `mates`.
         signals: how many rewards to value.
-        normalize, hidden_units, num_layers, vis_encode_type: as in `Policy`.
+        normalize: as in `Backbone`, like the next three.
+        hidden_units: the width of each agent's embedding, and of the layers after the attention.
+        num_layers: how many such layers.
+        vis_encode_type: how images are encoded.
         memory_size: the length of an LSTM's state. With one, call `embed`, `memory` and
             `estimate` in turn.
 
