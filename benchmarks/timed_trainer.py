@@ -42,7 +42,7 @@ def mlagents():
 
 def groupstack():
     import_module("torchrl_groupstack.learn.loop")
-    return import_module("torchrl_groupstack.learn.__main__").main
+    return import_module("torchrl_groupstack.learn.command").main
 
 
 if __name__ == "__main__":
