@@ -11,6 +11,7 @@ from torchrl_groupstack.standin import write_build
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+RELEASED = sorted(ROOT.glob("tests/released/*.md"))
 
 
 def blocks(page):
@@ -22,7 +23,11 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
 
 
-@pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
+def title(page):
+    return f"released-{page.name}" if page in RELEASED else page.name
+
+
+@pytest.mark.parametrize("page", [*filter(blocks, PAGES), *RELEASED], ids=title)
 def test_the_code_runs(page, tmp_path, monkeypatch, free_port):
     write_build("ball", tmp_path, name="3DBall")
     monkeypatch.chdir(tmp_path)
@@ -32,7 +37,7 @@ def test_the_code_runs(page, tmp_path, monkeypatch, free_port):
         exec(compile(block, f"{page.name}, block {number}", "exec"), namespace)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=title)
 def test_the_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
         target = page.parent / path if path else page
