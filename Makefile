@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint matrix
+.PHONY: demo test lint docs matrix
 
 demo: .venv/has-examples
 	$(BIN)/python examples/mappo.py $(ARGS)
@@ -16,6 +16,9 @@ lint: .venv/has-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+docs: .venv/has-dev
+	$(BIN)/mkdocs build --strict
+
 matrix:
 	$(PYTHON) scripts/matrix.py $(ARGS)
 
@@ -26,4 +29,5 @@ $(BIN)/python:
 	$(INSTALL) torch
 	$(INSTALL) --editable ".[$*]"
 	$(BIN)/python -c "import onnx" 2>/dev/null || $(INSTALL) --no-deps onnx==1.18.0  # Python 3.13
+	test $* != dev || $(INSTALL) --no-deps benchmarl==1.5.2  # It pins an older TorchRL.
 	touch $@

@@ -1,0 +1,28 @@
+site_name: torchrl-groupstack
+theme: readthedocs
+hooks: [scripts/docs_pages.py]
+use_directory_urls: false
+validation:
+  omitted_files: warn
+  anchors: warn
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            merge_init_into_class: true
+            filters: ["!^_"]
+nav:
+  - Home: index.md
+  - install.md
+  - Stack an env: [transforms.md, from-stack.md]
+  - Run a VMAS script on Unity: [scripts.md, unity.md, parallel.md]
+  - Come from mlagents-learn: [learn.md, learn-results.md]
+  - Write your own loop: [training.md, collector.md, imitation.md, example.md]
+  - Into Unity, and without it: [export.md, check.md, standin.md]
+  - Look things up: [reference.md, api.md, link.md, contributing.md]
