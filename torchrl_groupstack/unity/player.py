@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from copy import deepcopy
 from dataclasses import fields
 from numbers import Real
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from torchrl_groupstack._imports import needs_extra
 from torchrl_groupstack.errors import LayoutError, PlayerError
@@ -35,7 +35,7 @@ with needs_extra("unity"):
     from mlagents_envs.side_channel.side_channel import SideChannel
 
 Message = dict[str, Steps]
-Source = str | os.PathLike | Sequence[str | os.PathLike] | BaseEnv | None
+Source: TypeAlias = str | os.PathLike | Sequence[str | os.PathLike] | BaseEnv | None
 Result = TypeVar("Result")
 
 _LAUNCH_OPTIONS = {each.name for each in fields(Launcher) if each.init} - {"source", "worker"}
