@@ -1,6 +1,7 @@
 import io
 import math
 from copy import deepcopy
+from pathlib import Path
 
 import pytest
 import torch
@@ -46,6 +47,13 @@ def test_a_spec_from_an_env_equals_one_from_the_collectors_specs_and_survives_a_
     again = Policy.from_arguments(stored["arguments"])
     again.load_state_dict(stored["weights"])
     close(again.distribution(seen)[0].log_scale, policy.distribution(seen)[0].log_scale)
+
+
+def test_a_stored_policy_of_format_1_opens_and_acts_as_it_did():
+    stored = torch.load(Path(__file__).with_name("policy-v1.pt"), weights_only=True)
+    policy = Policy.from_arguments(stored["arguments"])
+    policy.load_state_dict(stored["weights"])
+    close(policy.act(stored["given"]), stored["written"])
 
 
 @pytest.mark.parametrize("actions", ACTIONS)

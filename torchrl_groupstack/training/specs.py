@@ -116,7 +116,7 @@ class AgentSpec:
         """Read one group of an env, or with None its flat keys. The env may be closed."""
         shapes, goals = (_noted(env, name, group) for name in ("sensor_shapes", "goal_sensors"))
         specs, version = read_specs(env, group), getattr(env, "package_version", None)
-        spec = specs.agent(shapes, goals or (), version)
+        spec = specs.agent(shapes, goals or (), version if isinstance(version, str) else None)
         return replace(spec, transformed=changes_policy(env, group, specs.sensors))
 
     def to_dict(self) -> dict[str, Any]:

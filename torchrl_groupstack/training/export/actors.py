@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from math import prod
 from typing import Any
 
 import torch
@@ -196,7 +195,7 @@ class _Trial:
                 continue
             if found.shape == wanted.shape and _agree(found, wanted):
                 return
-        self.view.seats = prod(self.seats)
+        (self.view.seats,) = self.seats
 
 
 def _joined(described: Described) -> Tensor:

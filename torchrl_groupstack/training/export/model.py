@@ -75,7 +75,7 @@ def export_onnx(
     if isinstance(actor, Policy):
         raise LayoutError("A Policy carries its own specs: use export_policy(policy, path).")
     if isinstance(env, AgentSpec):
-        _check_untransformed(env)
+        _check_untransformed(env, "Pass that env in its place.")
     if opset not in _OPSETS:
         raise LayoutError(f"opset must be from 9 to 15 for Unity to load the model, not {opset}.")
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
@@ -113,17 +113,17 @@ def export_policy(
             f"Expected a Policy, not a {type(policy).__name__}. TorchRL's actors and those from "
             "make_actor go to export_onnx."
         )
-    _check_untransformed(policy.spec)
+    _check_untransformed(policy.spec, "Train the Policy without them.")
     engine = engines.choose_engine(engine, package_version or policy.spec.package_version)
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
         write_atomically(path, _convert(PolicyView(policy), policy.spec, False, engine, _OPSETS[0]))
 
 
-def _check_untransformed(spec: AgentSpec) -> None:
+def _check_untransformed(spec: AgentSpec, remedy: str) -> None:
     if spec.transformed:
         raise LayoutError(
             "This AgentSpec came from an env whose transforms change the sensors or actions, and "
-            "it does not hold them. Give export_onnx that env, or train without them."
+            f"it does not hold them. {remedy}"
         )
 
 

@@ -156,11 +156,11 @@ def _normalizations(transform: Transform, reads: set[NestedKey], problem: str) -
 
 
 def _loc_scale(transform: Transform, key: NestedKey) -> tuple[Tensor, Tensor]:
-    if not transform.initialized or not getattr(transform, "stateful", True):
-        raise LayoutError(
-            f"The {type(transform).__name__} on {key} holds no statistics. Load them into it from "
-            "the copy that collected the data, with load_state_dict."
-        )
+    problem = f"The {type(transform).__name__} on {key} holds no statistics"
+    if not getattr(transform, "stateful", True):
+        raise LayoutError(f"{problem}. Train with stateful=True.")
+    if not transform.initialized:
+        raise LayoutError(f"{problem}. Load the state_dict of the copy that collected the data.")
     if isinstance(transform, VecNormV2):
         return transform.loc[key], transform.scale[key]
     if transform.standard_normal:

@@ -11,7 +11,7 @@ from torch.distributions import Categorical, Distribution, Independent, Normal
 from torchrl.modules import MultiAgentMLP, TanhNormal
 
 from torchrl_groupstack.errors import LayoutError
-from torchrl_groupstack.training.actor import Heads, Sampler
+from torchrl_groupstack.training.actor import Heads, RecurrentHeads, Sampler
 from torchrl_groupstack.training.distributions import to_unity
 from torchrl_groupstack.training.export.scaling import Scaling
 from torchrl_groupstack.training.policy import Policy
@@ -77,7 +77,13 @@ class ActorView(View):
         heads = getattr(self.actor[0], "module", None)
         # An actor from make_actor needs no tensordict, unless modules were added to it.
         self.plain = isinstance(heads, Heads) and len(self.actor.module) == 2
-        self.memory_size = getattr(self.actor[0], "memory_size", 0) if self.plain else 0
+        recurrent = [part for part in self.actor.modules() if isinstance(part, RecurrentHeads)]
+        if recurrent and not self.plain:
+            raise LayoutError(
+                "Cannot export an actor with memory once modules are added to it. Put them in the "
+                "`network` that make_actor takes."
+            )
+        self.memory_size = recurrent[0].memory_size if recurrent else 0
 
     def forward(self, inputs: Inputs) -> Described:
         if self.seats is None:
