@@ -141,14 +141,36 @@ def test_steps_that_lie_side_by_side_are_not_joined(stamped):
         check_nothing_invented(mixed, "Hunter", ledger)
 
 
-def test_without_seat_state_a_cut_is_a_truncation():
-    env, _ = hunt()
-    steps = play(env, 40).exclude(("Hunter", "seat_state"), ("next", "Hunter", "seat_state"))
-    after, found = steps["next", "Hunter"], dict(learn(steps, "Hunter", lmbda=0))
-    cut = steps["Hunter", "mask"] & after["truncated"].squeeze(-1)
-    serials = steps["Hunter", "observation"][cut][:, SERIAL]
-    assert cut.any()
-    assert [found[int(serial)] for serial in serials] == ((GAMMA - 1) * serials).tolist()
+def as_first_released(steps, groups):
+    names = ("seat_state", "decided_at")
+    return steps.exclude(
+        *((*side, g, n) for side in ((), ("next",)) for g in groups for n in names)
+    )
+
+
+def test_stored_steps_with_flags_alone_are_followed_over_a_cut(caplog):
+    rates = {"pay": 0.2, "end": 0.01, "interrupt": 0.02}
+    unity = LocalEnvironment(Probe(HUNT, areas=2, rates=rates))
+    steps = play(UnityGroupEnv(unity, areas=2, warmup_steps=10), 80)
+    states = steps["next", "Hunter", "seat_state"]
+    assert (states == SeatState.CUT).sum() > 100
+    assert (states == SeatState.INTERRUPTED).sum() > 5
+    steps = as_first_released(steps, ["Hunter", "Prey"])
+    caplog.clear()
+    check_whole(steps, ["Hunter", "Prey"], unity.ledger, lmbda=0)
+    for part in (steps.flatten(), *steps.split(20, 1)):
+        check_nothing_invented(part, "Hunter", unity.ledger)
+    assert not caplog.records
+
+
+@pytest.mark.parametrize("agent_flags", [True, False])
+def test_it_warns_where_a_cut_cannot_be_told_and_reward_is_lost(agent_flags, caplog):
+    env, _ = hunt(agent_flags=agent_flags)
+    if agent_flags:
+        env = env.append_transform(CatFrames(2, -1, [("Hunter", "observation")]))
+    steps = as_first_released(play(env, 30), ["Hunter"])
+    learn(steps, "Hunter")
+    assert caplog.text.count("Keep ('Hunter', 'seat_state')") == 1
 
 
 @pytest.mark.parametrize(("time", "warnings"), [(3, 1), (30, 0)])

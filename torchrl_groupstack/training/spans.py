@@ -52,7 +52,11 @@ def read_steps(steps: TensorDictBase, group: str) -> SeatSteps:
 
     same = _same_moment(now, after)
     crosses = ~everyone
-    if "seat_state" in after and column(after, "agent_id") is not None:
+    if column(after, "agent_id") is not None:
+        if "seat_state" not in after and "done" in after:
+            hidden = root_done & (before == SeatState.PLAYING) & (states == SeatState.INTERRUPTED)
+            hidden &= _was_cut(now, after, same)
+            states, ended = states.masked_fill(hidden, SeatState.CUT), ended & ~hidden
         # A transform's cut leaves the seat playing. With an outcome, that is a plain truncation.
         cut = (states == SeatState.CUT) & (before != SeatState.CUT)
         left_open = cut | (states == SeatState.PLAYING) & ~reported
@@ -112,13 +116,30 @@ def _same_moment(now: TensorDictBase, after: TensorDictBase) -> Tensor:
     for name in stamps:
         if (stamp := column(now, name)) is not None:
             same &= column(after, name) == stamp.roll(-1, -2)
-    if "decided_at" in stamps:
-        return same
+    return same if "decided_at" in stamps else same & (_same_sensors(now, after, 1) | ~playing)
+
+
+def _was_cut(now: TensorDictBase, after: TensorDictBase, same: Tensor) -> Tensor:
+    """Tell a cut from an interruption, where the flags say only that a seat was truncated.
+
+    A cut brings no reward and no new observation, and the next step shows that one again, unasked.
+    After an interruption the seat is asked, or shows nothing.
+    """
+    has_next = same.clone()
+    has_next[..., -1, :] = False
+    waits = ~now.get("mask", torch.ones_like(same)).roll(-1, -2) & _same_sensors(now, after, 1)
+    unpaid = after.get("reward").reshape(same.shape) == 0
+    return unpaid & _same_sensors(now, after, 0) & (waits | ~has_next)
+
+
+def _same_sensors(now: TensorDictBase, after: TensorDictBase, later: int) -> Tensor:
+    """Compare what each step ends with to what the step that is so many `later` begins with."""
+    same = after.get("reward").new_ones(after.shape, dtype=torch.bool)
     for name in filter(is_sensor, after.keys()):
         ends, begins = after.get(name), now.get(name, None)
         if isinstance(begins, Tensor) and begins.shape == ends.shape and ends.numel():
-            ends, begins = _sample(ends, same.ndim), _sample(begins, same.ndim).roll(-1, -3)
-            same &= ((ends == begins) | ends.isnan()).all(-1) | ~playing
+            ends, begins = _sample(ends, same.ndim), _sample(begins, same.ndim).roll(-later, -3)
+            same &= ((ends == begins) | ends.isnan()).all(-1)
     return same
 
 
