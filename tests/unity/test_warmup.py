@@ -47,6 +47,13 @@ def test_auto_plays_until_the_population_has_settled(scene, steps, areas, caplog
     assert caplog.messages == [f"A warm-up of {steps} steps {found}."]
 
 
+def test_with_no_logging_set_up_the_line_is_shown_and_names_empty_seats(monkeypatch, capsys):
+    monkeypatch.setattr(warmup.log, "propagate", False)
+    monkeypatch.setattr(warmup.log, "handlers", [])
+    make_unity_env(LocalEnvironment("walljump"))
+    assert re.fullmatch(r"A warm-up .* areas=24.*seat_state is not 0\.\n", capsys.readouterr().err)
+
+
 def test_auto_has_a_limit_and_says_when_it_was_reached(caplog, monkeypatch):
     monkeypatch.setattr(warmup, "CHECKS", warmup.CHECKS[:4])
     assert make_unity_env(LocalEnvironment(growing(50, 10))).batch_size == (11,)

@@ -55,8 +55,15 @@ class WarmUp:
 
     def report(self, layout: Layout) -> None:
         found = f"found {layout.head_count.total()} agents: {layout.summary()}"
+        if any(len(family) > 1 for family in layout.head_count):
+            found += (
+                ". Agents switch behaviour and leave seats empty, so log returns only where "
+                "seat_state is not 0"
+            )
         if self._has_settled:
-            log.info("A warm-up of %d steps %s.", self._played, found)
+            # The areas are a guess for the user to check. With no logging set up, INFO is hidden.
+            level = logging.INFO if log.hasHandlers() else logging.WARNING
+            log.log(level, "A warm-up of %d steps %s.", self._played, found)
         else:
             log.warning(
                 "A warm-up of %d steps, its limit, %s. Agents were still appearing. Make room for "
