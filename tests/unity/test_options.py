@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import threading
 
 import pytest
 import torch
@@ -19,9 +20,11 @@ from torchrl.envs import (
 
 from tests.unity import oracle
 from tests.unity.canned import Row, ends, flags, rows, seen, start, step
-from torchrl_groupstack import UnityGroupEnv, make_unity_env
+from torchrl_groupstack import DecisionCollector, UnityGroupEnv, make_unity_env
 from torchrl_groupstack.errors import DataError, LayoutError, PlayerError
-from torchrl_groupstack.standin import LocalEnvironment, Probe, Sensor, Team, write_build
+from torchrl_groupstack.standin import LocalEnvironment, Probe, Sensor, Team, launch, write_build
+from torchrl_groupstack.unity import advice, driver
+from torchrl_groupstack.unity.decisions import collector
 from torchrl_groupstack.vmas.keys import SeatState
 
 
@@ -86,6 +89,48 @@ def test_a_game_that_waits_for_a_reset_is_named_by_the_timeout(make):
         data = env.rollout(10)["next"]
         assert data["agents", "reward"].flatten().tolist() == [0, 0, 1]
         assert data["terminated"].flatten().tolist() == [False, False, True]
+
+
+@pytest.mark.parametrize(
+    "play",
+    [
+        lambda port: make_unity_env(base_port=port),
+        lambda port: next(DecisionCollector(decisions_per_batch=9, base_port=port)),
+    ],
+    ids=["env", "collector"],
+)
+def test_the_editor_has_no_timeout_so_a_reminder_names_the_option(
+    play, free_port, monkeypatch, caplog
+):
+    editor = launch("waits", free_port)
+
+    def stop_playing(record):
+        editor.kill()
+        return True
+
+    for module in (driver, collector):
+        monkeypatch.setattr(module, "PATIENCE", 0.1)
+    monkeypatch.setattr(advice.log, "filters", [stop_playing])
+    deadline = threading.Timer(60, editor.kill)
+    deadline.start()
+    try:
+        with pytest.raises(PlayerError):
+            play(free_port)
+    finally:
+        deadline.cancel()
+        editor.kill()
+        editor.wait()
+    assert ["reset_when_done=True" in line for line in caplog.messages] == [True]
+
+
+@pytest.mark.parametrize("asks_on", [True, False])
+def test_agents_that_wait_for_a_reset_and_ask_on_are_reported(asks_on, caplog):
+    first = rows(0) if asks_on else []
+    script = rows(0, 1), [ends(0), *first, Row(1)], [ends(1), *first], rows(0, 1), rows(0, 1)
+    env, _, now = start(*script, reset_when_done=True)
+    for _ in range(2):
+        _, now = step(env, now)
+    assert ["Decision Requester" in line for line in caplog.messages] == [True] * asks_on
 
 
 def test_a_hang_in_mid_episode_is_not_blamed_on_a_reset():

@@ -1,10 +1,15 @@
-"""Warnings that the areas do not match the game, each given once."""
+"""Warnings that the options do not match the game, each given once."""
 
 import logging
 
 log = logging.getLogger("torchrl_groupstack")
 
 _MANY_CUTS = 50
+PATIENCE = 10.0  # Seconds of silence after an ending, where no timeout would ever speak.
+MAY_WAIT = (
+    "The last that Unity sent was the end of an episode. If the game then waits for Python's "
+    "reset(), pass reset_when_done=True."
+)
 
 
 class Advice:
@@ -50,7 +55,18 @@ class Advice:
             group,
         )
 
-    def _once(self, text: str, *values: int) -> None:
+    def silent_after_an_ending(self) -> None:
+        self._once(f"Still waiting for Unity, after %g s. {MAY_WAIT}", PATIENCE)
+
+    def never_all_ended(self) -> None:
+        self._once(
+            "reset_when_done=True has not reset Unity: every agent has ended, but some asked for "
+            "decisions again before the last one did. If those are only waiting for the reset, "
+            "their steps are being recorded as play. In the game, disable each agent, or its "
+            "Decision Requester, from its end until the reset."
+        )
+
+    def _once(self, text: str, *values: float) -> None:
         if text not in self._given:
             self._given.add(text)
             log.warning(text, *values)

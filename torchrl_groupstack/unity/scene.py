@@ -59,7 +59,7 @@ class SeatedScene:
         self, player: Player, options: SceneOptions, advice: Advice, layout: Layout | None = None
     ) -> None:
         self.player, self._spare_seats = player, options.spare_seats
-        self._driver = Driver(player, reset_when_done=options.reset_when_done)
+        self._driver = Driver(player, advice, reset_when_done=options.reset_when_done)
         self._warm_up = warm_up = WarmUp(self._driver, options.warmup_steps)
         found = find_areas(warm_up.find_agents(layout), options.areas, complete=warm_up.is_auto)
         if layout is not None:

@@ -12,6 +12,7 @@ from torchrl.data import Composite
 from torchrl.envs.utils import ExplorationType, set_exploration_type
 
 from torchrl_groupstack.errors import LayoutError, PlayerError
+from torchrl_groupstack.unity.advice import MAY_WAIT, PATIENCE, Advice
 from torchrl_groupstack.unity.decisions.acting import Actor, Module
 from torchrl_groupstack.unity.decisions.batches import Batcher, BatchSize, checked
 from torchrl_groupstack.unity.decisions.team import Follower, TrajectoryIds
@@ -30,9 +31,6 @@ if TYPE_CHECKING:
 log = logging.getLogger("torchrl_groupstack")
 
 _LAYOUT_OPTIONS = ("areas", "group_map", "spare_seats", "warmup_steps", "agent_flags", "max_steps")
-_MAY_WAIT = (
-    "Every agent's episode had ended. If the game waits for reset(), pass reset_when_done=True."
-)
 
 
 class DecisionCollector:
@@ -115,6 +113,7 @@ class DecisionCollector:
         self._unanswered: list[int] = []  # This and the next two hold players' numbers.
         self._to_reset: set[int] = set()
         self._all_ended: set[int] = set()
+        self._advice = Advice()
         self._pool = PlayerPool(source, players, **options)
         # A bare `for` over a new collector leaves nobody to close it.
         self._close = weakref.finalize(self, self._pool.close)
@@ -190,7 +189,7 @@ class DecisionCollector:
             )
         try:
             self._answer()
-            for player, message in self._pool.wait():
+            for player, message in self._news():
                 if message is None:
                     self._lose(player)
                     continue
@@ -203,8 +202,15 @@ class DecisionCollector:
         except BaseException as error:
             self.close()
             if isinstance(error, PlayerSilentError) and self._all_ended:
-                raise PlayerSilentError(f"{error} {_MAY_WAIT}") from error
+                raise PlayerSilentError(f"{error} {MAY_WAIT}") from error
             raise
+
+    def _news(self) -> list[tuple[int, "Message | None"]]:
+        if self._all_ended:  # The editor has no timeout, so nothing else would say why it waits.
+            if news := self._pool.wait(PATIENCE):
+                return news
+            self._advice.silent_after_an_ending()
+        return self._pool.wait()
 
     def _answer(self) -> None:
         answers: dict[int, dict[str, ActionTuple]] = {player: {} for player in self._unanswered}
@@ -272,7 +278,7 @@ class DecisionCollector:
         self._to_reset.discard(player)  # Its successor starts with a reset.
         if player in self._all_ended:
             self._all_ended.remove(player)
-            log.warning(_MAY_WAIT)
+            log.warning(MAY_WAIT)
 
     def _forget(self, player: int) -> None:
         for team in self._teams.values():
