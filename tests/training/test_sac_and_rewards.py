@@ -92,7 +92,7 @@ def test_sac_finds_the_best_hybrid_action_and_its_value():
     best = policy.act(rows)["action"]
     assert best["discrete"].float().mean(0).tolist() == pytest.approx([2, 0], abs=0.1)
     assert best["continuous"].mean(0).tolist() == pytest.approx([0.5, 0.5], abs=0.2)
-    assert float(loss(rows)["value"]) == pytest.approx(2, abs=0.5)
+    assert -float(loss(rows)["policy"]) == pytest.approx(2, abs=0.5)
 
 
 def test_sacs_padding_counts_for_nothing_and_its_memory_reaches_the_target():

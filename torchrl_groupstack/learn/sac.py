@@ -8,6 +8,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torchrl.data import ReplayBuffer, TensorStorage
 
+from torchrl_groupstack.errors import LayoutError
 from torchrl_groupstack.learn.rewards import descend, make_cloning, make_signals
 from torchrl_groupstack.learn.settings import BehaviorSettings
 from torchrl_groupstack.training.policy import Policy
@@ -49,14 +50,23 @@ class Replay:
 
     def _extend(self, sequences: TensorDictBase) -> None:
         if not len(self.buffer):  # A LazyTensorStorage would do this too, but tell the console.
-            room = sequences.apply(
+            self.buffer = ReplayBuffer(storage=TensorStorage(self._room_for(sequences)))
+            self.buffer.empty()
+        self._oldest = int(self.buffer.extend(sequences[-self.capacity :].cpu())[-1]) + 1
+
+    def _room_for(self, sequences: TensorDictBase) -> TensorDictBase:
+        try:
+            return sequences.apply(
                 lambda rows: torch.empty(self.capacity, *rows.shape[1:], dtype=rows.dtype),
                 batch_size=[self.capacity, self.length],
                 device="cpu",
             )
-            self.buffer = ReplayBuffer(storage=TensorStorage(room))
-            self.buffer.empty()
-        self._oldest = int(self.buffer.extend(sequences[-self.capacity :].cpu())[-1]) + 1
+        except RuntimeError as error:
+            size = sum(rows[0].nbytes for rows in sequences.values(True, True)) * self.capacity
+            raise LayoutError(
+                f"The replay buffer needs {size / 2**30:,.0f} GiB, which this machine cannot set "
+                "aside. Lower buffer_size."
+            ) from error
 
 
 class SACLearner:
@@ -142,7 +152,6 @@ class SACLearner:
             f"Losses/{key.capitalize()} Loss": out[key].item() for key in ("policy", "q1", "q2")
         }
         found |= {"Policy/Learning Rate": rate, "Policy/Entropy": out["entropy"].sum().item()}
-        found["Policy/Value Estimate"] = out["value"].item()
         alphas = out["alpha"].tolist()
         if self.policy.spec.continuous:
             found["Policy/Continuous Entropy Coeff"] = alphas.pop(0)

@@ -64,7 +64,7 @@ class HybridSACLoss(nn.Module):
         target = reward + (0 if terminated else gamma * V(s'))
 
     Call it on `DecisionCollector`'s rows, minimise `loss`, then call `update_targets`. It also
-    gives that sum's parts `policy`, `q1` and `q2`, the `value` V, and each `entropy` and `alpha`,
+    gives that sum's parts `policy` (which is -V), `q1` and `q2`, and each `entropy` and `alpha`,
     the continuous one first. A policy with memory needs `[B, T]` sequences, whose padding is False
     in `real`. All networks start from the `memory` of the first row.
 
@@ -107,6 +107,10 @@ class HybridSACLoss(nn.Module):
         sizes = torch.tensor(spec.branches, dtype=torch.int64)
         membership = torch.eye(len(sizes)).repeat_interleave(sizes, 0)  # [choices, branches]
         self.register_buffer("membership", membership, persistent=False)
+        # Walking the modules for these on every step would cost as much as a backward pass.
+        twins, targets = self.critic.twins, self.critic.targets
+        self._judges_weights = list(twins[0].parameters())
+        self._slow_and_fast = list(zip(targets.parameters(), twins.parameters(), strict=True))
 
     def forward(self, rows: TensorDictBase) -> dict[str, Tensor]:
         if rows.ndim == 1:
@@ -125,27 +129,33 @@ class HybridSACLoss(nn.Module):
 
         dist, _ = self.policy.sequence(sensors, allowed, memory)
         action, chances, entropy = self._try(dist)
-        if self.spec.continuous:  # Gradients reach the action, and not the judge's weights.
-            judge = self.critic.twins[0].requires_grad_(False)
-            judged = judge(sensors, action, memory)
-            judge.requires_grad_(True)
-        else:
-            judged = values[0].detach()
+        judged = (
+            self._judge(sensors, action, memory) if self.spec.continuous else values[0].detach()
+        )
         value = self._expected(judged, chances).mean(-1) + self._bonus(entropy, alpha)
         tuning = (entropy.detach() - self._wanted_entropy(entropy, allowed)) @ log_alpha
 
         terms = torch.cat([torch.stack([-value, *errors, tuning], -1), entropy.detach()], -1)
         terms = terms[rows["real"]].mean(0) if "real" in rows else terms.mean((0, 1))
         policy, q1, q2 = terms.detach()[:3]
-        parts = {"policy": policy, "q1": q1, "q2": q2, "value": -policy, "alpha": alpha}
+        parts = {"policy": policy, "q1": q1, "q2": q2, "alpha": alpha}
         return {"loss": terms[:4].sum(), "entropy": terms.detach()[4:], **parts}
 
     @torch.no_grad()
     def update_targets(self) -> None:
         """Move the slow copies of the Q functions by `tau`."""
-        critic = self.critic
-        for slow, fast in zip(critic.targets.parameters(), critic.twins.parameters(), strict=True):
+        for slow, fast in self._slow_and_fast:
             slow.lerp_(fast, self.tau)
+
+    def _judge(self, sensors: Readings, action: Tensor, memory: Tensor | None) -> Tensor:
+        """Run the first Q function so that gradients reach the action, and not its weights."""
+        for weight in self._judges_weights:
+            weight.requires_grad = False
+        try:
+            return self.critic.twins[0](sensors, action, memory)
+        finally:
+            for weight in self._judges_weights:
+                weight.requires_grad = True
 
     @torch.no_grad()
     def _target(self, rows: TensorDictBase, memory: Tensor | None) -> Tensor:

@@ -1,0 +1,169 @@
+"""Each feature learns what a run without it cannot, and goes on from its checkpoint."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from tensordict import TensorDict
+
+from torchrl_groupstack.errors import DataError, LayoutError
+from torchrl_groupstack.learn.config import load_settings
+from torchrl_groupstack.learn.loop import train
+from torchrl_groupstack.learn.rewards import make_cloning
+from torchrl_groupstack.learn.sac import Replay
+from torchrl_groupstack.learn.settings import BehaviorSettings
+from torchrl_groupstack.standin import LocalEnvironment, record_demo
+from torchrl_groupstack.training import AgentSpec, Policy
+
+pytestmark = pytest.mark.usefixtures("no_models")
+
+SMALL, WIDE = {"hidden_units": 32, "num_layers": 1}, {"hidden_units": 64}
+RETURN = "Environment/Cumulative Reward"
+
+
+def ppo(rate, batch_size=250, **more):
+    sizes = {"batch_size": batch_size, "buffer_size": 500, "beta": 0.01}
+    rates = {"learning_rate": rate, "learning_rate_schedule": "constant"}
+    return {"trainer_type": "ppo", "hyperparameters": sizes | rates, **more}
+
+
+def sac(**more):
+    rates = {"steps_per_update": 16, "init_entcoef": 0.02, "learning_rate": 5e-3, "tau": 0.1}
+    options = {"batch_size": 64, "save_replay_buffer": True, **rates}
+    return {"trainer_type": "sac", "hyperparameters": options, **more}
+
+
+def run(folder, scene, behavior, steps, resume=False, **options):
+    given = {
+        "default_settings": {"network_settings": SMALL, "summary_freq": 500, **behavior},
+        "checkpoint_settings": {"results_dir": str(folder), "run_id": "run", "resume": resume},
+        "env_settings": {"seed": 0},
+    }
+    given["default_settings"]["max_steps"] = steps
+    (trainee,) = train(load_settings(None, given), LocalEnvironment(scene, **options)).values()
+    return trainee
+
+
+def returns(caplog, folder, scene, behavior, steps, **options):
+    """Give the curve of a run whose last two points come after a resume."""
+    runs = [run(folder, scene, behavior, steps + 1000 * k, bool(k), **options) for k in (0, 1)]
+    assert "afresh" not in caplog.text
+    before, after = (trainee.learner.parts() for trainee in runs)
+    for name in (name for name in before if name.endswith("optimizer")):
+        counts = [next(iter(parts[name].state.values()))["step"] for parts in (before, after)]
+        assert 0 < counts[0] < counts[1], name
+    return [summary[RETURN] for summary in runs[1].history if RETURN in summary]
+
+
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    path = tmp_path_factory.mktemp("demos") / "hybrid.demo"
+    record_demo("hybrid", path, episodes=100)
+    return str(path)
+
+
+def test_cloning_alone_gets_most_of_the_way_to_the_script(demo, tmp_path, caplog):
+    cloning = {"demo_path": demo, "strength": 2e7, "num_epoch": 8}
+    behavior = ppo(1e-9, 100, behavioral_cloning=cloning)  # PPO itself moves nothing.
+    assert min(returns(caplog, tmp_path, "hybrid", behavior, 2500)[-2:]) > 0.13 + 0.8 * 0.87
+
+
+def test_gail_learns_with_no_reward_from_the_game(demo, tmp_path, caplog):
+    gail = {"demo_path": demo, "use_actions": True, "gamma": 0.5, "learning_rate": 3e-3}
+    signals = {"gail": gail | {"network_settings": WIDE}}
+    behavior = ppo(2e-3, 125, network_settings=WIDE, reward_signals=signals)
+    assert min(returns(caplog, tmp_path, "hybrid", behavior, 11000)[-2:]) > 0.3  # random: 0.13
+
+
+@pytest.mark.parametrize("name", ["curiosity", "rnd", None])
+def test_only_a_reward_for_novelty_finds_the_sparse_one(name, tmp_path, caplog):
+    novelty = {"network_settings": SMALL, "learning_rate": 3e-3, "strength": 0.02, "gamma": 0.9}
+    behavior = ppo(1e-2, reward_signals={"extrinsic": {}} | ({name: novelty} if name else {}))
+    best = max(returns(caplog, tmp_path, "sparse", behavior, 10000, rooms=12, areas=24))
+    assert best > 0.4 if name else best < 0.1
+
+
+def test_sac_learns_masked_branches(tmp_path, caplog):
+    behavior = sac(reward_signals={"extrinsic": {"gamma": 0.5}})
+    assert min(returns(caplog, tmp_path, "masked", behavior, 2000)[-2:]) > 0.5  # random: 0.01
+
+
+def test_sac_learns_to_remember(tmp_path, caplog):
+    behavior = sac(network_settings=SMALL | {"memory": {"sequence_length": 5, "memory_size": 32}})
+    assert min(returns(caplog, tmp_path, "recall", behavior, 1200)[-2:]) > 0.9  # memoryless: 0.5
+
+
+def with_everything(demo):
+    tiny = {"network_settings": {"hidden_units": 2, "num_layers": 1, "normalize": True}}
+    gail = tiny | {"demo_path": demo, "use_actions": True, "use_vail": True}
+    behavior = sac(
+        network_settings=tiny["network_settings"]
+        | {"memory": {"sequence_length": 4, "memory_size": 4}},
+        reward_signals={"extrinsic": {}, "curiosity": tiny, "rnd": tiny, "gail": gail},
+        behavioral_cloning={"demo_path": demo, "samples_per_update": 64, "num_epoch": 1},
+    )
+    behavior["hyperparameters"] |= {
+        "steps_per_update": 40,
+        "reward_signal_steps_per_update": 80,
+        "buffer_init_steps": 160,
+    }
+    return behavior
+
+
+def test_a_stored_sac_run_resumes_with_its_buffer_and_every_signal(demo, tmp_path, caplog):
+    stored = Path(__file__).with_name("sac-format-1.pt")
+    (tmp_path / "run" / "Hybrid").mkdir(parents=True)
+    shutil.copy(stored, tmp_path / "run" / "Hybrid" / "checkpoint.pt")
+    trainee = run(tmp_path, "hybrid", with_everything(demo), 640, resume=True)
+    assert "afresh" not in caplog.text
+    parts = trainee.learner.parts()
+    rows = parts["replay"].state_dict()["rows"]
+    old = torch.load(stored)["parts"]["replay"]["rows"]["observation"]
+    assert torch.equal(rows["observation"][: len(old)], old)
+    assert rows["real"].sum() == trainee.step
+    for name, period in (("sac_optimizer", 40), ("gail_optimizer", 80)):
+        assert next(iter(parts[name].state.values()))["step"] == (trainee.step - 160) // period
+
+
+def test_a_full_buffer_drops_its_oldest_rows_also_after_loading():
+    def held(replay):
+        rows = replay.state_dict()["rows"]
+        return rows["number"][rows["real"]].tolist()
+
+    replay, smaller, rows = (
+        Replay(8, 2),
+        Replay(6, 2),
+        TensorDict(number=torch.arange(3), batch_size=3),
+    )
+    for start in (0, 3, 6):
+        replay.add(rows + start, rows["number"] == 2)
+    assert held(replay) == [3, 4, 5, 6, 7, 8]
+    smaller.load_state_dict(replay.state_dict())
+    smaller.add(rows[:1] + 9, torch.tensor([True]))
+    assert held(smaller) == [6, 7, 8, 9]
+    drawn = smaller.sample(200)
+    assert set(drawn["number"][drawn["real"]].tolist()) == {6, 7, 8, 9}
+    with pytest.raises(LayoutError, match=r"GiB.*Lower buffer_size"):
+        Replay(10**15, 1).add(rows, rows["number"] == 2)
+
+
+def test_cloning_fades_over_its_steps_and_stays_off_after_a_resume(demo):
+    options = {"demo_path": demo, "steps": 100, "strength": 0.5, "num_epoch": 1}
+    settings = BehaviorSettings.model_validate(ppo(0.2, 500, behavioral_cloning=options))
+    policy = Policy(AgentSpec([(6,)], 2, (3,)), hidden_units=4)
+    first, second, rates = make_cloning(settings, policy), make_cloning(settings, policy), []
+    for step in (75, 150):
+        first.update(step)
+        rates.append(first.optimizer.param_groups[0]["lr"])
+    assert rates == [0.1, 0.025]
+    second.load_state_dict(first.state_dict())
+    second.update(225)
+    assert not second.optimizer.state
+
+
+@pytest.mark.parametrize("key", ["behavioral_cloning", "reward_signals"])
+def test_a_recording_of_another_behaviour_is_refused_by_name(key, demo, tmp_path):
+    options = {"demo_path": demo} if key == "behavioral_cloning" else {"gail": {"demo_path": demo}}
+    with pytest.raises(DataError, match=r"hybrid\.demo.*observation \[6\].*observation \[8\]"):
+        run(tmp_path, "ball", ppo(1e-3, **{key: options}), 100)
