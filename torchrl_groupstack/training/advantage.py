@@ -173,7 +173,7 @@ class DecisionGAE(TensorDictModuleBase):
                 f"{key} is missing from the steps or from their 'next', and value_network is None. "
                 "Write it on both sides, or pass a critic."
             )
-        if value is None:
+        if value is None and network is not None:
             raise DataError(
                 f"{key} is missing: the value_network writes {network.out_keys}. Give DecisionGAE "
                 "the group that its critic was built for."

@@ -102,9 +102,9 @@ def _endings(after: TensorDictBase, done: Tensor, terminated: Tensor) -> tuple[T
         if column(after, "agent_id") is None:  # Without ids, nobody can be followed over a cut.
             ended = ended | (states == SeatState.CUT)
     else:
-        ended, died = column(after, "done"), column(after, "terminated")
-        ended = done.expand(after.shape) if ended is None else ended
-        died = terminated if died is None else died
+        own_done, own_terminated = column(after, "done"), column(after, "terminated")
+        ended = done.expand(after.shape) if own_done is None else own_done
+        died = terminated if own_terminated is None else own_terminated
     return ended | terminated, died | (terminated & ~ended)
 
 
