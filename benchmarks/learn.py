@@ -28,7 +28,6 @@ class Case:
     behavior: str
     settings: dict
     options: dict = field(default_factory=dict)
-    goal: float = 0.0
 
     def run(self, trainer, folder, seed):
         build = write_build(self.scene, folder, **self.options)
@@ -64,23 +63,23 @@ SPEED = {
 }
 
 
-def lesson(scene, behavior, trainer_type, max_steps, goal, **more):
+def lesson(scene, behavior, trainer_type, max_steps, **more):
     network = {"hidden_units": 64, "normalize": scene == "ball"}
     sizes = {"batch_size": 256, "buffer_size": 1280, "learning_rate_schedule": "constant"}
     own = settings(trainer_type, max_steps, network, learning_rate=2e-3, **sizes)
     own |= {"time_horizon": 64, "checkpoint_interval": max_steps // CHECKPOINTS}
     own |= {"keep_checkpoints": 2 * CHECKPOINTS, **more}
-    return Case(scene, behavior, own, goal=goal)
+    return Case(scene, behavior, own)
 
 
 SELF_PLAY = {"save_steps": 4000, "swap_steps": 2000, "team_change": 20000, "window": 5}
 LEARNING = {
-    "ball": lesson("ball", "3DBall", "ppo", 24000, 0.5),
-    "masked": lesson("masked", "Masked", "ppo", 12000, 0.5),
-    "hybrid": lesson("hybrid", "Hybrid", "ppo", 12000, 0.5),
-    "crew, poca": lesson("crew", "Crew", "poca", 32000, 0.5),
-    "crew, ppo": lesson("crew", "Crew", "ppo", 32000, 0.5),
-    "soccer, self-play": lesson("soccer", "Soccer", "ppo", 80000, 0.5, self_play=SELF_PLAY),
+    "ball": lesson("ball", "3DBall", "ppo", 24000),
+    "masked": lesson("masked", "Masked", "ppo", 12000),
+    "hybrid": lesson("hybrid", "Hybrid", "ppo", 12000),
+    "crew, poca": lesson("crew", "Crew", "poca", 32000),
+    "crew, ppo": lesson("crew", "Crew", "ppo", 32000),
+    "soccer, self-play": lesson("soccer", "Soccer", "ppo", 80000, self_play=SELF_PLAY),
 }
 
 
@@ -124,19 +123,27 @@ def decisions_to(goal, curve):
     return float("inf")
 
 
+def kept_scores(case, name, trainer, folder, seed):
+    kept = folder / f"{name}-{seed}.json"
+    if not kept.exists():
+        kept.write_text(json.dumps(scores(case, trainer, folder, seed)))
+    return json.loads(kept.read_text())
+
+
 def learning(trainers, options):
+    """The goal is 80% of the first trainer's last score, averaged over the seeds."""
     for name, case in LEARNING.items():
-        for trainer in trainers if options.only in name else ():
-            runs = []
-            for seed in range(options.seeds or 3):
-                kept = options.out / name / f"{trainer}-{seed}.json"
-                if not kept.exists():
-                    kept.write_text(json.dumps(scores(case, trainers[trainer], kept.parent, seed)))
-                runs.append(json.loads(kept.read_text()))
-            needs = [decisions_to(case.goal, run.pop("curve")) for run in runs]
+        goal = None
+        for label, trainer in trainers.items() if options.only in name else ():
+            seeds = range(options.seeds or 3)
+            runs = [kept_scores(case, label, trainer, options.out / name, seed) for seed in seeds]
+            goal = goal or 0.8 * fmean(run["curve"][-1][1] for run in runs)
+            needs = [decisions_to(goal, run.pop("curve")) for run in runs]
             others = {key: [round(run[key], 2) for run in runs] for key in runs[0]}
             each = ", ".join(f"{need:,.0f}" for need in needs)
-            print(f"{name}, {trainer}: {fmean(needs):,.0f} decisions ({each}) {others}", flush=True)
+            print(
+                f"{name}, {label}: {goal:.2f} in {fmean(needs):,.0f} ({each})", others, flush=True
+            )
 
 
 def main():

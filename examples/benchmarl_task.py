@@ -6,12 +6,16 @@ it with `pip install --no-deps benchmarl==1.5.2` and `pip install hydra-core`.
 
 import argparse
 import sys
+from functools import partial
 from pathlib import Path
 
 import torchrl.collectors
+import torchrl.modules
 
 # BenchMARL imports the collector by its former name.
 torchrl.collectors.SyncDataCollector = torchrl.collectors.Collector
+# It gives QValueModule a spec with an agent dimension, which today's shape check counts twice.
+torchrl.modules.QValueModule = partial(torchrl.modules.QValueModule, strict_shape=False)
 
 from benchmarl.algorithms import MappoConfig, QmixConfig  # noqa: E402
 from benchmarl.environments import TaskClass  # noqa: E402
@@ -66,9 +70,13 @@ class UnityTask(TaskClass):
 
     @staticmethod
     def _in_each_group(env, *names):
-        spec = env.full_observation_spec_unbatched
-        keys = [(group, name) for group in env.group_map for name in names if name in spec[group]]
-        return spec.select(*keys) if keys else None
+        spec = env.full_observation_spec_unbatched.clone()
+        for group in env.group_map:
+            for name in set(spec[group].keys()) - set(names):
+                del spec[group][name]
+            if spec[group].is_empty():
+                del spec[group]
+        return None if spec.is_empty() else spec
 
 
 def main():
@@ -78,6 +86,7 @@ def main():
     parser.add_argument("--continuous", action="store_true", help="if the scene's actions are")
     parser.add_argument("--max-steps", type=int, default=50, help="the longest episode")
     parser.add_argument("--iterations", type=int, default=25)
+    parser.add_argument("--video", action="store_true", help="of each evaluation; needs torchcodec")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--out", type=Path, default=Path("runs/benchmarl"))
     options = parser.parse_args()
@@ -92,7 +101,7 @@ def main():
     config.on_policy_collected_frames_per_batch = config.off_policy_collected_frames_per_batch = 960
     config.on_policy_minibatch_size, config.on_policy_n_minibatch_iters = 240, 4
     config.off_policy_n_optimizer_steps, config.off_policy_memory_size = 20, 50_000
-    config.evaluation_interval, config.loggers = 960 * 5, ["csv"]
+    config.evaluation_interval, config.render, config.loggers = 960 * 5, options.video, ["csv"]
     options.out.mkdir(parents=True, exist_ok=True)
     config.save_folder = str(options.out)
 
