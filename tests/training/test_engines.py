@@ -165,12 +165,24 @@ class Gated(nn.Module):
         return self.gru(x.reshape(1, -1, 5))[0].reshape(*x.shape[:-1], 4)
 
 
+class OnTwoChannels(nn.Sequential):
+    def forward(self, x):
+        channels = torch.stack([x, -x], -2).reshape(-1, 2, 5)
+        return super().forward(channels).reshape(*x.shape[:-1], -1)
+
+
 @pytest.mark.parametrize(
     ("network", "options", "message"),
     [
         (Gated(), {}, r"layer '.*gru' needs the operator GRU, which no Unity .*memory_size"),
         (nn.GELU(), {"package_version": "2.0.1"}, "Erf, which barracuda lacks. Use GELU"),
         (None, {"engine": "barracuda", "opset": 13}, "does not import opset 13"),
+        (
+            OnTwoChannels(nn.Conv1d(2, 2, 1, groups=2)),
+            {"engine": "barracuda"},
+            "sets group on a Conv",
+        ),
+        (OnTwoChannels(nn.MaxPool1d(2, ceil_mode=True)), {"opset": 11}, "sets ceil_mode"),
         (None, {"engine": "unity"}, "engine must be one of"),
         (None, {"package_version": "latest"}, "Pass engine="),
     ],

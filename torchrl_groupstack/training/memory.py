@@ -104,7 +104,8 @@ def replay(memory: Memory, x: Tensor, before: Tensor, after: Tensor, decided: Te
     midway = decided & before.any(-1)
     follows = midway & (before == after.roll(1, 0)).all(-1)
     follows[:1] = False
-    if torch.is_grad_enabled() and int(midway.sum()) >= max(_ENOUGH_TO_JUDGE, 5 * follows.sum()):
+    shuffled = int(midway.sum()) >= max(_ENOUGH_TO_JUDGE, 5 * int(follows.sum()))
+    if shuffled and torch.is_grad_enabled():
         warnings.warn(
             "Few of this minibatch's decisions follow one another, so the actor cannot learn what "
             "to remember. Do not shuffle single steps: pass slices of shape [areas, time].",

@@ -242,7 +242,7 @@ def read_specs(source: EnvBase | Composite | AgentSpec, group: str | None) -> Gr
     return _Reader(seen[group], acts[group], group, source.device, remedy).read(seated=True)
 
 
-def _remedy(env: EnvBase, group: str) -> str:
+def _remedy(env: EnvBase, group: str | None) -> str:
     if _noted(env, "sensor_shapes", group) is None:
         return _USE_AS_VMAS
     return "Remove the transform that changes it, or make it write a new key."

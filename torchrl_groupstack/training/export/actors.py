@@ -64,7 +64,7 @@ def view_actor(
 
 def _unitys_agent(
     env: EnvBase, group: str | None, steps: list[Scaling], who: str
-) -> tuple[AgentSpec, str]:
+) -> tuple[AgentSpec, str | None]:
     """Give the agent with the sensors that Unity has, and the group that they first appear in."""
     specs, shapes = read_specs(env, group), getattr(env, "sensor_shapes", None)
     if not isinstance(shapes, Mapping):

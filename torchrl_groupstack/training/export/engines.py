@@ -33,6 +33,16 @@ OPERATORS = {
     INFERENCE_ENGINE: frozenset((_EVERYWHERE + _FROM_SENTIS + "Mish").split()),
 }
 
+# Options that an importer ignores, and then computes something else: (operator, name): default.
+_IGNORED = {
+    ("AveragePool", "ceil_mode"): 0,
+    ("MaxPool", "ceil_mode"): 0,
+    ("MaxPool", "dilations"): 1,
+    ("ConvTranspose", "dilations"): 1,
+    ("ConvTranspose", "group"): 1,
+}
+_IGNORED_BY_BARRACUDA = _IGNORED | {("Conv", "group"): 1}
+
 _REPLACEMENTS = {
     "GRU": "For memory use memory_size, which exports",
     "RNN": "For memory use memory_size, which exports",
@@ -69,6 +79,14 @@ def objection(model: Any, engine: str) -> str | None:
             return (
                 f"{_layer(node.name)} needs the operator {node.op_type}, which {lacking}. {remedy}."
             )
+        ignored = _IGNORED_BY_BARRACUDA if engine == BARRACUDA else _IGNORED
+        for option in node.attribute:
+            default = ignored.get((node.op_type, option.name))
+            if default is not None and set(option.ints or [option.i]) != {default}:
+                return (
+                    f"{_layer(node.name)} sets {option.name} on a {node.op_type}, which {engine} "
+                    "ignores. Leave that option at its default."
+                )
     opset = model.opset_import[0].version
     if engine == BARRACUDA and opset > _NEWEST_BARRACUDA_OPSET:
         return (

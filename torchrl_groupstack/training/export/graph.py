@@ -5,6 +5,7 @@ two batch sizes tells which of its sizes are the batch's, and which of its value
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import onnxruntime
@@ -102,7 +103,7 @@ class _Rewriter:
         axis %= self.values[0][node.output[0]].ndim
         for name in node.output:
             end = start + self.values[0][name].shape[axis]
-            limits = {"starts": [start], "ends": [end], "axes": [axis]}
+            limits: dict[str, Any] = {"starts": [start], "ends": [end], "axes": [axis]}
             if self.opset < 10:
                 yield helper.make_node("Slice", [source], [name], f"{name}.slice", **limits)
             else:

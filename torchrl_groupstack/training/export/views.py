@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
+from typing import Any
 
 import torch
 from tensordict import NestedKey, TensorDict
@@ -67,9 +68,7 @@ class ActorView(View):
         steps: Sequence[Scaling],
     ) -> None:
         super().__init__()
-        self.actor: ProbabilisticTensorDictSequential = _for_any_number_of_seats(
-            deepcopy(actor).cpu()
-        )
+        self.actor: Any = _for_any_number_of_seats(deepcopy(actor).cpu())
         self.sources, self.steps = sources, steps
         self.seats: int | None = None
         self.byte_images: list[NestedKey] = []
@@ -98,7 +97,8 @@ class ActorView(View):
             for name, x in inputs.items()
         }
         for source, target, loc, scale, _ in self.steps:
-            entries[target] = entries[source] if loc is None else (entries[source] - loc) / scale
+            x = entries[source]
+            entries[target] = x if loc is None or scale is None else (x - loc) / scale
         return entries | {key: entries[key] * 255 for key in self.byte_images}
 
     def describe(self, entries: dict[NestedKey, Tensor]) -> Described:
