@@ -87,10 +87,66 @@ def test_a_verb_takes_numbers_or_a_mask(bodies, paid):
     class Pays(Count):
         def update(self):
             self.academy.add_reward(bodies, 1)
-            self.academy.add_group_reward(0, 1)
 
-    rows = run(Pays(3), 2)[1]
-    assert [(row.reward, row.group_reward) for row in rows] == [(amount, 0) for amount in paid]
+    assert [row.reward for row in run(Pays(3), 2)[1]] == paid
+
+
+def doing(verb, *arguments):
+    """Two areas, each with a group of two and a loner."""
+
+    class Does(Count):
+        def bodies(self):
+            return [Body(super(Does, self).bodies()[0].behavior, group) for group in (0, 0, None)]
+
+        def awake(self):
+            self.total = np.zeros(6)
+
+        def update(self):
+            getattr(self.academy, verb)(*arguments)
+
+    return run(Does(2), 2)[1]
+
+
+@pytest.mark.parametrize(
+    ("bodies", "paid"),
+    [(0, [2, 2, 0, 0, 0, 0]), ([3, 4, 5], [0, 0, 0, 2, 2, 0]), ([], [0] * 6)],
+)
+def test_each_group_of_the_bodies_is_paid_once(bodies, paid):
+    assert [row.group_reward for row in doing("add_group_reward", bodies, 2)] == paid
+
+
+def test_a_mask_picks_from_the_amounts_of_all_bodies():
+    rows = doing("add_reward", np.arange(6) % 2 == 1, np.arange(6))
+    assert [row.reward for row in rows] == [0, 1, 0, 3, 0, 5]
+
+
+def test_a_body_listed_twice_ends_once():
+    assert sum(row.done for row in doing("end", [1, 1])) == 1
+
+
+@pytest.mark.parametrize(
+    ("call", "text"),
+    [
+        (("end", [True, False]), r"6 bodies with bool\[2\].*mask\[academy.area\]"),
+        (("end", np.where([1, 0])), "Pass their numbers"),
+        (("request", 6), "Pass their numbers"),
+        (("add_reward", [0, 1], np.ones(6)), r"shape \(6,\) for 2 bodies"),
+        (("add_group_reward", 2, 1), "no group"),
+        (("add_group_reward", [0, 3], [1, 2]), "one amount"),
+    ],
+)
+def test_a_wrong_call_is_named(call, text):
+    with pytest.raises(DataError, match=text):
+        doing(*call)
+
+
+def test_a_wrong_declaration_is_named():
+    with pytest.raises(LayoutError, match=r"shape=4 .* \[4\]"):
+        Sensor(4)
+    with pytest.raises(LayoutError, match=r"branches=3 .* \[3\]"):
+        Behavior("A", [Sensor([1])], branches=3)
+    with pytest.raises(LayoutError, match="needs a Behavior"):
+        Body("A")
 
 
 @pytest.mark.parametrize(
@@ -98,7 +154,9 @@ def test_a_verb_takes_numbers_or_a_mask(bodies, paid):
     [
         ("observe", [np.zeros(2)], DataError, r"observe\(\) gave shapes \[\(2,\)\].*\[\(2, 1\)\]"),
         ("forbidden", np.zeros((2, 2)), DataError, r"forbidden\(\) gave .*\[\(2, 3\)\]"),
+        ("observe", np.zeros((2, 1)), DataError, "Return a list"),
         ("bodies", [], LayoutError, "needs bodies"),
+        ("bodies", None, LayoutError, r"\[Body\(behavior\)\]"),
     ],
 )
 def test_a_wrong_hook_is_named(hook, value, error, text):

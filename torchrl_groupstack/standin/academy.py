@@ -1,6 +1,7 @@
 """Unity's rules for ticks, rows, ids and groups, over arrays with one entry for each body."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Protocol
 
 import numpy as np
@@ -56,7 +57,9 @@ class Academy:
 
     def _populate(self) -> None:
         cast, areas = self.scene.bodies(), self.scene.areas
-        bodies = cast * areas
+        if not isinstance(cast, Sequence) or not all(isinstance(body, Body) for body in cast):
+            raise LayoutError("The scene's bodies() must return a list such as [Body(behavior)].")
+        bodies = [*cast] * areas
         n = len(bodies)
         self.everyone = np.arange(n)
         self.area = np.repeat(np.arange(areas), len(cast))
@@ -97,24 +100,38 @@ class Academy:
         raise Silence(f"No agent wrote a row in {PATIENCE} ticks.")
 
     def add_reward(self, bodies: Bodies, amounts: np.ndarray | float) -> None:
-        """Pay agents one amount, or one each."""
-        bodies = self._numbers(bodies)
+        """Pay agents one amount, or one each. With a mask, there may be one for every body."""
+        is_mask, bodies = np.asarray(bodies).dtype == bool, self._numbers(bodies)
+        if is_mask and np.shape(amounts) == self.everyone.shape:
+            amounts = np.asarray(amounts)[bodies]
+        if np.shape(amounts) not in ((), (1,), bodies.shape):
+            raise DataError(
+                f"add_reward() got amounts of shape {np.shape(amounts)} for {len(bodies)} bodies. "
+                "Pass one number, or one for each."
+            )
         np.add.at(self._reward, bodies, amounts)
         if self._books:
             each = np.broadcast_to(amounts, len(bodies)).tolist()
             self._books.earn(bodies.tolist(), each, shared=False)
 
-    def add_group_reward(self, group_id: int, amount: float) -> None:
-        """Pay every registered member of a group. The dead get nothing."""
-        if not group_id:  # the id of agents that are in no group
-            return
+    def add_group_reward(self, bodies: Bodies, amount: float) -> None:
+        """Pay each group that these bodies belong to, once. Its dead members get nothing."""
+        groups = set(self.home_group[self._numbers(bodies)].tolist())
+        if groups == {0}:
+            raise DataError("add_group_reward() got bodies of no group. Give each a Body(group=).")
+        if np.ndim(amount):
+            raise DataError("add_group_reward() pays one amount. Call it once for each.")
+        for group_id in sorted(groups - {0}):
+            self._pay_group(group_id, amount)
+
+    def _pay_group(self, group_id: int, amount: float) -> None:
         members = np.flatnonzero(self.group_id == group_id)
         self._group_reward[members] += amount
         if self._books:
             self._books.earn(members.tolist(), [float(amount)] * len(members), shared=True)
             dead = (self.home_group == group_id) & ~self.enabled & (self.agent_id >= 0)
             absent = tuple(self.agent_id[dead].tolist())
-            payment = Payment(self.messages, self.tick, int(group_id), float(amount), absent)
+            payment = Payment(self.messages, self.tick, group_id, float(amount), absent)
             self._books.ledger.payments.append(payment)
 
     def request(self, bodies: Bodies) -> None:
@@ -161,10 +178,18 @@ class Academy:
         self._borrowing[bodies] = True
 
     def _numbers(self, bodies: Bodies) -> np.ndarray:
-        return np.atleast_1d(self.everyone[np.asarray(bodies) if np.size(bodies) else []])
+        given = np.atleast_1d(bodies)
+        with suppress(IndexError):
+            if given.ndim == 1:
+                return self.everyone[given if given.size else []]
+        raise DataError(
+            f"Cannot pick from {len(self.everyone)} bodies with {given.dtype}{list(given.shape)}. "
+            "Pass their numbers, or a mask over all of them. For a mask over the areas, pass "
+            "mask[academy.area]."
+        )
 
     def _living(self, bodies: Bodies) -> np.ndarray:
-        bodies = self._numbers(bodies)
+        bodies = np.unique(self._numbers(bodies))
         return bodies[self.enabled[bodies]]
 
     def _reset(self) -> None:
@@ -247,7 +272,13 @@ class Academy:
                 self._books.settle(body, serial, self.messages, done, interrupted)
 
     def _read(self, behavior: Behavior, bodies: np.ndarray, done: bool, interrupted: bool) -> Rows:
-        observations = [np.array(each, np.float32) for each in self.scene.observe(behavior, bodies)]
+        seen = self.scene.observe(behavior, bodies)
+        if not isinstance(seen, Sequence):
+            raise DataError(
+                f"The scene's observe() gave a {type(seen).__name__} for {behavior.name!r}. "
+                "Return a list, with an array for each sensor."
+            )
+        observations = [np.array(each, np.float32) for each in seen]
         _check("observe", behavior, observations, [s.shape for s in behavior.sensors], len(bodies))
         forbidden = None if done else self.scene.forbidden(behavior, bodies)
         if forbidden is not None:

@@ -18,6 +18,12 @@ def instances(kind: type, values: Iterable[Any]) -> tuple[Any, ...]:
         raise LayoutError(f"Cannot make a list of {kind.__name__}s: {error}.") from None
 
 
+def _sizes(name: str, values: Iterable[int]) -> tuple[int, ...]:
+    if not isinstance(values, Iterable):
+        raise LayoutError(f"{name}={values!r} must be a list of sizes, such as [{values!r}].")
+    return tuple(values)
+
+
 @dataclass(frozen=True)
 class Sensor:
     """One sensor of a behaviour.
@@ -44,7 +50,7 @@ class Sensor:
     grid: bool = False
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "shape", tuple(self.shape))
+        object.__setattr__(self, "shape", _sizes("shape", self.shape))
         if len(self.shape) not in ((3,) if self.png else (1, 2, 3)):
             raise LayoutError(
                 f"Sensor {self.name!r} has shape {self.shape}. Give it rank 1 to 3, or 3 for a PNG."
@@ -100,7 +106,7 @@ class Behavior:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "sensors", instances(Sensor, self.sensors))
-        object.__setattr__(self, "branches", tuple(self.branches))
+        object.__setattr__(self, "branches", _sizes("branches", self.branches))
         needs = {
             "a list of Sensors": {type(sensor) for sensor in self.sensors} == {Sensor},
             "an action": self.continuous > 0 or self.branches,
@@ -134,6 +140,10 @@ class Body:
     offset: int = 0
     max_step: int = 0
     enabled: bool = True
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.behavior, Behavior):
+            raise LayoutError(f"A Body needs a Behavior, not {self.behavior!r}.")
 
 
 @dataclass

@@ -20,8 +20,9 @@ class Scene(ABC):
     - arrays with an entry for each body: the actions `continuous` and `discrete`, which are held
       until the next decision, and `everyone`, `area`, `enabled`, `group_id` and `steps`;
     - verbs, which take body numbers or a mask over the bodies: `add_reward(bodies, amounts)`,
-      `end(bodies, interrupted=False)`, `request`, `disable`, `enable`, `register` and
-      `switch(bodies, behavior)`; and `add_group_reward(group_id, amount)`;
+      `add_group_reward(bodies, amount)`, which pays each of their groups once,
+      `end(bodies, interrupted=False)`, `request` (a decision), `disable` (a death), `enable`
+      (a revival, outside any group), `register` (rejoin the group) and `switch(bodies, behavior)`;
     - the seeded generator `rng`, `channels.parameter(name, default)` to read an environment
       parameter, and `channels.record(name, value, aggregation="AVERAGE")` to send a statistic.
 

@@ -153,7 +153,7 @@ class Duel(Drill):
         academy = self.academy
         aim = _closeness(academy.continuous, self.cues[:, :1]).reshape(-1, 3)[:, :2].mean(1)
         save = (academy.discrete[:, 0] == self.cues.argmax(1))[2::3]
-        for area, (strikers, _, goalie) in enumerate(academy.home_group.reshape(-1, 3)):
+        for area, (*strikers, goalie) in enumerate(academy.everyone.reshape(-1, 3)):
             academy.add_group_reward(strikers, PAY * (aim[area] - save[area] / 4))
             academy.add_group_reward(goalie, PAY * (save[area] - aim[area] / 4))
 

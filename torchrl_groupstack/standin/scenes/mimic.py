@@ -104,8 +104,9 @@ class Mimic(Drill):
             results = np.where(best.all(1, keepdims=True), 0, 2 * best - 1)
             pay += results[:, self.side].ravel()
         academy.add_reward(academy.group_id == 0, pay[academy.group_id == 0])
-        for group in np.unique(academy.group_id):
-            academy.add_group_reward(group, pay[academy.group_id == group].mean())
+        for group in np.unique(academy.group_id[academy.group_id > 0]):
+            members = academy.group_id == group
+            academy.add_group_reward(members, pay[members].mean())
 
     def scripted(
         self, behavior: str, observations: list[np.ndarray], forbidden: np.ndarray | None = None

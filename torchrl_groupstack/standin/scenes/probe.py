@@ -228,7 +228,7 @@ class Probe(Scene):
                 academy.add_reward(one, self._amount())
             elif verb == "pay_group":
                 if academy.group_id[body]:
-                    academy.add_group_reward(academy.group_id[body], self._amount())
+                    academy.add_group_reward(one, self._amount())
             elif verb == "request":
                 academy.request(one)
             elif verb == "switch":

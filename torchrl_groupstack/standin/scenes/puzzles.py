@@ -134,8 +134,8 @@ class Crew(Scene):
         academy.disable(self.is_sick & (choice == self.leave))
         right = self._count(~self.is_sick & (choice == self.cues.argmax(1)))
         wages = 0.1 * right / (self.size - self.sick) / 2 ** self._count(self.is_sick)
-        for group, wage in zip(academy.home_group[:: self.size], wages, strict=True):
-            academy.add_group_reward(group, wage)
+        for area, wage in enumerate(wages):
+            academy.add_group_reward(area * self.size, wage)
         self.cues = academy.rng.uniform(-1, 1, self.cues.shape)
         if self.clock == self.ticks:
             academy.end(academy.everyone)

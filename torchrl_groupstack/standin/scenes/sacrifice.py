@@ -49,8 +49,7 @@ class Sacrifice(Scene):
         alive = academy.enabled.reshape(-1, TEAM).any(1)
         won = alive & (self.gate == GATE_TICKS)
         late = ~won & (self.clock == MATCH_TICKS)
-        for area in np.flatnonzero(won):
-            academy.add_group_reward(academy.home_group[area * TEAM], 1.0)
+        academy.add_group_reward(won[academy.area], 1.0)
         academy.end(np.flatnonzero(won[academy.area]))
         academy.end(np.flatnonzero(late[academy.area]), interrupted=True)
         self._restart(np.flatnonzero(won | late | ~alive))

@@ -67,10 +67,10 @@ class Soccer(Scene):
         self.ball[:, 1] = self.ball[:, 1].clip(-HALF_FIELD[1], HALF_FIELD[1])
         self.velocity *= FRICTION
         goal = np.abs(self.ball[:, 0]) > HALF_FIELD[0]
-        groups = academy.home_group.reshape(self.areas, -1)
+        players = academy.everyone.reshape(self.areas, -1)
         for area in np.flatnonzero(goal):
-            academy.add_group_reward(groups[area, 0], np.sign(self.ball[area, 0]))
-            academy.add_group_reward(groups[area, -1], -np.sign(self.ball[area, 0]))
+            academy.add_group_reward(players[area, 0], np.sign(self.ball[area, 0]))
+            academy.add_group_reward(players[area, -1], -np.sign(self.ball[area, 0]))
         academy.end(goal[academy.area])
         academy.end(academy.steps >= MATCH_TICKS, interrupted=True)
 
