@@ -30,6 +30,7 @@ from torchrl_groupstack.unity.seats import Flags, Ints
 with needs_extra("unity"):
     from google.protobuf.message import DecodeError
     from mlagents_envs.communicator_objects.agent_action_pb2 import AgentActionProto
+    from mlagents_envs.communicator_objects.agent_info_pb2 import AgentInfoProto
     from mlagents_envs.communicator_objects.brain_parameters_pb2 import BrainParametersProto
     from mlagents_envs.communicator_objects.demonstration_meta_pb2 import DemonstrationMetaProto
     from mlagents_envs.communicator_objects.unity_rl_initialization_output_pb2 import (
@@ -52,7 +53,8 @@ def read_demos(
     """Read a `.demo` file, or a folder of them, as one batch of `DecisionCollector`.
 
     Each row has an observation, the action that the expert then took, and what came of it. A
-    recording's last decision has no outcome, and so no row.
+    recording's last decision has no outcome, and so no row. The files that Unity converted from
+    its first format lack each episode's last observation, and show the next episode's first.
 
     Args:
         path: A file, or a folder whose `.demo` files are read in the order of their names.
@@ -110,9 +112,15 @@ def _files(path: Path) -> list[Path]:
 def _read(
     data: memoryview, number: int, pixel_dtype: torch.dtype, order: PixelOrder
 ) -> tuple[AgentShape, Arrays]:
-    brain, records = _split(data)
-    infos, actions = zip(*map(_row_and_action, records), strict=True)
-    done = np.array([any(dict(wire.fields(it)).get(rows.DONE, wire.EMPTY)) for it in infos])
+    brain, records, is_original = _split(data)
+    pairs = list(map(_row_and_action, records))
+    # Unity records an action in the row after its decision. In the files that Unity converted from
+    # its first format each has been moved up already, which leaves the last row with none.
+    shift = 1 if is_original or len(pairs[-1][1]) else 0
+    if not shift and "?team=" not in brain.brain_name:  # Teams came after that format.
+        pairs = [(part, action) for info, action in pairs for part in _ending_and_start(info)]
+    infos, actions = zip(*pairs, strict=True)
+    done = np.array(list(map(_is_done, infos)))
     table, places = _decode(brain, infos, done, number, pixel_dtype, order)
     ids = table.columns[AGENT_ID][places, 0]
     goes_on = ~done[:-1] & (ids[:-1] == ids[1:])
@@ -121,17 +129,33 @@ def _read(
     is_first = np.append(True, ~goes_on)
     table.columns[IS_INIT][places, 0] = is_first
     table.columns[TRAJECTORY][places[steps]] = is_first[steps].cumsum() - 1
-    # Unity records an action in the row after its decision. In the files that Unity converted from
-    # its earlier format each has been moved up already, which leaves the last row with none.
-    shift = 1 if len(actions[-1]) else 0
     for kind, values in _actions([actions[step + shift] for step in steps], table.body).items():
         column = table.columns[table.actions[kind]]
         column[places[steps]] = values.reshape(-1, *column.shape[1:])
     return table.body, table.transitions(places[steps], places[steps + 1])
 
 
-def _split(data: memoryview) -> tuple[BrainParametersProto, list[memoryview]]:
-    """Give the behaviour's parameters and the records. Stray bytes may follow those."""
+def _is_done(info: memoryview) -> bool:
+    return any(dict(wire.fields(info)).get(rows.DONE, wire.EMPTY))
+
+
+def _ending_and_start(info: memoryview) -> list[memoryview]:
+    """Early agents reset before they reported an ending, so its row is a first decision too."""
+    if not _is_done(info):
+        return [info]
+    try:
+        start = AgentInfoProto.FromString(bytes(info))
+    except (DecodeError, UnicodeError) as error:
+        raise DataError(f"A row in it is damaged ({error}). Record it again.") from error
+    start.done, start.max_step_reached, start.reward = False, False, 0
+    return [info, memoryview(start.SerializeToString())]
+
+
+def _split(data: memoryview) -> tuple[BrainParametersProto, list[memoryview], bool]:
+    """Give the behaviour's parameters, the records, and whether Unity's recorder wrote the file.
+
+    The recorder leaves a copy of the header at the end.
+    """
     if not data:
         raise DataError("It is empty. Record it again.")
     if data[:23] == b"version https://git-lfs":
@@ -139,7 +163,8 @@ def _split(data: memoryview) -> tuple[BrainParametersProto, list[memoryview]]:
     if not 0 < data[0] < _HEADER_BYTES and any(data[:_HEADER_BYTES]):
         raise DataError(_NOT_A_DEMO)
     try:
-        header = DemonstrationMetaProto.FromString(bytes(next(_delimited(data, 0))))
+        head = next(_delimited(data, 0))
+        header = DemonstrationMetaProto.FromString(bytes(head))
         messages = _delimited(data, _HEADER_BYTES)
         brain = BrainParametersProto.FromString(bytes(next(messages)))
     except (DecodeError, UnicodeError) as error:
@@ -151,7 +176,7 @@ def _split(data: memoryview) -> tuple[BrainParametersProto, list[memoryview]]:
             "It counts no rows: nothing was recorded, or Unity stopped before it finished the "
             "file. Record it again."
         )
-    return brain, [next(messages) for _ in range(header.number_steps)]
+    return brain, [next(messages) for _ in range(header.number_steps)], data[-len(head) :] == head
 
 
 def _delimited(data: memoryview, at: int) -> Iterator[memoryview]:
