@@ -4,8 +4,6 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from google.protobuf.internal.decoder import _DecodeVarint
-from mlagents_envs.communicator_objects.command_pb2 import RESET
-from mlagents_envs.communicator_objects.unity_message_pb2 import UnityMessageProto
 
 SERIAL = 2  # Its place in the stamp.
 
@@ -23,21 +21,6 @@ def delimited(data, at=0):
         size, at = _DecodeVarint(data, at)
         yield data[at : at + size]
         at += size
-
-
-def read_trace(path):
-    """Give each message as (whether it answers a reset, {behaviour: rows})."""
-    turns = [UnityMessageProto.FromString(turn) for turn in delimited(path.read_bytes())]
-    for command, message in zip(turns[3::2], turns[4::2], strict=False):
-        if message.HasField("unity_output"):
-            infos = message.unity_output.rl_output.agentInfos
-            rows = {name: list(map(_seen, listed.value)) for name, listed in infos.items()}
-            yield command.unity_input.rl_input.command == RESET, rows
-
-
-def _seen(info):
-    serial = int(info.observations[0].float_data.data[SERIAL])
-    return Seen(info.id, info.group_id, serial, info.reward, info.done)
 
 
 def mates(messages):

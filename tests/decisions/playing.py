@@ -4,6 +4,7 @@ from collections import defaultdict
 from itertools import pairwise
 from types import SimpleNamespace
 
+import numpy as np
 import torch
 
 from tests.decisions.oracle import SERIAL
@@ -75,7 +76,7 @@ def _check_runs(rows):
         assert row.truncated == (row.done and not row.terminated)
         assert not (goes_on and (row.terminated or row.interrupted))
         assert not goes_on or row.next_seen == following.seen
-        assert row.total == torch.tensor(row.reward).add(row.group_reward).item()
+        assert row.total == np.float32(row.reward) + np.float32(row.group_reward)
     assert sum(row.done for row in rows) == len({row.trajectory for row in rows})
 
 

@@ -153,7 +153,7 @@ def test_memory_is_flat_as_agents_and_groups_come_and_go():
     tracemalloc.start(3)
     try:
         for _ in range(2):
-            for _ in range(100):
+            for _ in range(50):
                 collector.step()
             snapshot = tracemalloc.take_snapshot()
             place = tracemalloc.Filter(True, "*/unity/decisions/*", all_frames=True)

@@ -2,6 +2,7 @@
 
 import csv
 import hashlib
+from itertools import cycle
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from tests.decisions import oracle
 from tests.decisions.oracle import SERIAL, Seen
 from tests.decisions.playing import as_rows, check_trajectories, found_mates, play
 from torchrl_groupstack import DecisionCollector
+from torchrl_groupstack.errors import PlayerError
 from torchrl_groupstack.standin import SCENES, LocalEnvironment, Probe, Sensor, Team, write_build
 from torchrl_groupstack.standin.scenes import make_scene
 from torchrl_groupstack.standin.scenes.probe import VERBS
@@ -45,9 +47,11 @@ class Overheard(LocalEnvironment):
     def _hear(self, was_reset):
         message = {
             name: [
-                Seen(steps.agent_id[i], steps.group_id[i], steps.obs[0][i, SERIAL], reward, done)
+                Seen(
+                    steps.agent_id[i], steps.group_id[i], int(serial), float(steps.reward[i]), done
+                )
                 for done, steps in zip((False, True), self.get_steps(name), strict=True)
-                for i, reward in enumerate(steps.reward)
+                for i, serial in enumerate(steps.obs[0][:, SERIAL])
             ]
             for name in self.behavior_specs
         }
@@ -174,34 +178,35 @@ def test_any_schedule_equals_its_ledger(teams, events, options, branches, size, 
 
 @pytest.mark.parametrize("name", UNITYS_MATES)
 def test_a_trace_gives_the_rows_and_mates_of_unitys_trainer(traces, name):
-    path = traces / f"{name}-1.trace"
-    messages = list(oracle.read_trace(path))
-    mates = oracle.mates(messages)
-    digest = hashlib.sha256(repr(sorted(mates.items())).encode()).hexdigest()
-    assert digest.startswith(UNITYS_MATES[name])
+    path, sizes = traces / f"{name}-1.trace", cycle([1, 40, 7, 500])
+    unity, batches = Overheard(path), []
+    collector = DecisionCollector(unity, decisions_per_batch=lambda _: next(sizes), mates=True)
+    with pytest.raises(PlayerError, match="recording has ended"):
+        batches.extend(collector)
+    batches += collector.flush()
+    rows = as_rows(batches)
+    check_trajectories(rows)
+    found = [
+        (
+            f"{row.behavior}?team={row.team}",
+            row.agent_id,
+            row.group_id,
+            row.seen[SERIAL],
+            row.reward,
+            row.group_reward,
+            row.terminated or row.interrupted,
+            row.interrupted,
+            row.next_seen[SERIAL],
+        )
+        for row in rows
+    ]
     with path.with_suffix(".csv").open() as file:
         truth = [(line[0], *map(float, line[1:])) for line in list(csv.reader(file))[1:]]
-    for size in (40, 5000):
-        collector = DecisionCollector(LocalEnvironment(path), decisions_per_batch=size, mates=True)
-        batches = play(collector, len(messages))
-        rows = as_rows(batches)
-        check_trajectories(rows)
-        found = [
-            (
-                f"{row.behavior}?team={row.team}",
-                row.agent_id,
-                row.group_id,
-                row.seen[SERIAL],
-                row.reward,
-                row.group_reward,
-                row.terminated or row.interrupted,
-                row.interrupted,
-                row.next_seen[SERIAL],
-            )
-            for row in rows
-        ]
-        assert sorted(found) == sorted(truth)
-        assert found_mates(batches) == mates
+    assert sorted(found) == sorted(truth)
+    mates = oracle.mates(unity.heard)
+    digest = hashlib.sha256(repr(sorted(mates.items())).encode()).hexdigest()
+    assert digest.startswith(UNITYS_MATES[name])
+    assert found_mates(batches) == mates
 
 
 def test_a_slow_mate_stays_whole_over_many_batches():
