@@ -1,7 +1,8 @@
 """StackAgents beside TorchRL's Stack, on real envs. Run: python benchmarks/stack.py
 
-Each side steps its own env, and the two take turns. "Transform" is the CPU time of the inverse and
-the forward call inside those steps, and "whole step" that of `env.step`.
+Each side has its own env, the two take turns, and all times are CPU time. "Calls alone" repeats the
+inverse and the forward call on the data of one real step. "Inside a step" times those two calls as
+the env plays, with cold caches and the freeing of its output. "Whole step" is `env.step`.
 """
 
 import time
@@ -23,6 +24,7 @@ from torchrl_groupstack import StackAgents, as_vmas
 from torchrl_groupstack.standin import LocalEnvironment, Probe, Sensor, Team
 
 ALL = MarlGroupMapType.ALL_IN_ONE_GROUP
+MEASURES = ("calls alone", "inside a step", "whole step")
 ROUNDS, AGENT_STEPS = 15, 256  # Each side takes about this many agent steps in a round.
 
 
@@ -67,14 +69,15 @@ def cases():
 
 
 class Timed:
-    """Steps an env, and notes each round's CPU seconds per step."""
+    """Plays an env, and notes the seconds per step of each measure in each round."""
 
     def __init__(self, env):
-        self.env, self.data = env, env.reset()
-        self.action = env.full_action_spec.rand()
-        self.transform, self.whole, self._spent = [], [], 0.0
-        for name in ("inv", "_step"):
-            setattr(env.transform, name, partial(self._time, getattr(env.transform, name)))
+        self.env, self.data, self.action = env, env.reset(), env.full_action_spec.rand()
+        self.times = {measure: [] for measure in MEASURES}
+        self._inv, self._step, self._spent = env.transform.inv, env.transform._step, 0.0
+        env.transform.inv = partial(self._time, self._inv)
+        env.transform._step = partial(self._time, self._step)
+        self._output = env.base_env.step(self._inv(self.data.update(self.action)))["next"]
 
     def _time(self, call, *arguments):
         start = time.process_time()
@@ -85,27 +88,36 @@ class Timed:
     def play(self, steps):
         self._spent = whole = 0.0
         for _ in range(steps):
-            self.data.update(self.action)
             start = time.process_time()
             stepped = self.env.step(self.data)
             whole += time.process_time() - start
-            self.data = self.env.step_mdp(stepped)
-        self.transform.append(self._spent / steps)
-        self.whole.append(whole / steps)
+            self.data = self.env.step_mdp(stepped).update(self.action)
+        outputs = [self._output.copy() for _ in range(steps + 1)]  # Stack empties what it gets.
+        # Hold the agents' nodes, so that neither side frees them while it is timed.
+        held = [list(output.values(True)) for output in outputs]
+        self._step(self._inv(self.data), outputs.pop())
+        start = time.process_time()
+        for output in outputs:
+            self._step(self._inv(self.data), output)
+        alone = time.process_time() - start
+        held.clear()
+        for measure, seconds in zip(MEASURES, (alone, self._spent, whole), strict=True):
+            self.times[measure].append(seconds / steps)
 
 
 def main():
     torch.set_num_threads(1)
-    columns = f"{'Stack':>9}{'ours':>9}  {'ratio':15}"
-    print(f"{'':18}{'transform':^35}{'whole step':^35}\n{'':12}agents{columns}{columns}")
+    print(" " * 18 + "".join(f"{measure:^35}" for measure in MEASURES))
+    print(f"{'agents':>18}" + f"{'Stack':>9}{'ours':>9}  {'ratio':15}" * len(MEASURES))
     for name, n, *envs in cases():
-        theirs, ours = sides = [Timed(env) for env in envs]
+        sides = [Timed(env) for env in envs]
         for _ in range(1 + ROUNDS):  # The first round warms up.
             for side in sides:
                 side.play(max(AGENT_STEPS // n, 1))
         line = f"{name:12}{n:6}"
-        for slow, fast in ((theirs.transform, ours.transform), (theirs.whole, ours.whole)):
-            line += f"{typical(slow[1:]):>9}{typical(fast[1:]):>9}  {ratio(slow[1:], fast[1:]):15}"
+        for measure in MEASURES:
+            theirs, ours = (side.times[measure][1:] for side in sides)
+            line += f"{typical(theirs):>9}{typical(ours):>9}  {ratio(theirs, ours):15}"
         print(line, flush=True)
 
 

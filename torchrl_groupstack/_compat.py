@@ -62,10 +62,6 @@ def _moves_agents(transform: Transform) -> bool:
     return hasattr(transform, "_attached")
 
 
-def is_first(transform: Transform) -> bool:
-    return next(transforms_in(transform.parent.transform), None) is None
-
-
 def is_in_env(transform: Transform) -> bool:
     """`container` raises in a replay buffer. Remove when it gives None there."""
     try:
@@ -180,12 +176,12 @@ class Workarounds:
             state = data.get(("next", key), None)
             if state is not None and output.get(key, None) is data.get(key, None):
                 output.set(key, state)
-        self._unstash(data)
+        output = self._received(data, output)
         preset = data.get("next").select(*self._outer_roots, strict=False)
         found = preset.items(True, True, is_leaf_nontensor)
         if merged := [key for key, value in found if output.get(key, None) is value]:
             output = output.exclude(*merged).filter_empty_()
-        outer = from_env(self._received(data, output))
+        outer = from_env(output)
         return outer.update(preset.exclude(*outer.keys(True, True, is_leaf=is_leaf_nontensor)))
 
     def before_reset(
@@ -225,12 +221,9 @@ class Workarounds:
             both[self._stash] = assemble(stash, inner.batch_size, inner.device)
         return assemble(both, inner.batch_size, inner.device)
 
-    def _unstash(self, data: TensorDictBase) -> None:
+    def _received(self, data: TensorDictBase, output: TensorDictBase) -> TensorDictBase:
         if (stash := entries(data).pop(self._stash, None)) is not None:
             entries(data).update(entries(stash))
-
-    def _received(self, data: TensorDictBase, output: TensorDictBase) -> TensorDictBase:
-        self._unstash(data)
         if self._stash in entries(output):  # An env may build its output from a copy of its input.
             output = output.exclude(self._stash)
         if self._unity:
@@ -311,11 +304,9 @@ class _UnityWrapper:
 def _copy_keys(keys: Mapping[str, Any], source: TensorDictBase, target: TensorDictBase) -> None:
     values, into = entries(source), entries(target)
     for key, below in keys.items():
-        if key not in values:
-            continue
-        if below is not None and key in into:
+        if below and key in into and key in values:
             _copy_keys(below, values[key], into[key])
-        else:
+        elif key in values:
             into[key] = values[key]
 
 
@@ -345,10 +336,13 @@ class FreshMasks:
         self._source, self._live = _keeper_of_masks(transform.parent.base_env), None
         self._incoming: _Pairs = []
         self._outgoing = _pair_up(outer, transform.container.full_action_spec)
+        self._is_discrete = bool([*_maskable(inner), *self._outgoing])
         self._were_set = any(leaf.mask is not None for _, leaf in _maskable(inner))
 
     def refresh(self) -> Composite:
         """Pass the env's masks on, and give the moved spec."""
+        if not self._is_discrete:
+            return self._moved
         earlier = self._earlier
         live = earlier._attached().masks.outer if earlier else self._source.full_action_spec
         if live is not self._live:

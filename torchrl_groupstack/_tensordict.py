@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from tensordict import NonTensorStack, TensorDict, TensorDictBase
 
+_BLANK = vars(TensorDict._new_unsafe({}, torch.Size()))
+
 
 def assemble(
     entries: dict[str, Any],
@@ -26,17 +28,18 @@ def assemble_many(
     """Like `assemble` for each row, in half the time. Each TensorDict takes over its dict."""
     if names is not None or torch.compiler.is_compiling():
         return [assemble(row, batch_size, device, names and list(names)) for row in rows]
-    blank = vars(assemble({}, batch_size, device))
-    made = [object.__new__(TensorDict) for _ in rows]
-    for tensordict, row in zip(made, rows, strict=True):
-        tensordict.__dict__ = {**blank, "_tensordict": row}
+    made = []
+    for row in rows:
+        tensordict = object.__new__(TensorDict)
+        tensordict.__dict__ = dict(_BLANK, _tensordict=row, _batch_size=batch_size, _device=device)
+        made.append(tensordict)
     return made
 
 
 def is_node(value: Any) -> bool:
     """Tell a nested tensordict from a leaf, which a stack of non-tensors also is."""
-    if type(value) is torch.Tensor:
-        return False
+    if type(value) in (torch.Tensor, TensorDict, dict):  # `isinstance` is slow on abstract classes.
+        return type(value) is TensorDict
     return isinstance(value, TensorDictBase) and not isinstance(value, NonTensorStack)
 
 

@@ -381,3 +381,13 @@ def test_padding_on_a_gpu():
     team = chain(base, StackAgents(ALL, pad=True)).reset()["agents"]
     assert team["x"].is_cuda
     assert team["valid", "x"].equal(team["x"] != 0)
+
+
+def test_unstacked_nodes_are_ordinary_tensordicts():
+    base = Clocks(batch=(2,)).to("cpu")
+    transform = StackAgents.from_env(base)
+    agents = transform.inv(transform(base.reset()))["team"]
+    first, second = agents["agent_0"].lock_(), agents["agent_1"]
+    assert (first.shape, first.device, second.is_locked) == ((2,), torch.device("cpu"), False)
+    assert second.set("more", torch.ones(2))[1]["obs"].tolist() == [1, 0, 0]
+    assert "more" not in first

@@ -56,7 +56,7 @@ def resolve_group_map(
         agents = agents_from(dict(source.items()))
     else:
         agents = find_agents(source, named_in(group_map))
-    groups = resolve(agents, group_map, pad)
+    groups = resolve(agents, group_map, pad, keep_others=False, log=True)
     return {group: [agent.name for agent in members] for group, members in groups.items()}
 
 
@@ -106,11 +106,7 @@ def assign(agents: Sequence[Agent], group_map: GroupMap, keep_others: bool = Fal
 
 
 def resolve(
-    agents: Sequence[Agent],
-    group_map: GroupMap,
-    pad: bool,
-    keep_others: bool = False,
-    log: bool = True,
+    agents: Sequence[Agent], group_map: GroupMap, pad: bool, keep_others: bool, log: bool
 ) -> Groups:
     asked = assign(agents, group_map, keep_others)
     groups: Groups = {}

@@ -1,7 +1,6 @@
 """Follow a route. One gather and one scatter serve specs and data, so the two cannot disagree."""
 
 from collections.abc import Collection, Mapping, Sequence
-from functools import reduce
 from itertools import chain
 from typing import Any
 
@@ -62,7 +61,7 @@ def gather(rows: list[Entries], group: StackedGroup, ops: Ops, path: Path = ()) 
     stacked = {}
     for name in dict.fromkeys(chain.from_iterable(rows)):
         key, values = (*path, name), [row.get(name) for row in rows]
-        first = next(value for value in values if value is not None)
+        first = values[0] if values[0] is not None else next(v for v in values if v is not None)
         if ops.is_node(first):
             below = [{} if value is None else ops.entries(value) for value in values]
             own = () if group.padded else first.shape[len(ops.batch) :]
@@ -107,7 +106,7 @@ def _take_stacked(draft: "_Draft", group: StackedGroup, route: Route, ops: Ops) 
     stacked = dict(ops.entries(node))
     if len(node.shape) == len(ops.batch) and group.path in route.keyed:
         # With no agent dimension, the node may hold per-agent entries already. Those stay.
-        keyed, listed = set(route.keyed[group.path]), group.first_keys
+        keyed, listed = set(route.keyed[group.path]), {key[0] for key in group.columns}
         if keyed & (stacked.keys() - listed):
             staying = [key for key in stacked if key in keyed or key not in listed]
             draft.open(group.path).update({key: stacked.pop(key) for key in staying})
@@ -175,7 +174,10 @@ class _Draft:
         return self._ops.entries(node) if self._ops.is_node(node) else {}
 
     def find(self, path: Path) -> Any:
-        return reduce(lambda node, key: self.entries(node).get(key), path, self._root)
+        node: Any = self._root
+        for key in path:
+            node = self.entries(node).get(key)
+        return node
 
     def open(self, path: Path) -> Entries:
         """The entries at `path`, to edit. The node is made if it is absent."""
@@ -202,8 +204,8 @@ class _Draft:
     def close(self, entries: Entries | None = None) -> Entries:
         """Turn the opened nodes back into nodes, but for those that are now empty."""
         opened = self._root if entries is None else entries
-        closed = ((key, self._closed(value)) for key, value in opened.items())
-        return {key: value for key, value in closed if value is not None}
+        closed = {key: self._closed(value) for key, value in opened.items() if type(value) is dict}
+        return {key: value for key, value in (opened | closed).items() if value is not None}
 
     def _closed(self, node: Any) -> Any:
         if type(node) is not dict:

@@ -45,7 +45,7 @@ class Padding:
         """Stack the rows at `dim`, with `blank` (by default zeros) where they have no element."""
         if any(values[row] is not None for row in self._absent):
             raise ValueError("A row that should be absent has a value.")
-        padded = None
+        padded: Any = None
         for shape, rows, index in self._blocks:
             block = torch.stack([values[row] for row in rows], dim)
             if block.shape[dim + 1 :] != shape:  # Assigning would broadcast it.
@@ -54,7 +54,6 @@ class Padding:
                 padded = block.new_empty((*block.shape[:dim], *self.real.shape))
                 padded.copy_(self._blank if blank is None else blank)
             padded[index] = block.to(padded.dtype)
-        assert padded is not None
         return padded
 
     def cut(self, padded: Tensor, dim: int) -> list[Tensor | None]:
@@ -68,8 +67,6 @@ class Padding:
     @cached_property
     def choices(self) -> "Padding":
         """The padding of a discrete leaf's mask, which has one element for each choice."""
-        if self.whole.is_one_hot:
-            return self
         return Padding(
             [k and Kind("MultiOneHot", torch.bool, k.mask_shape, k.branches) for k in self.kinds]
         )

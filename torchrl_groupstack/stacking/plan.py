@@ -113,7 +113,7 @@ def make_plan(
     names = tuple((name, tuple(a.name for a in members)) for name, members in groups.items())
     plan = Plan((*moved, *others), names, stacks, _shared(env, moved, others, {*taken, *groups}))
     for group in plan.forward.target:
-        if isinstance(group, StackedGroup) and group.padded and VALID in group.first_keys:
+        if group.padded and any(key[0] == VALID for key in group.columns):  # type: ignore[union-attr]
             raise LayoutError(
                 f"Cannot pad group {group.path[0]!r}: its agents have an entry {VALID!r}, which is "
                 "where the padding is marked. Rename that entry with RenameTransform."

@@ -5,20 +5,9 @@ from functools import partial
 from typing import Any
 
 import torch
+import torchrl.data
 from torch import Tensor
-from torchrl.data import (
-    Binary,
-    Bounded,
-    Categorical,
-    Composite,
-    MultiCategorical,
-    MultiOneHot,
-    NonTensor,
-    OneHot,
-    StackedComposite,
-    TensorSpec,
-    Unbounded,
-)
+from torchrl.data import Bounded, Categorical, Composite, StackedComposite, TensorSpec
 
 from torchrl_groupstack._compat import bounded, unbind_spec
 from torchrl_groupstack.errors import LayoutError
@@ -151,14 +140,10 @@ def _build(kind: Kind, rows: tuple[int, ...], like: TensorSpec, bounds: Any) -> 
     common = {"shape": torch.Size((*rows, *kind.shape)), "device": like.device}
     if kind.family == "Bounded":
         return bounded(bounds[0], bounds[1], len(rows), domain=like.domain, **common)
+    family = getattr(torchrl.data, kind.family)
     if kind.family == "NonTensor":
-        return NonTensor(example_data=like.example_data, **common)
-    common["dtype"] = kind.dtype
+        return family(example_data=like.example_data, **common)
     if kind.family == "Unbounded":
-        return Unbounded(domain=like.domain, **common)
-    if kind.family == "Binary":
-        return Binary(**common)
-    if kind.family.startswith("Multi"):
-        several = MultiOneHot if kind.is_one_hot else MultiCategorical
-        return several(list(kind.branches), **common)
-    return (OneHot if kind.is_one_hot else Categorical)(kind.branches[0], **common)
+        common["domain"] = like.domain
+    choices = [list(kind.branches)] if kind.family.startswith("Multi") else kind.branches
+    return family(*choices, dtype=kind.dtype, **common)

@@ -1,5 +1,7 @@
 """StackAgents."""
 
+from typing import Any
+
 from torchrl.envs import EnvBase
 
 from torchrl_groupstack.errors import LayoutError
@@ -47,25 +49,19 @@ class StackAgents(Regroup):
         self._request, self._pad, self._keep_others = checked(group_map), pad, keep_others
 
     @classmethod
-    def from_env(
-        cls,
-        env: EnvBase,
-        group_map: GroupMap = None,
-        *,
-        pad: bool = False,
-        done: Done = "any",
-        keep_others: bool = False,
-    ) -> "StackAgents":
+    def from_env(cls, env: EnvBase, group_map: GroupMap = None, **options: Any) -> "StackAgents":
         """Make a transform for `env`'s data without appending it, as a replay buffer needs."""
-        transform = cls(group_map, pad=pad, done=done, keep_others=keep_others)
+        transform = cls(group_map, **options)
         transform._plan = transform._make_plan(env)
         transform._request = transform._plan.group_map
         return transform
 
     def reverse(self) -> UnstackAgents:
         """The transform that turns this one's stacked entries back into per-agent ones."""
-        self._refuse_detached_use()
-        return UnstackAgents._following(self._planned().reverse())
+        self._naming.check_detached_use()
+        transform = UnstackAgents()
+        transform._plan = self._planned().reverse()
+        return transform
 
     def _plan_for(self, env: EnvBase) -> Plan:
         agents = self._naming.match(env, find_agents(env, named_in(self._request)))

@@ -1,6 +1,6 @@
 """What a plan compiles to: where each agent lies, and one column for each leaf of a group."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -33,10 +33,6 @@ class Column:
     padding: Padding | None = None
 
     @property
-    def is_input(self) -> bool:
-        return "action" in self.parts or "state" in self.parts
-
-    @property
     def is_padded_choice(self) -> bool:
         return bool(self.padding and self.padding.whole.branches and "action" in self.parts)
 
@@ -49,10 +45,6 @@ class KeyedGroup:
     agents: tuple[str, ...]
     keys: tuple[str, ...]
     padded: ClassVar[tuple[Column, ...]] = ()
-
-    @property
-    def roots(self) -> tuple[str, ...]:
-        return self.path[:1] or self.keys
 
 
 @dataclass(frozen=True)
@@ -93,14 +85,6 @@ class StackedGroup:
         padded = tuple(column for column in columns.values() if column.padding)
         return cls(path, names, lazy, columns, padded)
 
-    @property
-    def roots(self) -> tuple[str, ...]:
-        return self.path[:1]
-
-    @property
-    def first_keys(self) -> set[str]:
-        return {key[0] for key in self.columns}
-
     def column(self, key: Path) -> Column:
         return self.columns.get(key) or Column(self.path, self.agents, key)
 
@@ -137,5 +121,6 @@ class Route:
         return _roots(self.target) | {new[0] for _, new in self.shared}
 
 
-def _roots(groups: Iterable[AnyGroup]) -> set[str]:
-    return {root for group in groups for root in group.roots}
+def _roots(groups: Sequence[AnyGroup]) -> set[str]:
+    at_root = {key for g in groups if isinstance(g, KeyedGroup) and not g.path for key in g.keys}
+    return at_root | {group.path[0] for group in groups if group.path}

@@ -54,10 +54,11 @@ class TensorOps:
         return (value if is_optional else value.clone()).unbind(self._dim)
 
     def node(self, entries: Entries, shape: torch.Size) -> TensorDict:
-        return _tensordict.assemble(entries, shape, self._device, self._names_for(shape))
+        return self.nodes([entries], shape)[0]
 
     def nodes(self, rows: Sequence[Entries], shape: torch.Size) -> list[TensorDict]:
-        return _tensordict.assemble_many(rows, shape, self._device, self._names_for(shape))
+        names = self._names and [*self._names, *[None] * (len(shape) - self._dim)]
+        return _tensordict.assemble_many(rows, shape, self._device, names)
 
     def lazy_stack(self, nodes: list[Any]) -> TensorDictBase:
         return LazyStackedTensorDict.maybe_dense_stack(nodes, self._dim)
@@ -70,7 +71,4 @@ class TensorOps:
         return torch.empty(shape, dtype=torch.bool, device=self._device).copy_(real)
 
     def _is_optional(self, column: Column) -> bool:
-        return bool(self._reads) and not column.is_input
-
-    def _names_for(self, shape: torch.Size) -> list[str | None] | None:
-        return self._names and [*self._names, *[None] * (len(shape) - self._dim)]
+        return bool(self._reads) and not ("action" in column.parts or "state" in column.parts)

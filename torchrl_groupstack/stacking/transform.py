@@ -1,31 +1,58 @@
 """The transform. `StackAgents` and `UnstackAgents` differ only in the plan that they give it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 from torchrl.data import Composite
 from torchrl.envs import EnvBase, Transform
 
 from torchrl_groupstack import _compat
 from torchrl_groupstack._tensordict import entries
 from torchrl_groupstack.errors import DataError, LayoutError
-from torchrl_groupstack.grouping.agents import listing
+from torchrl_groupstack.grouping.agents import Agent, listing
 from torchrl_groupstack.stacking.done_flags import Done, DoneFlags, Held, flag_nodes
 from torchrl_groupstack.stacking.move import move, move_data, move_spec
-from torchrl_groupstack.stacking.naming import KeyTable, Naming
 from torchrl_groupstack.stacking.plan import Plan
 from torchrl_groupstack.stacking.specs import SpecOps
-from torchrl_groupstack.stacking.table import Route
 
 PICKLE_FORMAT = 1
+
+
+class KeyTable:
+    """Converts between the stacked leaves and the keys that the user sees. This one keeps them."""
+
+    def spec(self, part: str, stacked: Composite) -> Composite:
+        return stacked
+
+    def to_env(self, data: TensorDictBase, reads: Collection[str]) -> TensorDictBase:
+        return data
+
+    def from_env(self, stacked: TensorDict, actions: Composite, held: Held | None) -> TensorDict:
+        """`actions` has the latest masks. `held` is as before this step, or None at a reset."""
+        return stacked
+
+
+class Naming:
+    """Makes the `KeyTable` for an env. `as_vmas` hands the transform one of its own."""
+
+    maker: str | None = None  # The function that made the transform, if the user did not.
+
+    def match(self, env: EnvBase, agents: list[Agent]) -> list[Agent]:
+        """Give aliases to the leaves that are to stack, though agents name them differently."""
+        return agents
+
+    def table(self, env: EnvBase, plan: Plan, adds_root_flags: bool) -> KeyTable:
+        return KeyTable()
+
+    def check_detached_use(self) -> None:
+        """Raise if the keys make sense only inside the env."""
 
 
 class _Attachment(NamedTuple):
     """All that a step needs, worked out once for the env that the transform is in."""
 
-    forward: Route
-    inverse: Route
+    plan: Plan
     keys: KeyTable
     held: Held
     masks: _compat.FreshMasks
@@ -59,12 +86,13 @@ class Regroup(Transform):
 
     def _to_env(self, data: TensorDictBase) -> TensorDictBase:
         env = self._attached()
-        return move_data(env.keys.to_env(data), env.inverse, env.compat.read_in(data))
+        reads = env.compat.read_in(data)
+        return move_data(env.keys.to_env(data, reads), env.plan.inverse, reads)
 
     def _from_env(self, output: TensorDictBase) -> TensorDictBase:
         env = self._attached()
         before = dict(env.held)
-        stacked = self._done_flags.add(move_data(output, env.forward), env.held)
+        stacked = self._done_flags.add(move_data(output, env.plan.forward), env.held)
         return env.keys.from_env(stacked, env.masks.refresh(), before)
 
     # A reset.
@@ -81,7 +109,7 @@ class Regroup(Transform):
         output = env.compat.after_reset(tensordict, tensordict_reset)
         if (reset := tensordict.get("_reset", None)) is None:
             env.held.clear()
-        stacked = self._done_flags.add(move_data(output, env.forward), env.held, reset)
+        stacked = self._done_flags.add(move_data(output, env.plan.forward), env.held, reset)
         return env.keys.from_env(stacked, env.masks.refresh(), None)
 
     # Stored data.
@@ -94,7 +122,7 @@ class Regroup(Transform):
         return self._done_flags.add_to_stored(move_data(next_tensordict, self._planned().forward))
 
     def _convert(self, data: TensorDictBase, convert: Callable[..., Any]) -> TensorDictBase:
-        self._refuse_detached_use()
+        self._naming.check_detached_use()
         route, following = self._planned().forward, data.get("next", None)
         roots = route.source_roots | route.target_roots
         keys = [*entries(data), *(() if following is None else entries(following))]
@@ -105,13 +133,6 @@ class Regroup(Transform):
             )
         moved = convert(data)
         return moved if following is None else moved.set("next", convert(following))
-
-    def _refuse_detached_use(self) -> None:
-        if self._naming.maker:
-            raise LayoutError(
-                f"The transform of {self._naming.maker} works only as a part of its env. For "
-                "stored data, or an env that carries no transform, use StackAgents.from_env(env)."
-            )
 
     # Specs.
 
@@ -174,14 +195,15 @@ class Regroup(Transform):
             masks = _compat.FreshMasks(self, own, ops.move_masks, moved, keys.spec("action", moved))
             compat = _compat.Workarounds(self, route.source_roots, route.target_roots, flags.nodes)
             held = _compat.episode_state(self.parent).setdefault("flags", {}) if flags.waits else {}
-            self._attachment = _Attachment(route, plan.inverse, keys, held, masks, compat)
+            self._attachment = _Attachment(plan, keys, held, masks, compat)
         return self._attachment
 
     def set_container(self, container: Transform | EnvBase) -> None:
         super().set_container(container)
         self.empty_cache()
         # Fail on the line that appends. Earlier transforms may not be ready to give specs yet.
-        if self._plan is None and _compat.is_in_env(self) and _compat.is_first(self):
+        is_new = self._plan is None and _compat.is_in_env(self)
+        if is_new and not list(_compat.transforms_in(self.parent.transform)):
             self._planned()
 
     def empty_cache(self) -> None:

@@ -31,12 +31,6 @@ class UnstackAgents(Regroup):
         super().__init__()
         self._request = checked(group_map)
 
-    @classmethod
-    def _following(cls, plan: Plan) -> "UnstackAgents":
-        transform = cls()
-        transform._plan = plan
-        return transform
-
     def _plan_for(self, env: EnvBase) -> Plan:
         # Padding and the env's own names cannot be read back from stacked specs.
         if self._plan is not None and self._plan.is_reversed:

@@ -24,6 +24,21 @@ def as_vmas(
 ) -> TransformedEnv:
     """Stack an env's agents and give them the keys of `VmasEnv`, which TorchRL's scripts expect.
 
+    A group's keys are made as follows. Other leaves keep their keys, and a clash is an error.
+
+    - `observation`, `entities` and `pixels` hold the observations of rank 1, 2 and 3, but for
+      `info`, masks, and what an earlier `RewardSum` or primer keeps. They are `float32`, but for
+      `uint8` images. An image counts as HWC if its last dimension is shorter than its first.
+    - `action` holds the continuous leaves concatenated, and an index for each discrete branch.
+    - `action_mask` joins the masks in the action spec and the env's own `action_mask`. Padded
+      choices are False. A branch with nothing allowed allows choice 0.
+    - `mask` is the env's own, or OpenSpiel's turn, less those who have ended under `done="all"`.
+      Otherwise it is True, as under Unity's wrapper, which does not say who was asked.
+    - `reward` is the sum of `info`'s `group_reward` (a leaf of that name, and the rewards above the
+      agent) and `individual_reward` (its other rewards). Under `done="all"` it stops at an ending.
+    - The done flags and `seat_state` follow each agent's flags, or else the root's. An agent that
+      is still playing when the episode ends is truncated, or `INTERRUPTED`.
+
     Args:
         env: Any env that `StackAgents` takes.
         group_map: As for `resolve_group_map`. Sensors match by position, not by name.

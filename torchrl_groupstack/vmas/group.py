@@ -19,9 +19,13 @@ from torchrl_groupstack.stacking.padding import Padding
 from torchrl_groupstack.stacking.table import VALID
 from torchrl_groupstack.vmas import keys, wrappers
 from torchrl_groupstack.vmas.actions import Actions
+from torchrl_groupstack.vmas.keys import SeatState
 from torchrl_groupstack.vmas.sensors import Sensors, sensors_in
 
 _MASK, _ACTION_MASK, _GROUP_REWARD = ("mask",), ("action_mask",), ("group_reward",)
+_PLAYING, _TERMINATED, _INTERRUPTED = torch.tensor(
+    [SeatState.PLAYING, SeatState.TERMINATED, SeatState.INTERRUPTED], dtype=torch.int8
+)
 
 logger = logging.getLogger("torchrl_groupstack")
 
@@ -118,7 +122,7 @@ class GroupKeys:
         named.update(self._rewards(own, shared_reward, ended, root["done"].device))
         return _nested(named, self._rows, self._device)
 
-    def to_env(self, group: TensorDictBase) -> TensorDict:
+    def to_env(self, group: TensorDictBase, with_sensors: bool) -> TensorDict:
         """Give back the stacked leaves that the env may read."""
         named = _flat(group)
         own = {
@@ -126,23 +130,22 @@ class GroupKeys:
             for key, value in named.items()
             if key in self._read_by_env and value.shape[: len(self._rows)] == self._rows
         }
-        sensors = self.sensors.split(named)
+        sensors = self.sensors.split(named) if with_sensors else {}
         own.update({key: value for key, value in sensors.items() if key not in self._state})
         own.update(self.actions.split(named))
         return _nested(own, self._rows, group.device)
 
     def _flags(self, own: Mapping[Path, Tensor], root: Mapping[str, Any]) -> dict[Path, Tensor]:
         shape = (*self._rows, 1)
-        ended = root["done"].unsqueeze(-1).expand(shape)
+        ended = root["done"].unsqueeze(-1)
         if ("done",) in own:
             done = own["done",].reshape(shape) | ended
             terminated = own["terminated",].reshape(shape)
         else:
-            done, terminated = ended.clone(), root["terminated"].unsqueeze(-1).expand(shape).clone()
+            done = ended.expand(shape).clone()
+            terminated = root["terminated"].unsqueeze(-1).expand(shape).clone()
         # A reset restarts the agents too, so none is merely cut off from its episode.
-        state = torch.full_like(done, keys.SeatState.PLAYING, dtype=torch.int8)
-        state.masked_fill_(done, keys.SeatState.INTERRUPTED)
-        state.masked_fill_(terminated, keys.SeatState.TERMINATED)
+        state = torch.where(done, _INTERRUPTED, _PLAYING).masked_fill_(terminated, _TERMINATED)
         flags: dict[Path, Tensor] = {("seat_state",): state} if self._options.seat_state else {}
         if self._options.agent_flags:
             flags |= {
@@ -159,16 +162,17 @@ class GroupKeys:
         ended: Tensor | None,
         device: torch.device,
     ) -> dict[Path, Tensor]:
-        parts = torch.zeros((2, *self._rows, 1), dtype=torch.float32, device=device)
-        named = {}
-        if shared is not None:
-            for key in self.rewards:
-                parts[int(key == _GROUP_REWARD)] += own[key].reshape(parts.shape[1:])
-            parts[1] += shared
-            if ended is not None:
-                parts = parts.masked_fill(ended.reshape(parts.shape[1:]), 0)
-            named["reward",] = parts.sum(0)
-        return named | {("info", name): parts[i] for i, name in enumerate(keys.REWARD_PARTS)}
+        nothing = torch.zeros((*self._rows, 1), dtype=torch.float32, device=device)
+        if shared is None:
+            return {("info", name): nothing.clone() for name in keys.REWARD_PARTS}
+        parts = [nothing, (nothing + shared).float()]
+        for key in self.rewards:
+            part = int(key == _GROUP_REWARD)
+            parts[part] = parts[part] + own[key].reshape(nothing.shape).float()
+        if ended is not None:
+            parts = [part.masked_fill(ended.reshape(part.shape), 0) for part in parts]
+        named = zip(keys.REWARD_PARTS, parts, strict=True)
+        return {("reward",): parts[0] + parts[1], **{("info", name): part for name, part in named}}
 
     def _marks_from(self, observation: Mapping[Path, Any]) -> dict[str, list[Path]]:
         """The leaves behind each of the convention's entries that has padding."""

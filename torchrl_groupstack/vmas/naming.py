@@ -1,5 +1,6 @@
 """The table of keys that `as_vmas` hands to the transform."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from tensordict import NestedKey, TensorDict, TensorDictBase
@@ -13,8 +14,8 @@ from torchrl_groupstack.grouping.agents import Agent, specs_of
 from torchrl_groupstack.grouping.kinds import leaves
 from torchrl_groupstack.stacking.done_flags import Held
 from torchrl_groupstack.stacking.move import move_spec
-from torchrl_groupstack.stacking.naming import KeyTable, Naming
 from torchrl_groupstack.stacking.plan import Plan
+from torchrl_groupstack.stacking.transform import KeyTable, Naming
 from torchrl_groupstack.vmas import keys, wrappers
 from torchrl_groupstack.vmas.group import GroupKeys, KeyOptions
 from torchrl_groupstack.vmas.render import Screen
@@ -37,6 +38,12 @@ class VmasNaming(KeyOptions, Naming):
                 "done='all'."
             )
         return VmasTable(env, plan, self)
+
+    def check_detached_use(self) -> None:
+        raise LayoutError(
+            "The transform of as_vmas works only as a part of its env. For stored data, or an env "
+            "that carries no transform, use StackAgents.from_env(env)."
+        )
 
 
 class VmasTable(KeyTable):
@@ -75,10 +82,10 @@ class VmasTable(KeyTable):
             spec[key] = leaf.clone()
         return spec
 
-    def to_env(self, data: TensorDictBase) -> TensorDictBase:
+    def to_env(self, data: TensorDictBase, reads: Collection[str]) -> TensorDictBase:
         root = dict(entries(data))
         for name in self.groups.keys() & root.keys():
-            root[name] = self.groups[name].to_env(root[name])
+            root[name] = self.groups[name].to_env(root[name], "observation" in reads)
         return assemble(root, data.batch_size, data.device)
 
     def from_env(self, stacked: TensorDict, actions: Composite, held: Held | None) -> TensorDict:

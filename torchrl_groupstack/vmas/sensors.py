@@ -95,7 +95,8 @@ class Sensors:
             if key not in self.byte_keys:
                 value = value.to(dtype)
             value = value.movedim(-1, -3) if turned else value
-            parts.setdefault(key, []).append(value.reshape(*value.shape[: self._dim], *shape))
+            is_bare = value.ndim < self._dim + len(shape)  # A scalar, or an image with no channels.
+            parts.setdefault(key, []).append(value.unsqueeze(self._dim) if is_bare else value)
         return {(key,): torch.cat(pieces, -1) for key, pieces in parts.items()}
 
     def split(self, values: Mapping[Path, Tensor]) -> dict[Path, Tensor]:
