@@ -17,7 +17,7 @@ from torchrl_groupstack.stacking.padding import Padding
 from torchrl_groupstack.vmas import keys
 
 
-class Actions:
+class GroupActions:
     """One group's actions. Continuous leaves are concatenated, and so are discrete branches."""
 
     def __init__(

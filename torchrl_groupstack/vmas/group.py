@@ -18,9 +18,9 @@ from torchrl_groupstack.stacking.done_flags import who_is_asked
 from torchrl_groupstack.stacking.padding import Padding
 from torchrl_groupstack.stacking.table import VALID
 from torchrl_groupstack.vmas import keys, wrappers
-from torchrl_groupstack.vmas.actions import Actions
+from torchrl_groupstack.vmas.actions import GroupActions
 from torchrl_groupstack.vmas.keys import SeatState
-from torchrl_groupstack.vmas.sensors import Sensors, sensors_in
+from torchrl_groupstack.vmas.sensors import GroupSensors, sensors_in
 
 _MASK, _ACTION_MASK, _GROUP_REWARD = ("mask",), ("action_mask",), ("group_reward",)
 _PLAYING, _TERMINATED, _INTERRUPTED = torch.tensor(
@@ -70,8 +70,8 @@ class GroupKeys:
             raise LayoutError(f"Group {name!r} has the VMAS keys already. Use the env as it is.")
         sensors = sensors_in(kinds, bookkeeping, options.integer_sensors)
         self._candidates = sensors_in(kinds, bookkeeping, options.integer_sensors is not False)
-        self.sensors = Sensors({key: observation[key] for key in sensors}, len(self._rows))
-        self.actions = Actions(name, agents, specs["action"], tuple(self._rows), paddings)
+        self.sensors = GroupSensors({key: observation[key] for key in sensors}, len(self._rows))
+        self.actions = GroupActions(name, agents, specs["action"], tuple(self._rows), paddings)
         self.rewards = in_part["reward"]
         self._state = set(in_part["state"])
         self._read_by_env = {key[1:] for key in kinds if key[1] != "action"}

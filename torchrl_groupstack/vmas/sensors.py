@@ -65,7 +65,7 @@ def _is_byte_image(spec: TensorSpec, dim: int) -> bool:
     return kind_of(spec, dim).family == "Unbounded"
 
 
-class Sensors:
+class GroupSensors:
     """One group's sensors, given each one's stacked spec.
 
     Attributes:
