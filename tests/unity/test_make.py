@@ -116,7 +116,7 @@ def test_reset_launches_a_build_that_a_collector_has_closed():
 
 def test_several_players_share_the_first_ones_layout():
     command = [sys.executable, "-m", "torchrl_groupstack.standin", "walljump"]
-    with make_unity_env(command, players=2, max_steps=4) as env:
+    with make_unity_env(command, players=2, max_steps=4, mp_start_method="fork") as env:
         data = play(env, 12)["next"]
     assert data.shape == (2, 24, 12)
     assert data["done"][..., :4, 0].any(-1).all()
