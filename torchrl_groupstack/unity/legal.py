@@ -3,6 +3,9 @@
 A `TransformedEnv`, and a collector with no policy, draw from their own copies of the action spec.
 So the spec itself asks the env what is allowed now, and hands that on to its copies. It does so
 through attributes of the instance, since TorchRL tells kinds of spec apart by their exact class.
+
+`_compat.share_mask` stores a mask in the spec instead. Here that would cost a copy in every step,
+and under `parallel_unity` the masks are in other processes.
 """
 
 import weakref
