@@ -73,9 +73,9 @@ class ActorView(View):
         self.seats: int | None = None
         self.byte_images: list[NestedKey] = []
         self.bounds: Tensor | None = None
-        heads = getattr(self.actor[0], "module", None)
+        heads = getattr(actor[0], "module", None)
         # An actor from make_actor needs no tensordict, unless modules were added to it.
-        self.plain = isinstance(heads, Heads) and len(self.actor.module) == 2
+        self.plain = isinstance(heads, Heads) and len(actor.module) == 2
         recurrent = [part for part in self.actor.modules() if isinstance(part, RecurrentHeads)]
         if recurrent and not self.plain:
             raise LayoutError(
