@@ -11,7 +11,7 @@ from mlagents_envs.side_channel.environment_parameters_channel import Environmen
 from mlagents_envs.side_channel.stats_side_channel import StatsSideChannel
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from torchrl_groupstack.learn import loop, startup
+from torchrl_groupstack.learn import loop, reports, startup
 from torchrl_groupstack.learn.config import ConfigError, load_settings
 from torchrl_groupstack.learn.curriculum import Curriculum
 from torchrl_groupstack.learn.reports import REWARD
@@ -112,6 +112,19 @@ def test_a_behaviour_stops_learning_at_its_max_steps_and_plays_on(train):
     assert len(trainees["Goalie"].learner.batches) == 1
     assert trainees["Goalie"].step < 500 < 2000 <= trainees["Striker"].step
     assert sum(step.behavior.startswith("Goalie") for step in game.ledger.transitions) > 800
+
+
+def test_a_logger_that_fails_is_reported_once_and_costs_no_checkpoint(
+    train, tmp_path, monkeypatch, caplog
+):
+    def offline(self, name, value, step):
+        if step < 600:
+            raise RuntimeError("no network")
+
+    monkeypatch.setattr(reports.TensorboardLogger, "log_scalar", offline)
+    train(LocalEnvironment("mimic", ticks=3))
+    assert caplog.text.count("no network") == 1
+    assert (tmp_path / "run/Mimic/checkpoint.pt").exists()
 
 
 def lessons(*criteria):

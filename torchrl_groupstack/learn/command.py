@@ -58,7 +58,7 @@ def main(arguments: list[str] | None = None) -> int:
         else:
             _train(settings, given)
     except KeyboardInterrupt as stop:
-        log.info("Stopped. --resume goes on from the last checkpoint.")
+        log.info("Stopped.")
         return getattr(stop, "exit_code", 130)
     except (GroupStackError, OSError) as error:
         log.error("%s", error, exc_info=debug)
@@ -93,7 +93,7 @@ def _train(settings: "RunSettings", given: Namespace) -> None:
     except PlayerStoppedError:
         if source or settings.env_settings.env_path:
             raise
-        log.info("The editor stopped playing. --resume goes on from here.")
+        log.info("The editor stopped playing.")
 
 
 def _stand_in(given: Namespace) -> list[str] | None:

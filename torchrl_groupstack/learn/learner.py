@@ -1,6 +1,6 @@
 """What the loop asks of a learner, and which one each `trainer_type` gets."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from importlib import import_module
 from typing import Any, Protocol
 
@@ -12,9 +12,6 @@ from torchrl_groupstack.training.policy import Policy
 from torchrl_groupstack.training.specs import AgentSpec
 
 LEARNERS = {"ppo": "ppo.PPOLearner", "poca": "ppo.PPOLearner", "sac": "sac.SACLearner"}
-
-# Refused by name before anything starts.
-NOT_YET: dict[str, Callable[[BehaviorSettings], Any]] = {}
 
 
 class Stateful(Protocol):

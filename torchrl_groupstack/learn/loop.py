@@ -13,7 +13,7 @@ from tensordict import TensorDictBase
 from torchrl.data import Composite
 from torchrl.record.loggers import WandbLogger
 
-from torchrl_groupstack.errors import DataError, GroupStackError, LayoutError
+from torchrl_groupstack.errors import DataError, LayoutError
 from torchrl_groupstack.learn import startup
 from torchrl_groupstack.learn.config import as_yaml, behavior_settings
 from torchrl_groupstack.learn.curriculum import Curriculum
@@ -141,6 +141,8 @@ class TrainingRun:
         if self.learns and self.trainees and not self._failures:
             models = ", ".join(f"{self.folder.of(name).name}.onnx" for name in self.trainees)
             log.info("Wrote %s, checkpoints and curve.png in %s", models, self.folder.path)
+            if not self.finished:
+                log.info("To go on, give the same command with --resume.")
         return not self._failures
 
     def _absorb(self, batches: list[tuple[str, TensorDictBase]]) -> None:
@@ -192,7 +194,7 @@ class TrainingRun:
                     config=self.settings.model_dump(mode="json"),
                 )
             loggers = Loggers(
-                self.folder.of(name), self.resumes, "csv" in self.loggers, self._wandb
+                trainee, self.folder.of(name), self.resumes, "csv" in self.loggers, self._wandb
             )
         self.reports[name] = Progress(trainee, loggers)
         self.trainees[name] = trainee
@@ -226,11 +228,17 @@ class TrainingRun:
         """Report a failed write and go on: stopping would lose the weights, and space may free."""
         try:
             yield
-        except (OSError, GroupStackError) as error:
+        except Exception as error:  # A logger or the exporter may raise anything.
             full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
             cause = "The disk is full. Earlier files are intact." if full else error
             if what not in self._failures:
-                log.error("Could not write %s in %s. %s", what, self.folder.path, cause)
+                log.error(
+                    "Could not write %s in %s. %s",
+                    what,
+                    self.folder.path,
+                    cause,
+                    exc_info=self.settings.debug,
+                )
             self._failures.add(what)
         else:
             self._failures.discard(what)

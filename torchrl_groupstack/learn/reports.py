@@ -32,32 +32,49 @@ log = logging.getLogger(__name__)
 class Loggers:
     """One behaviour's loggers. TensorBoard's is always among them."""
 
-    def __init__(self, folder: Path, resume: bool, csv: bool, wandb: WandbLogger | None) -> None:
+    def __init__(
+        self, trainee: Trainee, folder: Path, resume: bool, csv: bool, wandb: WandbLogger | None
+    ) -> None:
         if not resume:  # or the curves of two runs would be drawn as one
             for old in folder.glob("events.out.tfevents.*"):
                 old.unlink()
             shutil.rmtree(folder / "csv", ignore_errors=True)
-        self.board = TensorboardLogger(folder.name, str(folder.parent))
+        self._folder = folder
+        self.board: TensorboardLogger | None = self._open_board()
+        text = yaml.safe_dump(trainee.settings.model_dump(mode="json"), sort_keys=False)
+        self.board.experiment.add_text("Hyperparameters", f"```yaml\n{text}```", trainee.step)
         self._csv = CSVLogger("csv", str(folder)) if csv else None
-        self._wandb, self._prefix = wandb, folder.name
+        self._wandb = wandb
         self._files: dict[str, str] = {}
 
     def write(self, step: int, scalars: Mapping[str, float], histograms: Mapping[str, Any]) -> None:
-        for tag, value in scalars.items():
-            self.board.log_scalar(tag, value, step)
-            if self._csv:
+        if self._wandb:
+            for tag, value in scalars.items():
+                self._wandb.log_scalar(f"{self._folder.name}/{tag}", value, step)
+        # A failed write ends TensorBoard's thread, so the next one starts a new file.
+        board = self.board = self.board or self._open_board()
+        try:
+            for tag, value in scalars.items():
+                board.log_scalar(tag, value, step)
+            for tag, values in histograms.items():
+                if len(finite := np.asarray(values)[np.isfinite(values)]):
+                    board.log_histogram(f"{tag}_hist", finite, step=step, bins="sqrt")
+            board.experiment.flush()
+        except OSError:
+            self.board = None
+            raise
+        if self._csv:
+            for tag, value in scalars.items():
                 if tag not in self._files:  # The game chooses some tags.
                     self._files[tag] = file_name(tag, self._files.values())
                 self._csv.log_scalar(self._files[tag], value, step)
-            if self._wandb:
-                self._wandb.log_scalar(f"{self._prefix}/{tag}", value, step)
-        for tag, values in histograms.items():
-            if len(finite := np.asarray(values)[np.isfinite(values)]):
-                self.board.log_histogram(f"{tag}_hist", finite, step=step, bins="sqrt")
-        self.board.experiment.flush()
 
     def close(self) -> None:
-        self.board.experiment.close()
+        if self.board:
+            self.board.experiment.close()
+
+    def _open_board(self) -> TensorboardLogger:
+        return TensorboardLogger(self._folder.name, str(self._folder.parent))
 
 
 class Progress:
@@ -79,11 +96,6 @@ class Progress:
             dynamic_ncols=True,
             disable=None,  # A file or a pipe gets a line for each summary instead.
         )
-        if loggers:
-            text = yaml.safe_dump(trainee.settings.model_dump(mode="json"), sort_keys=False)
-            loggers.board.experiment.add_text(
-                "Hyperparameters", f"```yaml\n{text}```", trainee.step
-            )
 
     @property
     def due(self) -> bool:

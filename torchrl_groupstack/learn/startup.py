@@ -8,7 +8,6 @@ import torch
 
 from torchrl_groupstack.learn import results
 from torchrl_groupstack.learn.config import ConfigError, every_behavior
-from torchrl_groupstack.learn.learner import NOT_YET
 from torchrl_groupstack.learn.settings import RunSettings
 
 
@@ -27,9 +26,6 @@ def check_files(settings: RunSettings, folder: results.RunFolder) -> None:
         if not any(earlier.glob(f"*/{results.CHECKPOINT}")):
             raise ConfigError(f"There is no run to initialize from in {earlier}.")
     for place, behavior in every_behavior(settings):
-        for feature, used in NOT_YET.items():
-            if used(behavior):
-                raise ConfigError(f"{place}: {feature} is not supported yet.")
         if behavior.init_path and not (run.resume or run.initialize_from):
             results.load(Path(behavior.init_path))
         imitation = {
@@ -79,7 +75,9 @@ def choose_device(name: str | None) -> torch.device:
         torch.zeros(1, device=device).item()
     except (RuntimeError, AssertionError, ImportError) as error:
         cause = str(error).partition("\n")[0][:200]
-        raise ConfigError(f"Cannot use the torch device {name!r}: {cause}") from error
+        raise ConfigError(
+            f"Cannot use the torch device {name!r} ({cause}). Try --torch-device cpu."
+        ) from error
     return device
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 
-from torchrl_groupstack.errors import DataError
+from torchrl_groupstack.errors import DataError, LayoutError
 from torchrl_groupstack.learn import results
 from torchrl_groupstack.learn.learner import Stateful, make_learner, make_policy
 from torchrl_groupstack.learn.selfplay import Lineage
@@ -39,8 +39,13 @@ class Trainee:
         learns: bool = True,
     ) -> None:
         self.name, self.settings = name, settings
-        self.policy = make_policy(settings, spec).to(device)
-        self.learner = make_learner(self.policy, settings, device) if learns else None
+        hint = ""
+        try:
+            self.policy = make_policy(settings, spec).to(device)
+            hint = " Each reward signal has network_settings of its own."
+            self.learner = make_learner(self.policy, settings, device) if learns else None
+        except LayoutError as error:
+            raise LayoutError(f"behaviors.{name}: {error}{hint}") from error
         self.lineage = None
         if learns and settings.self_play:
             self.lineage = Lineage(self.policy, settings.self_play)
