@@ -208,7 +208,7 @@ class Workarounds:
         `_step`, where earlier ones read their state in one layout and later ones in the other.
         Remove when each transform's `_step` gets the tensordict that its own inverse got.
         """
-        both, stash = dict(entries(inner)), {}
+        both, stash = dict(entries(inner)), dict[str, Any]()
         for key, value in entries(outer).items():
             if both.get(key) is not value:
                 (stash if key in both or key in reserved else both)[key] = value

@@ -119,8 +119,9 @@ def _take_stacked(draft: "_Draft", group: StackedGroup, route: Route, ops: Ops) 
 def _take_shared(draft: "_Draft", path: Path, ops: Ops) -> Entries:
     node = draft.find(path)
     # With an agent dimension, it is a group that keeps its name and is stacked already.
-    is_stacked = ops.is_node(node) and len(node.shape) > len(ops.batch)
-    return {} if is_stacked else draft.entries(draft.pop(path))
+    if node is None or (ops.is_node(node) and len(node.shape) > len(ops.batch)):
+        return {}
+    return draft.entries(draft.pop(path))
 
 
 def _renamed(row: Entries, renames: Sequence[tuple[Path, Path]], ops: Ops) -> Entries:

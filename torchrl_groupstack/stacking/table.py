@@ -76,7 +76,7 @@ class StackedGroup:
         columns = {}
         for key, kinds in rows.items():
             padding = Padding(kinds) if len(set(kinds)) > 1 and not lazy else None
-            shapes = {padding.whole.shape} if padding else {k and k.shape for k in kinds}
+            shapes = {k.shape if k else None for k in ([padding.whole] if padding else kinds)}
             shape = shapes.pop() if len(shapes) == 1 else None
             columns[key] = Column(path, names, key, frozenset(parts[key]), shape, padding)
             if "done" in parts[key]:  # No spec lists the `_reset` that TorchRL puts beside flags.

@@ -39,19 +39,19 @@ class TensorOps:
         fitted = diagnose.fitted(values, column, self.batch, self._is_optional(column))
         return fitted and join(fitted, self._dim)
 
-    def unstack(self, value: Any, column: Column) -> Sequence[Any]:
+    def unstack(self, value: Any, column: Column) -> list[Any]:
         if self._reads and not column.parts.intersection(self._reads):
-            return ()
+            return []
         rows, is_optional = (*self.batch, len(column.agents)), self._is_optional(column)
         fits = column.shape is not None and value.shape == rows + column.shape
         if not (fits or diagnose.can_unstack(value, column, rows, is_optional)):
-            return ()
+            return []
         if column.padding:
             if column.is_padded_choice and (wrong := column.padding.picks_padding(value)).any():
                 raise diagnose.padded_choice(wrong, column, self._dim)
             return column.padding.cut(value, self._dim)
         # An env may edit its action in place, or reuse its output: give nobody a view of either.
-        return (value if is_optional else value.clone()).unbind(self._dim)
+        return list((value if is_optional else value.clone()).unbind(self._dim))
 
     def node(self, entries: Entries, shape: torch.Size) -> TensorDict:
         return self.nodes([entries], shape)[0]

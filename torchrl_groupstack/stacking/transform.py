@@ -66,8 +66,9 @@ class Regroup(Transform):
         super().__init__()
         self._done, self._naming = done, Naming()
         self._plan: Plan | None = None
-        self._done_flags = DoneFlags({})
-        self.empty_cache()
+        self._done_flags, self._is_stale = DoneFlags({}), True
+        self._key_table: KeyTable | None = None
+        self._attachment: _Attachment | None = None
 
     @property
     def group_map(self) -> dict[str, list[str]]:
@@ -208,15 +209,13 @@ class Regroup(Transform):
 
     def empty_cache(self) -> None:
         super().empty_cache()
-        self._is_stale = True
-        self._key_table: KeyTable | None = None
-        self._attachment: _Attachment | None = None
+        self._is_stale, self._key_table, self._attachment = True, None, None
 
     # Pickling.
 
     def __getstate__(self) -> dict[str, Any]:
         state = {**super().__getstate__(), "_key_table": None, "_attachment": None}
-        flags = state.pop("_done_flags")
+        flags: Any = state.pop("_done_flags")
         return {**state, "_flags": flags.nodes, "_masked": flags.masked, "_format": PICKLE_FORMAT}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -11,5 +11,5 @@ class StackAsVmas(StackAgents):
         del state["_groups"], state["_shared"]
         # The envs around it have cached their specs, so its keys must stay as they were.
         state["_naming"] = VmasNaming(integer_sensors=False, seat_state=False)
-        self.__class__ = StackAgents  # type: ignore[assignment]
+        self.__class__ = StackAgents
         self.__setstate__(state)
