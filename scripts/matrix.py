@@ -27,7 +27,7 @@ class Cell(NamedTuple):
     torchrl: str
     mlagents: str
     source: str = "wheel"
-    extras: str = "unity,onnx"
+    extras: str = "learn"
 
     @property
     def is_forced(self):
@@ -40,7 +40,7 @@ CELLS = {
     "py310": Cell("3.10.12", "2.8.0", "0.14.1", "0.28.0", source="git"),
     "py311": Cell("3.11", "2.13.0", "0.13.3", "0.28.0"),
     "py311-forced": Cell("3.11", "2.13.0", "0.15.0", "1.1.0"),
-    "py312": Cell("3.12", "2.13.0", "0.14.1", "0.28.0", source="git", extras="ray,onnx"),
+    "py312": Cell("3.12", "2.13.0", "0.14.1", "0.28.0", source="git", extras="ray,learn"),
     "py313": Cell("3.13", "2.14.1", "0.15.0", "0.28.0", extras="examples"),
 }
 
@@ -99,9 +99,10 @@ def take_snapshot(work):
         (work / "shared").symlink_to(ROOT.parent / "shared")  # Unity's recordings.
     example = re.search(r"```python\n(.*?)```", (snapshot / "README.md").read_text(), re.DOTALL)
     (snapshot / "first_example.py").write_text(example[1])
+    (snapshot / "short.yaml").write_text("default_settings: {max_steps: 12000}")
     commit = subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=snapshot, text=True).strip()
     (wheel,) = (work / "wheel").glob("*.whl")
-    return snapshot, {"wheel": wheel.as_uri(), "git": f"git+{snapshot.as_uri()}@{commit}"}
+    return snapshot, {"wheel": wheel.as_uri(), "git": f"git+file://localhost{snapshot}@{commit}"}
 
 
 def fresh_python(run, work, cell, name):
@@ -144,6 +145,9 @@ def stages(run, python, cell, url, tests):
         run(python, "-m", "pip", "install", "--no-deps", "onnx==1.18.0")
     yield "the README's example"
     run(python, "first_example.py")
+    yield "groupstack-learn"
+    run(python.with_name("groupstack-learn"), "short.yaml", "--scene", "ball", "--force")
+    (run.folder / "results" / "ppo" / "3DBall.onnx").unlink()  # This raises if it is missing.
     if "examples" in cell.extras:
         yield "the MAPPO example"
         run(python, "examples/mappo.py", "--iterations", "1")
@@ -162,7 +166,7 @@ def try_cell(name, work, snapshot, urls, tests):
         for stage in stages(run, python, cell, urls[cell.source], tests):  # noqa: B007
             pass
         passed, result = True, run.log.read_text().splitlines()[-1].partition(",")[0]
-    except subprocess.CalledProcessError:
+    except (subprocess.CalledProcessError, FileNotFoundError):
         passed, result = False, f"FAILED in {stage}: see {run.log}"
     print(name, *cell, f"{result} ({time.monotonic() - start:.0f} s)", sep=" | ", flush=True)
     return passed
