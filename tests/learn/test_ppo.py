@@ -112,7 +112,8 @@ def test_the_first_step_sees_the_policy_and_the_critic_that_were_judged(kind):
     learner = learner_of(kind, num_epoch=1)
     batch = play(learner.policy)
     rows, _ = copy.deepcopy(learner)._judge(batch, *cut_into_sequences(batch["next", "done"], 3))
-    errors = (rows["estimates"] - rows["target"]).square().mean(0).flatten().tolist()
+    estimates = torch.tensor(estimates_one_by_one(learner.critic, batch))[:, : 1 + ("poca" in kind)]
+    errors = (estimates - rows["target"]).square().mean(0).tolist()
     found = learner.learn(batch, step=0)
     assert found["Losses/Policy Loss"] == pytest.approx(0, abs=1e-5)
     losses = [found[tag] for tag in ("Losses/Value Loss", "Losses/Baseline Loss") if tag in found]
@@ -127,6 +128,17 @@ def test_every_weight_learns(kind):
     learner.learn(play(learner.policy), step=0)
     still = [name for (name, new), old in zip(weights, before, strict=True) if new.equal(old)]
     assert set(still) <= {"attention.key.bias"}  # A softmax ignores it.
+
+
+@pytest.mark.parametrize("kind", ["ppo", "poca"])
+def test_one_update_can_take_the_value_all_the_way_to_its_target(kind):
+    """As under mlagents-learn. Clipped to epsilon, it lags for many updates and so does play."""
+    learner = learner_of(kind, num_epoch=150, learning_rate=0.01)
+    batch = play(learner.policy)
+    rows, _ = copy.deepcopy(learner)._judge(batch, *cut_into_sequences(batch["next", "done"], 3))
+    learner.learn(batch, step=0)
+    values = torch.tensor(estimates_one_by_one(learner.critic, batch))[:, :1]
+    assert (values - rows["target"]).square().mean() < 0.1 * rows["target"].square().mean()
 
 
 def test_an_epoch_drops_the_rows_that_do_not_fill_a_minibatch():

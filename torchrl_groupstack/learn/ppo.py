@@ -89,15 +89,18 @@ class PPOLearner:
 
         log_probs = dist.log_prob(rows["raw_action"], rows["choices"])
         policy_loss = clipped_policy_loss(log_probs, rows["log_probs"], rows["advantage"], epsilon)
-        critic_losses = clipped_value_loss(estimates, rows["estimates"], rows["target"], epsilon)
-        terms = torch.cat([torch.stack([policy_loss, dist.entropy()], -1), critic_losses], -1)
-        terms = terms[real].mean(0)
+        # Unity's clip of the value never binds: its buffer writes the returns over the old values.
+        target = rows["target"]
+        terms = [policy_loss, dist.entropy(), (estimates[..., 0, :] - target).square().mean(-1)]
+        if self.is_poca:
+            terms += [clipped_value_loss(estimates[..., 1, :], rows["baseline"], target, epsilon)]
+        means = torch.stack(terms, -1)[real].mean(0)
         weights = [1.0, -beta, *(weight for _, weight in _CRITIC_LOSSES)]
         self.optimizer.zero_grad()
-        (terms @ terms.new_tensor(weights[: len(terms)])).backward()
+        (means @ means.new_tensor(weights[: len(means)])).backward()
         self.optimizer.step()
 
-        policy_term, *others = terms.tolist()
+        policy_term, *others = means.tolist()
         tags = ["Policy/Entropy", *(tag for tag, _ in _CRITIC_LOSSES)]
         return {"Losses/Policy Loss": abs(policy_term), **dict(zip(tags, others, strict=False))}
 
@@ -113,7 +116,7 @@ class PPOLearner:
     def _judge(
         self, batch: TensorDictBase, sequences: Tensor, real: Tensor
     ) -> tuple[TensorDictBase, dict[str, Any]]:
-        """Give the rows that the losses read, with their estimates, targets and advantages."""
+        """Give the rows that the losses read, with their targets and advantages."""
         sensors = list(self.policy.spec.sensors)
         acted = ("action_mask", "raw_action", "choices", "log_probs", "memory")
         mates = [("mates", name) for name in (*sensors, "action", "mask")]
@@ -142,7 +145,9 @@ class PPOLearner:
             reward, value, next_value, terminated, done, gamma, lmbda
         )
         advantage = standardize((target - baseline).mean(-1, keepdim=True))
-        rows.update({"estimates": estimates, "target": target[:, None], "advantage": advantage})
+        rows.update({"target": target, "advantage": advantage})
+        if self.is_poca:
+            rows["baseline"] = baseline
 
         statistics = {}
         for i, name in enumerate(map(str.capitalize, self.names)):

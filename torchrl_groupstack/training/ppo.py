@@ -1,4 +1,4 @@
-"""The critic and the losses of PPO, as Unity's trainer defines them."""
+"""The critic and the clipped losses of Unity's `ppo` and `poca`."""
 
 import torch
 from tensordict import TensorDictBase
