@@ -5,6 +5,7 @@ from torchrl_groupstack.training.advantage import DecisionGAE
 from torchrl_groupstack.training.backbone import Backbone
 from torchrl_groupstack.training.critic import make_critic
 from torchrl_groupstack.training.export.model import export_onnx, export_policy
+from torchrl_groupstack.training.flat import flat_keys
 from torchrl_groupstack.training.imitation import GAIL, cloning_loss
 from torchrl_groupstack.training.intrinsic import RND, Curiosity
 from torchrl_groupstack.training.loss import MaskedPPOLoss
@@ -31,6 +32,7 @@ __all__ = [
     "cloning_loss",
     "export_onnx",
     "export_policy",
+    "flat_keys",
     "make_actor",
     "make_critic",
     "update_normalization",

@@ -79,6 +79,8 @@ class DecisionGAE(TensorDictModuleBase):
         value_chunk_size: int | None = None,
     ) -> None:
         super().__init__()
+        if group is None:
+            raise LayoutError("DecisionGAE needs a group's name. For flat keys use TorchRL's GAE.")
         if not (0 <= gamma <= 1 and 0 <= lmbda <= 1):
             raise LayoutError(f"gamma and lmbda must lie in [0, 1], but are {gamma} and {lmbda}.")
         if value_chunk_size is not None and not value_chunk_size >= 1:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 from tensordict import TensorDictBase
-from tensordict.nn import TensorDictModuleBase
+from tensordict.nn import TensorDictModule, TensorDictModuleBase
 from torch import Tensor, nn
 from torchrl.envs import EnvBase
 from torchrl.modules import MLP
@@ -43,6 +43,15 @@ class Critic(TensorDictModuleBase):
         return tensordict.set(self.out_keys[0], self.value(features))
 
 
+class _Value(nn.Module):
+    def __init__(self, features: Features) -> None:
+        super().__init__()
+        self.features, self.value = features, nn.Linear(features.size, 1)
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return self.value(self.features(*inputs))
+
+
 def _sum_of_others(values: Tensor, rows: Tensor) -> Tensor:
     values = keep_rows(values, rows)
     return values.sum(-2, keepdim=True) - values
@@ -50,7 +59,7 @@ def _sum_of_others(values: Tensor, rows: Tensor) -> Tensor:
 
 def make_critic(
     env: EnvBase,
-    group: str,
+    group: str | None = None,
     network: nn.Module | None = None,
     *,
     hidden: Sequence[int] = (64, 64),
@@ -66,7 +75,7 @@ def make_critic(
 
     Args:
         env: an env with the VMAS keys. Only its specs are read.
-        group: the group to judge.
+        group: the group to judge, or None for flat keys, which have no seats and no team-mates.
         network: gives each seat's features, as in `make_actor`.
         hidden: the layer widths of the default network.
         centralized: if False, each seat sees only itself, as in IPPO.
@@ -85,6 +94,8 @@ def make_critic(
     specs = read_specs(env, group)
     flags = [name for name in PRESENCE_KEYS if name in specs.entries]
     features = Features(specs, group, network, hidden, memory_size)
+    reads = [*specs.sensors, *["memory"] * bool(memory_size)]
+    if group is None:
+        return TensorDictModule(_Value(features), reads, ["state_value"]).to(specs.device)
     centralized = centralized and specs.n_agents > 1
-    reads = [*specs.sensors, *["memory"] * bool(memory_size), *flags]
-    return Critic(features, group, reads, centralized).to(specs.device)
+    return Critic(features, group, reads + flags, centralized).to(specs.device)

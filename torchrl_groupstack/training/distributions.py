@@ -36,7 +36,8 @@ class Branches(Distribution):
         if len(self.log_probs) > 1:
             raise LayoutError(
                 f"The action has {len(self.log_probs)} branches, and a learner that reads `probs` "
-                "knows only one. Append FlattenBranches() to the env, then build the actor."
+                "knows only one. Append FlattenBranches() to the env, before any flat_keys, and "
+                "then build the actor."
             )
         return self.log_probs[0].exp()
 

@@ -57,6 +57,8 @@ class MaskedPPOLoss(ClipPPOLoss):
         normalize_advantage: bool = True,
         **options: Any,
     ) -> None:
+        if group is None:
+            raise LayoutError("MaskedPPOLoss needs a group's name. For flat keys use ClipPPOLoss.")
         _check_options(options)
         options.setdefault("functional", False)
         super().__init__(actor_network, critic_network, reduction="none", **options)

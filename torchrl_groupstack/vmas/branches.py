@@ -104,7 +104,7 @@ def _find(action_spec: Composite) -> list[_Branched]:
         if key[1:] not in (("action",), ("action", "discrete")) or (rows != rows[0]).any():
             raise LayoutError(
                 f"Cannot flatten {key!r}: FlattenBranches takes a group's 'action', with the same "
-                "branches for every agent. Put it after as_vmas or make_unity_env."
+                "branches for every agent. Put it right after as_vmas or make_unity_env."
             )
         sizes = tuple(rows[0].tolist())
         if math.prod(sizes) > _MOST_CHOICES:

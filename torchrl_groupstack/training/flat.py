@@ -1,0 +1,83 @@
+"""Flat keys, for single-agent trainers."""
+
+import torch
+from tensordict import NestedKey, TensorDictBase
+from torch import Tensor
+from torchrl.data import Composite
+from torchrl.envs import Compose, EnvBase, RemoveEmptySpecs, RenameTransform, Transform
+
+from torchrl_groupstack._compat import share_mask
+from torchrl_groupstack.errors import LayoutError
+from torchrl_groupstack.stacking.unstack import UnstackAgents
+from torchrl_groupstack.training.specs import read_specs
+
+
+def flat_keys(env: EnvBase) -> EnvBase:
+    """Append the transforms that move an env's only seat to the root, as in a single-agent env.
+
+    The sensors, `action`, `action_mask`, `mask` and `reward` move, and lose the seat dimension.
+    The seat's other entries are under `(group, "seat")`. Give `make_actor`, `make_critic` and
+    `export_onnx` None as the group.
+
+    Args:
+        env: an env with the VMAS keys, and one agent in each area.
+
+    Raises:
+        LayoutError: if the env has several groups or seats, or its keys are flat already.
+
+    Examples:
+        >>> from torchrl_groupstack import make_unity_env
+        >>> from torchrl_groupstack.standin import LocalEnvironment
+        >>> env = flat_keys(make_unity_env(LocalEnvironment("ball")))
+        >>> env.action_key, env.reward_key, env.reset()["observation"].shape
+        ('action', 'reward', torch.Size([12, 8]))
+        >>> env.close()
+    """
+    acts = env.full_action_spec
+    if "action" in acts:
+        raise LayoutError("The env's keys are flat already, so use it as it is.")
+    groups = {name: read_specs(env, name) for name in acts.keys()}  # noqa: SIM118
+    seats = {name: specs.n_agents for name, specs in groups.items()}
+    if sum(seats.values()) != 1:
+        remedy = (
+            "Train each group with its own make_actor."
+            if len(seats) > 1
+            else "A Unity env gives each agent an area of its own with areas='agents' and no "
+            "spare_seats."
+        )
+        raise LayoutError(f"Flat keys hold one agent, but an area's seats are {seats}. {remedy}")
+    ((group, specs),) = groups.items()
+    outputs = [*specs.sensors, *sorted(specs.entries & {"action_mask", "mask"}), "reward"]
+    hybrid = isinstance(acts[group, "action"], Composite)
+    actions = [("action", "continuous"), ("action", "discrete")] if hybrid else [("action",)]
+    seat = (group, "seat")
+    rename = RenameTransform(
+        [(*seat, key) for key in outputs], outputs, [(*seat, *key) for key in actions], actions
+    )
+    transforms = [UnstackAgents({group: ["seat"]}), rename, RemoveEmptySpecs()]
+    if specs.has_action_mask:
+        shape = (*env.batch_size, sum(specs.branches))
+        allowed = torch.ones(shape, dtype=torch.bool, device=env.device)
+        transforms.append(_LegalRandomActions(actions[-1], allowed))
+    return env.append_transform(Compose(*transforms))
+
+
+class _LegalRandomActions(Transform):
+    """Keeps `action_mask` in the action's spec. `ActionMask` misses a collector's copy of it."""
+
+    def __init__(self, action: NestedKey, allowed: Tensor) -> None:
+        super().__init__()
+        self._action, self._allowed = action, allowed
+
+    def transform_action_spec(self, action_spec: Composite) -> Composite:
+        share_mask(action_spec[self._action], self._allowed)
+        return action_spec
+
+    def _call(self, next_tensordict: TensorDictBase) -> TensorDictBase:
+        self._allowed.copy_(next_tensordict.get("action_mask"))
+        return next_tensordict
+
+    def _reset(
+        self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase
+    ) -> TensorDictBase:
+        return self._call(tensordict_reset)
