@@ -16,7 +16,10 @@ from torchrl.envs import (
     DTypeCastTransform,
     ExplorationType,
     ObservationNorm,
+    ParallelEnv,
     RenameTransform,
+    SerialEnv,
+    StepCounter,
     set_exploration_type,
 )
 from torchrl.modules import ProbabilisticActor
@@ -209,6 +212,25 @@ def test_normalising_layers_export(path):
     assert_same_actions(run(path, unity_inputs(seats)), seats)
 
 
+def test_the_opset_that_is_advised_suits_the_engine(path):
+    env = NoiseEnv()
+    actor = make_actor(env, "team", Applies(torch.round))
+    for opset in (9, 15):
+        with pytest.raises(LayoutError, match=r"(Try|Use) opset=12"):
+            export_onnx(actor, env, "team", path, engine="barracuda", opset=opset)
+    export_onnx(actor, env, "team", path, engine="barracuda", opset=12)
+
+
+@pytest.mark.parametrize("batched", [SerialEnv, ParallelEnv])
+def test_a_batched_env_that_has_not_started_gives_an_actor_and_a_remedy(batched, path):
+    env = batched(2, NoiseEnv).append_transform(StepCounter())
+    actor = make_actor(env, "team")
+    assert AgentSpec.from_env(env, "team").sensors == {"observation": (5,)}
+    with pytest.raises(LayoutError, match="pass that one"):
+        export_onnx(actor, env, "team", path)
+    export_onnx(actor, NoiseEnv(), "team", path)
+
+
 @pytest.mark.parametrize("opset", [9, 15])
 def test_a_failed_export_gives_its_cause_and_no_graph(opset, path, capfd):
     env = NoiseEnv()
@@ -304,3 +326,5 @@ def test_each_exporter_points_to_the_other(path):
         export_onnx(Policy(spec), spec, None, path)
     with pytest.raises(LayoutError, match="go to export_onnx"):
         export_policy(make_actor(spec), path)
+    with pytest.raises(LayoutError, match=r"not a dict.*from_dict"):
+        export_onnx(make_actor(spec), spec.to_dict(), None, path)

@@ -133,9 +133,9 @@ def update_normalization(module: nn.Module, data: TensorDictBase) -> None:
     normalizers = [part for part in _parts(module) if isinstance(part, Normalizer)]
     if not normalizers:
         raise LayoutError(
-            f"Found nothing to normalise in a {type(module).__name__}: only networks from "
-            "make_actor and make_critic keep statistics. For another network, append TorchRL's "
-            "VecNormV2 to the env."
+            f"Found nothing to normalise in a {type(module).__name__}. Build a Policy, Backbone or "
+            "POCACritic with normalize=True, and skip this call if it has no vector sensor. Give "
+            "another network to make_actor or make_critic, whose modules keep statistics."
         )
     for normalizer in normalizers:
         if normalizer.size:

@@ -9,7 +9,7 @@ import torch
 from tensordict import NestedKey
 from torch import Tensor
 from torchrl.data import Bounded, Categorical, Composite, MultiCategorical, TensorSpec, Unbounded
-from torchrl.envs import EnvBase
+from torchrl.envs import EnvBase, ParallelEnv, SerialEnv, TransformedEnv
 
 from torchrl_groupstack.errors import LayoutError
 from torchrl_groupstack.training.export.scaling import changes_policy
@@ -115,7 +115,7 @@ class AgentSpec:
     def from_env(cls, env: EnvBase, group: str | None = None) -> "AgentSpec":
         """Read one group of an env, or with None its flat keys. The env may be closed."""
         shapes, goals = (_noted(env, name, group) for name in ("sensor_shapes", "goal_sensors"))
-        specs, version = read_specs(env, group), getattr(env, "package_version", None)
+        specs, version = read_specs(env, group), own_attribute(env, "package_version")
         spec = specs.agent(shapes, goals or (), version if isinstance(version, str) else None)
         return replace(spec, transformed=changes_policy(env, group, specs.sensors))
 
@@ -150,9 +150,18 @@ class AgentSpec:
         return action["continuous"] if self.continuous else choices[..., :0].float(), choices
 
 
+def own_attribute(env: EnvBase, name: str) -> Any:
+    """Give it or None, without asking a batched env's workers, which may not be running."""
+    while isinstance(env, TransformedEnv) and name not in dir(env):
+        env = env.base_env
+    if isinstance(env, SerialEnv | ParallelEnv) and name not in dir(env):
+        return None
+    return getattr(env, name, None)
+
+
 def _noted(env: EnvBase, name: str, group: str | None) -> Any:
     """What the env notes of a group beside its specs. Flat keys are those of its only group."""
-    notes = getattr(env, name, None)
+    notes = own_attribute(env, name)
     if not isinstance(notes, Mapping):
         return None
     return next(iter(notes.values())) if group is None and len(notes) == 1 else notes.get(group)
@@ -235,7 +244,7 @@ def read_specs(source: EnvBase | Composite | AgentSpec, group: str | None) -> Gr
         raise LayoutError(f"The env's keys are flat, so pass None as the group, not {group!r}.")
     if group not in groups or group not in seen:
         problem = "no flat 'action' key" if group is None else f"no group {group!r}"
-        raise LayoutError(f"The env has {problem}. Its groups are {groups}.")
+        raise LayoutError(f"The env has {problem}. Its groups are {groups}: name one of them.")
     remedy = _remedy(source, group)
     if len(acts[group].shape) != len(source.batch_size) + 1 or "action" not in acts[group]:
         raise LayoutError(f"Group {group!r} has no stacked {(group, 'action')} entry. {remedy}")

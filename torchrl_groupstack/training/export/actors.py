@@ -19,7 +19,7 @@ from torchrl_groupstack.training.export.scaling import (
     scalings,
 )
 from torchrl_groupstack.training.export.views import ActorView, Described
-from torchrl_groupstack.training.specs import AgentSpec, key_in, read_specs
+from torchrl_groupstack.training.specs import AgentSpec, key_in, own_attribute, read_specs
 from torchrl_groupstack.vmas.keys import Shape
 
 _CANNOT_RUN = (RuntimeError, ValueError, IndexError)
@@ -32,7 +32,7 @@ def view_actor(
     if not isinstance(actor, ProbabilisticTensorDictSequential):
         raise LayoutError(
             f"Cannot export a {type(actor).__name__}. Pass one group's actor, from make_actor or "
-            "ProbabilisticActor, or a Policy."
+            "ProbabilisticActor, by itself. A Q-value or deterministic actor has no export."
         )
     who = "Cannot export the actor" if group is None else f"Cannot export {group!r}"
     if isinstance(env, AgentSpec):
@@ -66,7 +66,7 @@ def _unitys_agent(
     env: EnvBase, group: str | None, steps: list[Scaling], who: str
 ) -> tuple[AgentSpec, str | None]:
     """Give the agent with the sensors that Unity has, and the group that they first appear in."""
-    specs, shapes = read_specs(env, group), getattr(env, "sensor_shapes", None)
+    specs, shapes = read_specs(env, group), own_attribute(env, "sensor_shapes")
     if not isinstance(shapes, Mapping):
         raise LayoutError(
             "The env does not say how its observations divide into sensors. If it wraps an env "
@@ -81,7 +81,7 @@ def _unitys_agent(
             f"{who}: it is padded, so the model would not fit each agent's own sensors and "
             "actions. Train without pad=True."
         )
-    version = getattr(env, "package_version", None)
+    version = own_attribute(env, "package_version")
     return AgentSpec(shapes[home], specs.continuous, specs.branches, (), version), home
 
 

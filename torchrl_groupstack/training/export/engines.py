@@ -6,7 +6,7 @@ from typing import Any
 from torchrl_groupstack.errors import LayoutError
 
 BARRACUDA, SENTIS, INFERENCE_ENGINE = "barracuda", "sentis", "inference-engine"
-_NEWEST_BARRACUDA_OPSET = 12
+NEWEST_BARRACUDA_OPSET = 12
 
 # From ONNXModelConverter.cs in Barracuda 2.0.0, Sentis 2.1.0 and Inference Engine 2.2.0, which
 # ML-Agents 2.0, 3.0 and 4.0 ask for. Later releases of each only add operators.
@@ -44,8 +44,8 @@ _IGNORED = {
 _IGNORED_BY_BARRACUDA = _IGNORED | {("Conv", "group"): 1}
 
 _REPLACEMENTS = {
-    "GRU": "For memory use memory_size, which exports",
-    "RNN": "For memory use memory_size, which exports",
+    "GRU": "Take it out; the LSTM that memory_size adds does export",
+    "RNN": "Take it out; the LSTM that memory_size adds does export",
     "Erf": "Use GELU(approximate='tanh') or SiLU",
     "Shape": "Do not let the network use the batch's size, other than to reshape",
 }
@@ -88,10 +88,10 @@ def objection(model: Any, engine: str) -> str | None:
                     "ignores. Leave that option at its default."
                 )
     opset = model.opset_import[0].version
-    if engine == BARRACUDA and opset > _NEWEST_BARRACUDA_OPSET:
+    if engine == BARRACUDA and opset > NEWEST_BARRACUDA_OPSET:
         return (
-            f"{engine} does not import opset {opset}. Leave opset at 9, or pass engine={SENTIS!r} "
-            "if your project has that engine."
+            f"{engine} does not import opset {opset}. Use opset={NEWEST_BARRACUDA_OPSET} or lower, "
+            f"or pass engine={SENTIS!r} if your project has that engine."
         )
     return None
 

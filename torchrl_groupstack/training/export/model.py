@@ -76,6 +76,11 @@ def export_onnx(
         raise LayoutError("A Policy carries its own specs: use export_policy(policy, path).")
     if isinstance(env, AgentSpec):
         _check_untransformed(env, "Pass that env in its place.")
+    elif not isinstance(env, EnvBase):
+        raise LayoutError(
+            f"Expected an env or an AgentSpec, not a {type(env).__name__}. AgentSpec.from_specs "
+            "reads a collector's specs, and AgentSpec.from_dict a stored one."
+        )
     if opset not in _OPSETS:
         raise LayoutError(f"opset must be from 9 to 15 for Unity to load the model, not {opset}.")
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
@@ -142,7 +147,7 @@ def _convert(view: View, spec: AgentSpec, joined: bool, engine: str | None, opse
                 "The actor gives NaN. It must survive any input, including the zeros that Unity "
                 "first runs it on. If its training diverged, export an earlier checkpoint."
             )
-    model = onnx.load_from_string(_trace(policy, opset))
+    model = onnx.load_from_string(_trace(policy, opset, engine))
     _declare(model.graph, policy)
     try:
         graph.make_portable(model, [_feed(policy, policy.example(rows)) for rows in (2, 3)])
@@ -173,7 +178,7 @@ def _cause(error: Exception) -> str:
     return str(error).partition("\n")[0].partition(" [Caused by")[0][:300].strip(" .") + "."
 
 
-def _trace(policy: UnityModel, opset: int) -> bytes:
+def _trace(policy: UnityModel, opset: int, engine: str | None) -> bytes:
     file = io.BytesIO()
     try:
         with warnings.catch_warnings():
@@ -190,8 +195,9 @@ def _trace(policy: UnityModel, opset: int) -> bytes:
                 dynamo=False,  # the newer exporter starts at opset 18
             )
     except RuntimeError as error:
-        newer = f"Try opset={_OPSETS[-1]}, which Barracuda cannot import, or replace"
-        remedy = f"{newer if opset < _OPSETS[-1] else 'Replace'} that part of the network."
+        newest = engines.NEWEST_BARRACUDA_OPSET if engine == engines.BARRACUDA else _OPSETS[-1]
+        newer = f"Try opset={newest}, or replace"
+        remedy = f"{newer if opset < newest else 'Replace'} that part of the network."
         raise LayoutError(f"Cannot export with opset={opset}: {_cause(error)} {remedy}") from None
     return file.getvalue()
 

@@ -43,7 +43,8 @@ class Scaling(NamedTuple):
         if (rows != rows[:, :1]).any():
             raise LayoutError(
                 f"{self.by} keeps different statistics of {self.target} for different seats or "
-                "areas, and Unity runs one model for all. Use update_normalization instead."
+                "areas, and Unity runs one model for all. Train without it: an actor from "
+                "make_actor keeps one set of statistics, through update_normalization."
             )
         return self._replace(loc=rows[0, 0].clone(), scale=rows[1, 0].clone())
 
