@@ -50,7 +50,7 @@ class UnityTask(TaskClass):
         return env.group_map
 
     def observation_spec(self, env):
-        return self._in_each_group(env, "observation", "pixels")
+        return self._in_each_group(env, "observation", "entities", "pixels")
 
     def info_spec(self, env):
         return self._in_each_group(env, "info")
@@ -72,7 +72,7 @@ class UnityTask(TaskClass):
     def _in_each_group(env, *names):
         spec = env.full_observation_spec_unbatched.clone()
         for group in env.group_map:
-            for name in set(spec[group].keys()) - set(names):
+            for name in [key for key in spec[group] if not key.startswith(names)]:
                 del spec[group][name]
             if spec[group].is_empty():
                 del spec[group]
