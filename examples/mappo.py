@@ -206,6 +206,7 @@ def main(arguments: list[str] | None = None) -> int:
     options = parse_options(arguments)
     if options.export:
         export(options.export)
+        print(f"The models are in {options.export}")
         return 0
     run = Run(options)
     torch.set_num_threads(options.threads)
@@ -223,6 +224,7 @@ def main(arguments: list[str] | None = None) -> int:
                     run.record(steps.shape[-1], {g: episode_returns(steps, g) for g in learners})
                     bar.set_postfix(run.latest(), refresh=False)
                     bar.update()
+                    interrupts.check()
         finally:  # also after a signal, the editor's Stop button, a lost player or a NaN
             interrupts.hold()
             run.save()

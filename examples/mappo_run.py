@@ -230,7 +230,8 @@ class Run:
             axes.plot(steps, returns, marker=".", label="MAPPO")
             for name, value in self.references.get(group, {}).items():
                 axes.axhline(value, color="gray", ls=":" if name == "random" else "--", label=name)
-            axes.set(title=group, xlabel="env steps", ylabel="mean episode return")
+            axes.set_title(group, parse_math=False)
+            axes.set(xlabel="env steps", ylabel="mean episode return")
             axes.legend()
         figure.savefig(picture := io.BytesIO(), format="png", dpi=120)
         write_atomically(self.options.out / "curve.png", picture.getvalue())

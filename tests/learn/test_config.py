@@ -37,6 +37,7 @@ def printed(capsys, *flags):
 def test_defaults_anchors_and_samplers_resolve_as_in_unitys_parser():
     """The JSON is what RunOptions.from_dict of mlagents 1.1.0 makes of the same file."""
     expected = json.loads((HERE / "inherited.json").read_text())
+    expected["env_settings"]["base_port"] = None  # We take free ports, not 5005.
     assert yaml.safe_load(as_yaml(load_settings(INHERITED))) == expected
 
 
@@ -55,6 +56,12 @@ def test_a_file_as_windows_saves_it(encoding, newline, load):
 @pytest.mark.parametrize("written", ["5e6", "5.0e6", "5E+6", "5_000_000", "5000000.0", "'5e6'"])
 def test_a_count_however_it_is_written(written, load):
     assert load(f"behaviors: {{A: {{max_steps: {written}}}}}").behaviors["A"].max_steps == 5000000
+
+
+def test_a_parameter_that_is_a_switch_becomes_a_number(load):
+    parameters = load("environment_parameters: {a: true, b: False}").environment_parameters
+    values = [each.curriculum[0].value.sampler_parameters.value for each in parameters.values()]
+    assert values == [1, 0]
 
 
 def test_names_stay_text(load):
@@ -109,10 +116,11 @@ LESSONS = "environment_parameters: {wall: {curriculum: [{name: a, value: 1}, {na
         ("# größe\nbehaviors: {}".encode("cp1252"), "not UTF-8"),
         ("behaviors: !!python/name:os.getcwd", "could not determine a constructor"),
         ("#" * (MAX_BYTES + 1), "at most 256 KiB"),
-        (BOMB, "100,000 values"),
-        ("a: &a [*a]", "100,000 values"),
+        (BOMB, "20,000 values"),
+        ("a: &a [*a]", "20,000 values"),
         ("a: &a 1\nb: [" + "*a, " * 1001 + "]", "1,000 aliases"),
         ("[" * 2000, "cannot be read as YAML"),
+        ("debug: !!bool maybe", "cannot be read as YAML"),
         (LESSONS, "environment_parameters.wall: 'a' needs completion_criteria"),
         ("environment_parameters: {wall: tall}", "environment_parameters.wall: .* but is 'tall'"),
         (

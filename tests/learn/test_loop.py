@@ -2,8 +2,10 @@
 
 import csv
 import sys
+from contextlib import suppress
 from statistics import fmean
 from types import SimpleNamespace
+from typing import ClassVar
 
 import pytest
 import torch
@@ -11,7 +13,8 @@ from mlagents_envs.side_channel.environment_parameters_channel import Environmen
 from mlagents_envs.side_channel.stats_side_channel import StatsSideChannel
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from torchrl_groupstack.learn import loop, reports, startup
+from torchrl_groupstack.errors import DataError
+from torchrl_groupstack.learn import command, loop, reports, startup
 from torchrl_groupstack.learn.config import ConfigError, load_settings
 from torchrl_groupstack.learn.curriculum import Curriculum
 from torchrl_groupstack.learn.reports import REWARD
@@ -86,24 +89,45 @@ def test_summaries_fall_on_multiples_and_a_forced_run_replaces_them(train, tmp_p
         assert steps == [200, 400, 600]
 
 
-def test_weights_and_biases_gets_one_run_with_each_behaviours_tags(train, monkeypatch):
-    runs = []
+@pytest.fixture
+def wandb(monkeypatch):
+    """A class in place of TorchRL's logger, which lists its `runs`."""
 
     class Fake:
+        runs: ClassVar = []
+
         def __init__(self, name, save_dir, config):
             self.name, self.config, self.logged = name, config, []
             self.experiment = SimpleNamespace(finish=lambda: self.logged.append("finish"))
-            runs.append(self)
+            self.runs.append(self)
 
         def log_scalar(self, name, value, step):
             self.logged.append((name, step))
 
     monkeypatch.setattr(loop, "WandbLogger", Fake)
     monkeypatch.setattr(startup, "find_spec", lambda name: True)
+    return Fake
+
+
+def test_weights_and_biases_gets_one_run_with_each_behaviours_tags(train, wandb):
     train("duel", loggers=["wandb"])
-    (run,) = runs
+    (run,) = wandb.runs
     assert (run.name, run.config["env_settings"]["seed"], run.logged[-1]) == ("run", 0, "finish")
     assert {f"Goalie/{REWARD}", f"Striker/{REWARD}"} <= {name for name, _ in run.logged[:-1]}
+
+
+def test_weights_and_biases_failing_costs_no_other_log(train, wandb, tmp_path):
+    wandb.log_scalar = lambda *_: 1 / 0
+    with suppress(DataError):
+        train(LocalEnvironment("mimic", ticks=3), loggers=["wandb", "csv"])
+    assert len(events(tmp_path / "run/Mimic").Scalars(REWARD)) == 3
+    assert any(tmp_path.glob("run/Mimic/csv/scalars/*.csv"))
+
+    wandb.__init__ = lambda *_, **__: 1 / 0
+    game = LocalEnvironment("ball")
+    with pytest.raises(ConfigError, match="wandb login"):
+        train(game, run={"force": True}, loggers=["wandb"])
+    assert not game.game.sent
 
 
 def test_a_behaviour_stops_learning_at_its_max_steps_and_plays_on(train):
@@ -179,7 +203,9 @@ def test_a_reward_lesson_needs_enough_episodes_and_a_smoothed_mean_above_its_thr
 
 
 def test_inference_plays_the_stored_policy_and_writes_nothing(train, tmp_path, monkeypatch):
-    (trained,) = train().values()
+    train(run={"run_id": "first"}, behavior={"max_steps": 0})
+    begun = {"init_path": str(tmp_path / "first/3DBall/checkpoint.pt")}  # not what it plays
+    (trained,) = train(behavior=begun).values()
     files = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
     game, step = LocalEnvironment("ball"), loop.TrainingRun.step
 
@@ -192,12 +218,26 @@ def test_inference_plays_the_stored_policy_and_writes_nothing(train, tmp_path, m
 
     monkeypatch.setattr(loop.TrainingRun, "step", until_ctrl_c)
     with pytest.raises(KeyboardInterrupt):
-        train(game, {"network_settings": {"deterministic": True}}, {"inference": True})
+        train(game, begun | {"network_settings": {"deterministic": True}}, {"inference": True})
     # The bias is 2 after two updates, and a sample would stray by a third.
     actions = torch.tensor([decision.continuous for decision in game.ledger.decisions])
     assert actions.mean() == pytest.approx(2 / 3, abs=0.1)
     assert actions.std() < 0.1
     assert files == {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+
+
+def test_what_only_a_build_takes_is_reported_for_the_editor(caplog):
+    given = {"env_args": ["-x"], "base_port": 5005}
+    settings = load_settings(None, {"env_settings": given, "engine_settings": {"no_graphics": 1}})
+    startup.player_options(settings, None, None)
+    assert [message.split()[0] for message in caplog.messages] == ["no_graphics", "env_args"]
+
+
+def test_a_game_that_waits_for_a_reset(tmp_path, monkeypatch):
+    monkeypatch.setattr(command, "_stand_in", lambda _: LocalEnvironment("waits", areas=8))
+    (tmp_path / "f.yaml").write_text("default_settings: {max_steps: 100}")
+    flags = [f"{tmp_path}/f.yaml", f"--results-dir={tmp_path}", "--reset-when-done"]
+    assert command.main(flags) == 0
 
 
 @pytest.mark.parametrize(

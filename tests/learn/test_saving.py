@@ -1,5 +1,6 @@
 """A night's training is never lost: checkpoints, and each way in which a run can end."""
 
+import errno
 import os
 import shutil
 import signal
@@ -7,21 +8,25 @@ import struct
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import onnxruntime
 import psutil
 import pytest
 import torch
 import yaml
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.summary.writer.record_writer import RecordWriter
 
 from tests.learn.conftest import SMALL
 from torchrl_groupstack.errors import DataError
-from torchrl_groupstack.learn import loop, results
+from torchrl_groupstack.learn import loop, results, startup
 from torchrl_groupstack.learn import trainee as trainee_module
 from torchrl_groupstack.learn.command import main
 from torchrl_groupstack.learn.config import ConfigError, load_settings
 from torchrl_groupstack.learn.storage import file_name, is_finite
 from torchrl_groupstack.standin import Ledger, LocalEnvironment, launch, mean_returns, record_demo
+from torchrl_groupstack.unity.link.failures import PlayerStoppedError
 
 SAMPLE = Path(__file__).parent / "format-1"
 posix = pytest.mark.skipif(os.name == "nt", reason="needs POSIX signals and devices")
@@ -108,6 +113,41 @@ def test_initialize_from_starts_at_step_0_with_what_fits(train, tmp_path, caplog
         train()
 
 
+@pytest.mark.usefixtures("recorder")
+def test_the_stored_configuration_overwrites_no_run_and_fixes_no_port(train, tmp_path):
+    train(run={"force": True})
+    stored = load_settings(tmp_path / "run/configuration.yaml")
+    assert startup.player_options(stored, "build", None)["base_port"] == "auto"
+    with pytest.raises(ConfigError, match="holds a run already"):
+        loop.train(stored, LocalEnvironment("ball"))
+
+
+@pytest.mark.usefixtures("recorder")
+def test_a_start_that_fails_at_its_second_behaviour_leaves_no_run(train, tmp_path):
+    for name in ("Goalie", "Striker"):
+        with pytest.raises(ConfigError, match="Add it under behaviors"):
+            train("duel", default_settings=None, behaviors={name: SMALL})
+    assert not any(tmp_path.rglob("*.pt"))
+
+
+def test_a_second_run_is_kept_out_before_the_first_has_a_checkpoint(train, recorder, monkeypatch):
+    def start_another(self, batch, step):
+        monkeypatch.setattr(recorder, "learn", lambda *_: {})
+        with pytest.raises(DataError, match="Another run is training"):
+            train()
+        return {}
+
+    monkeypatch.setattr(recorder, "learn", start_another)
+    train()
+    train(run={"resume": True})
+
+
+def test_export_takes_the_package_version(tmp_path, capsys):
+    checkpoint = shutil.copy(SAMPLE / "Hybrid/checkpoint.pt", tmp_path)
+    assert main([f"--export={checkpoint}", "--package-version=new"]) == 1
+    assert "package version 'new'" in capsys.readouterr().err
+
+
 def test_a_stored_run_of_format_1_exports_with_no_player_and_resumes(tmp_path):
     """From: groupstack-learn format-1/configuration.yaml --scene hybrid"""
     shutil.copytree(SAMPLE, tmp_path / "format-1")
@@ -168,6 +208,40 @@ def test_weights_that_go_nan_never_replace_good_ones(train, recorder, tmp_path, 
     policy = results.load(tmp_path / "run/3DBall/checkpoint.pt")["parts"]["policy"]
     assert is_finite(policy)
     assert policy["head.bias"].tolist() == [2, 2]  # of the two good updates
+
+
+@pytest.mark.usefixtures("no_models")
+def test_an_optimiser_that_overflows_stops_the_run(train, monkeypatch):
+    """The policy stays finite, and would train all night with nothing fit to be saved."""
+    monkeypatch.setattr(trainee_module, "BACKUP_SECONDS", -1)
+    with pytest.raises(DataError, match="became NaN or infinite"):
+        train(behavior={"max_steps": 2000, "reward_signals": {"extrinsic": {"strength": 1e21}}})
+
+
+@pytest.mark.parametrize("stop", [KeyboardInterrupt, PlayerStoppedError])
+def test_a_stop_does_not_hide_a_last_save_that_fails(stop, train, recorder, monkeypatch):
+    monkeypatch.setattr(recorder, "learn", Mock(side_effect=stop))
+    monkeypatch.setattr(trainee_module, "write_checkpoint", Mock(side_effect=OSError))
+    with pytest.raises((DataError, stop)) as raised:
+        train()
+    assert "not all was written" in str(raised.value)
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
+def test_tensorboard_goes_on_once_the_disk_has_room(train, recorder, tmp_path, monkeypatch, caplog):
+    write, updates = RecordWriter.write, []
+
+    def full_for_a_while(self, data):
+        if len(updates) in (1, 2):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        write(self, data)
+
+    monkeypatch.setattr(RecordWriter, "write", full_for_a_while)
+    monkeypatch.setattr(recorder, "learn", lambda *_: updates.append(1) or {})
+    train(behavior={"max_steps": 1200})
+    assert caplog.text.count("The disk is full") == 1
+    board = EventAccumulator(str(tmp_path / "run/3DBall")).Reload()
+    assert board.Scalars("Environment/Episode Length")[-1].step == 1200
 
 
 @posix
@@ -239,7 +313,7 @@ def test_a_signal_in_the_middle_of_an_update_and_another_during_the_save(
 def test_a_terminal_that_closes_leaves_a_model_and_no_player(flags, tmp_path):
     fcntl, termios = pytest.importorskip("fcntl"), pytest.importorskip("termios")
     terminal, its_end = os.openpty()
-    fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 24, 120, 0, 0))
+    fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 24, 50, 0, 0))
     command = subprocess.Popen(
         [sys.executable, "-m", "torchrl_groupstack.learn", *flags, "--scene=ball"],
         stdin=subprocess.DEVNULL,

@@ -54,7 +54,7 @@ def main(arguments: list[str] | None = None) -> int:
         if given.print_config:
             print(config.as_yaml(settings), end="")
         elif given.export:
-            _export(given.export)
+            _export(given.export, given.package_version)
         else:
             _train(settings, given)
     except KeyboardInterrupt as stop:
@@ -69,10 +69,10 @@ def main(arguments: list[str] | None = None) -> int:
     return 0
 
 
-def _export(checkpoint: Path) -> None:
+def _export(checkpoint: Path, package_version: str | None) -> None:
     from torchrl_groupstack.learn import results
 
-    results.export(results.load(checkpoint), checkpoint.with_suffix(".onnx"))
+    results.export(results.load(checkpoint), checkpoint.with_suffix(".onnx"), package_version)
     log.info("Wrote %s", checkpoint.with_suffix(".onnx"))
 
 
@@ -88,8 +88,9 @@ def _train(settings: "RunSettings", given: Namespace) -> None:
 
     if "OMP_NUM_THREADS" not in os.environ:  # The players need the other cores.
         torch.set_num_threads(min(4, max(1, torch.get_num_threads() // 2)))
+    options = {key: getattr(given, key) for key in ("package_version", "reset_when_done")}
     try:
-        train(settings, source, given.logger, package_version=given.package_version)
+        train(settings, source, given.logger, **options)
     except PlayerStoppedError:
         if source or settings.env_settings.env_path:
             raise

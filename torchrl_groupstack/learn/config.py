@@ -14,7 +14,7 @@ from torchrl_groupstack.learn.settings import BehaviorSettings, RunSettings
 
 MAX_BYTES = 256 * 1024
 MAX_ALIASES = 1000
-MAX_VALUES = 100_000  # with every alias written out
+MAX_VALUES = 20_000  # with every alias written out
 OLD_FORMAT_KEYS = {"trainer", "batch_size", "use_recurrent", "hidden_units", "max_steps"}
 
 log = logging.getLogger(__name__)
@@ -85,7 +85,7 @@ def read_yaml(path: str | os.PathLike) -> dict[str, Any]:
         raise ConfigError(f"{path}, line {line}: {problem}.{hint}") from error
     except yaml.reader.ReaderError as error:
         raise ConfigError(f"{path}: at byte {error.position}, not UTF-8 text.") from error
-    except (RecursionError, ValueError) as error:  # deep nesting, or a tag such as `!!int x`
+    except Exception as error:  # Deep nesting, or a tag such as `!!bool x`, raises anything.
         raise ConfigError(f"{path}: cannot be read as YAML ({error}).") from error
     for key in loader.repeated:
         line = key.start_mark.line + 1

@@ -70,6 +70,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--print-config", action="store_true", help="print the resolved settings, and stop")
     add("--export", type=Path, metavar="FILE.pt", help="write a checkpoint's model, and stop")
     add("--package-version", metavar="X.Y.Z", help="of the game's ML-Agents, if not as it says")
+    add("--reset-when-done", action="store_true", help="for a game that waits once all have ended")
     add("--deterministic", action="store_true", help="act by the likeliest action")
     add("--debug", action="store_true", help="log more, and show tracebacks")
     for old in ("--load", "--train", "--torch", "--tensorflow"):

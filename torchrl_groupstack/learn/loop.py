@@ -4,7 +4,7 @@ import errno
 import logging
 import random
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +15,10 @@ from torchrl.record.loggers import WandbLogger
 
 from torchrl_groupstack.errors import DataError, LayoutError
 from torchrl_groupstack.learn import startup
-from torchrl_groupstack.learn.config import as_yaml, behavior_settings
+from torchrl_groupstack.learn.config import ConfigError, as_yaml, behavior_settings
 from torchrl_groupstack.learn.curriculum import Curriculum
 from torchrl_groupstack.learn.interrupts import Interrupts
-from torchrl_groupstack.learn.reports import Loggers, Progress, draw_curves
+from torchrl_groupstack.learn.reports import Loggers, Progress, draw_curves, quiet_tensorboard
 from torchrl_groupstack.learn.results import CHECKPOINT, RunFolder
 from torchrl_groupstack.learn.selfplay import League
 from torchrl_groupstack.learn.settings import RunSettings
@@ -26,6 +26,7 @@ from torchrl_groupstack.learn.trainee import Trainee
 from torchrl_groupstack.training.files import write_atomically
 from torchrl_groupstack.training.specs import AgentSpec
 from torchrl_groupstack.unity.decisions.collector import DecisionCollector
+from torchrl_groupstack.unity.link.failures import PlayerStoppedError
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +46,8 @@ def train(
     """
     run = TrainingRun(settings, loggers)
     source = settings.env_settings.env_path if source is None else source
-    with Interrupts() as interrupts, run.connect(source, options):
+    stop = None
+    with Interrupts() as interrupts, quiet_tensorboard(), run.connect(source, options):
         try:
             try:
                 while not run.finished:
@@ -53,10 +55,14 @@ def train(
                     interrupts.check()
             finally:
                 interrupts.hold()
+        except (KeyboardInterrupt, PlayerStoppedError) as asked:
+            stop = asked  # which must not hide a save that fails
         finally:
             saved = run.close()
     if not saved:
         raise DataError(f"Training ended, but not all was written to {run.folder.path}.")
+    if stop:
+        raise stop
     return run.trainees
 
 
@@ -73,6 +79,7 @@ class TrainingRun:
         startup.check_curricula(settings)
         if "wandb" in loggers:
             startup.check_wandb()
+        run.resume = run.force = False  # or running configuration.yaml would overwrite the run
         self.device = startup.choose_device(settings.torch_settings.device)
         if env.seed == -1:
             env.seed = random.randrange(10000)
@@ -84,12 +91,34 @@ class TrainingRun:
         self._wandb: WandbLogger | None = None
         self._failures: set[str] = set()  # what could not be written, and was reported
 
-    def connect(self, source: Any, options: dict[str, Any]) -> DecisionCollector:
+    @contextmanager
+    def connect(self, source: Any, options: dict[str, Any]) -> Iterator[None]:
+        """Take the run's folder, and start the players."""
         logs = self.folder.logs if self.learns else None
         options = startup.player_options(self.settings, source, logs) | options
-        if logs:
-            logs.mkdir(parents=True, exist_ok=True)
-        self.collector = DecisionCollector(
+        with ExitStack() as held:
+            if self.learns:
+                held.enter_context(self.folder.claim())
+            if self.learns and "wandb" in self.loggers:  # It may ask for a key, so no game waits.
+                self._wandb = self._start_wandb()
+            self.collector = held.enter_context(self._make_collector(source, options))
+            yield
+
+    def _start_wandb(self) -> WandbLogger:
+        try:
+            return WandbLogger(
+                self.settings.checkpoint_settings.run_id,
+                save_dir=str(self.folder.logs),
+                config=self.settings.model_dump(mode="json"),
+            )
+        except Exception as error:  # wandb has many kinds, and is an optional import.
+            raise ConfigError(
+                f"Weights & Biases did not start ({error}). Run `wandb login`, or set "
+                "WANDB_MODE=offline."
+            ) from error
+
+    def _make_collector(self, source: Any, options: dict[str, Any]) -> DecisionCollector:
+        return DecisionCollector(
             source,
             self._policy,
             decisions_per_batch=lambda name: self.trainees[name].rows_wanted(),
@@ -102,7 +131,6 @@ class TrainingRun:
             environment_parameters=self.curriculum.values(),
             **options,
         )
-        return self.collector
 
     @property
     def finished(self) -> bool:
@@ -126,7 +154,10 @@ class TrainingRun:
         for report in self.reports.values():
             with self._surviving(f"the statistics of {report.trainee.name}"):
                 self._summarize(report)
-        if self.learns and self.trainees:
+        # A start that failed, say at the second behaviour, leaves the folder as it was.
+        played = bool(self.collector.decisions)
+        saves = self.learns and (played or self.finished)
+        if saves:
             self._save(self.trainees.values())
             with self._surviving("the curve"):
                 draw_curves(self.trainees.values(), self.folder.path / "curve.png")
@@ -134,15 +165,18 @@ class TrainingRun:
             with self._surviving(f"the last statistics of {report.trainee.name}"):
                 report.close()
         if self._wandb:
-            self._wandb.experiment.finish()
-        if self.trainees:
+            with self._surviving("the end of the Weights & Biases run"):
+                self._wandb.experiment.finish()
+        if played or self.finished:
             for name in {*self.settings.behaviors, *self.curriculum.returns} - {*self.trainees}:
                 log.warning("The game never showed the behaviour %r.", name)
-        if self.learns and self.trainees and not self._failures:
+        if saves and not self._failures:
             models = ", ".join(f"{self.folder.of(name).name}.onnx" for name in self.trainees)
             log.info("Wrote %s, checkpoints and curve.png in %s", models, self.folder.path)
             if not self.finished:
                 log.info("To go on, give the same command with --resume.")
+            elif not played:
+                log.warning("Every behaviour had its max_steps already. Raise them to go on.")
         return not self._failures
 
     def _absorb(self, batches: list[tuple[str, TensorDictBase]]) -> None:
@@ -178,7 +212,7 @@ class TrainingRun:
         shapes, goals = collector.sensor_shapes[name], collector.goal_sensors[name]
         spec = AgentSpec.from_specs(specs, shapes, goals, collector.package_version)
         trainee = Trainee(name, settings, spec, self.device, self.learns)
-        if path := startup.first_weights(self.settings, self.folder, name):
+        if path := startup.first_weights(self.settings, self.folder, name, self.resumes):
             # A behaviour may be new to a run, but a file that was named must be there.
             if path.exists() or (settings.init_path and not self.resumes) or _lost(path):
                 trainee.restore(path, self.resumes)
@@ -187,12 +221,6 @@ class TrainingRun:
                 log.warning("%s starts untrained, since there is no %s", name, path)
         loggers = None
         if self.learns:
-            if "wandb" in self.loggers and self._wandb is None:
-                self._wandb = WandbLogger(
-                    self.settings.checkpoint_settings.run_id,
-                    save_dir=str(self.folder.logs),
-                    config=self.settings.model_dump(mode="json"),
-                )
             loggers = Loggers(
                 trainee, self.folder.of(name), self.resumes, "csv" in self.loggers, self._wandb
             )

@@ -4,8 +4,10 @@ import io
 import logging
 import math
 import shutil
+import threading
 from collections import defaultdict, deque
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -24,9 +26,27 @@ from torchrl_groupstack.unity.statistics import Statistic
 REWARD = "Environment/Cumulative Reward"
 GROUP_REWARD = "Environment/Group Cumulative Reward"
 ELO = "Self-play/ELO"
-SHOWN = {REWARD: "reward", GROUP_REWARD: "group reward", ELO: "Elo"}
+SHOWN = {REWARD: "reward", GROUP_REWARD: "group", ELO: "Elo"}
+# Shorter than tqdm's own, which pushes the rewards off a terminal of 80 columns.
+BAR = "{l_bar}{bar}| {n_fmt}, {remaining} left{postfix}"
 
 log = logging.getLogger(__name__)
+
+
+@contextmanager
+def quiet_tensorboard() -> Iterator[None]:
+    """Its thread prints a traceback at each failed write, which `Loggers.write` raises anyway."""
+    before = threading.excepthook
+
+    def hook(failure: threading.ExceptHookArgs) -> None:
+        if not type(failure.thread).__module__.startswith("tensorboard."):
+            before(failure)
+
+    threading.excepthook = hook
+    try:
+        yield
+    finally:
+        threading.excepthook = before
 
 
 class Loggers:
@@ -48,9 +68,20 @@ class Loggers:
         self._files: dict[str, str] = {}
 
     def write(self, step: int, scalars: Mapping[str, float], histograms: Mapping[str, Any]) -> None:
-        if self._wandb:
-            for tag, value in scalars.items():
-                self._wandb.log_scalar(f"{self._folder.name}/{tag}", value, step)
+        with ExitStack() as each:  # One that fails does not stop the others.
+            if self._wandb:
+                each.callback(self._to_wandb, self._wandb, step, scalars)
+            if self._csv:
+                each.callback(self._to_csv, self._csv, step, scalars)
+            self._to_board(step, scalars, histograms)
+
+    def close(self) -> None:
+        if self.board:
+            self.board.experiment.close()
+
+    def _to_board(
+        self, step: int, scalars: Mapping[str, float], histograms: Mapping[str, Any]
+    ) -> None:
         # A failed write ends TensorBoard's thread, so the next one starts a new file.
         board = self.board = self.board or self._open_board()
         try:
@@ -63,15 +94,16 @@ class Loggers:
         except OSError:
             self.board = None
             raise
-        if self._csv:
-            for tag, value in scalars.items():
-                if tag not in self._files:  # The game chooses some tags.
-                    self._files[tag] = file_name(tag, self._files.values())
-                self._csv.log_scalar(self._files[tag], value, step)
 
-    def close(self) -> None:
-        if self.board:
-            self.board.experiment.close()
+    def _to_csv(self, csv: CSVLogger, step: int, scalars: Mapping[str, float]) -> None:
+        for tag, value in scalars.items():
+            if tag not in self._files:  # The game chooses some tags.
+                self._files[tag] = file_name(tag, self._files.values())
+            csv.log_scalar(self._files[tag], value, step)
+
+    def _to_wandb(self, wandb: WandbLogger, step: int, scalars: Mapping[str, float]) -> None:
+        for tag, value in scalars.items():
+            wandb.log_scalar(f"{self._folder.name}/{tag}", value, step)
 
     def _open_board(self) -> TensorboardLogger:
         return TensorboardLogger(self._folder.name, str(self._folder.parent))
@@ -90,7 +122,7 @@ class Progress:
             desc=trainee.name,
             initial=min(trainee.step, trainee.settings.max_steps) if trainee.learner else 0,
             total=trainee.settings.max_steps if trainee.learner else None,
-            unit=" steps",
+            bar_format=BAR if trainee.learner else "{desc}: {n_fmt} steps{postfix}",
             unit_scale=True,
             smoothing=0.02,  # so that the time left allows for the pauses to learn
             dynamic_ncols=True,
@@ -185,7 +217,8 @@ def draw_curves(trainees: Collection[Trainee], path: Path) -> None:
         for axes, tags in zip(row, ((REWARD, GROUP_REWARD), (ELO,)), strict=False):
             for tag in tags:
                 if points := [(each["step"], each[tag]) for each in trainee.history if tag in each]:
-                    axes.plot(*zip(*points, strict=True), marker=".", label=SHOWN[tag])
+                    label = tag.rpartition("/")[2]
+                    axes.plot(*zip(*points, strict=True), marker=".", label=label)
             axes.set_title(trainee.name, parse_math=False)
             axes.set(xlabel="steps", ylabel="Elo" if ELO in tags else "mean episode return")
             axes.set_xlim(left=0)

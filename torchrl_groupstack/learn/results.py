@@ -1,9 +1,11 @@
 """The folder of a run: where each file goes, and what `--resume` needs before a player starts."""
 
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 import torch
+from filelock import FileLock, Timeout
 from pydantic import BaseModel
 
 from torchrl_groupstack.errors import DataError
@@ -37,6 +39,16 @@ class RunFolder:
     def holds_a_run(self) -> bool:
         """A start that failed leaves only logs, and needs no `--force` to be tried again."""
         return any(self.path.glob("*/*.pt")) or any(self.path.glob("*.onnx"))
+
+    def claim(self) -> AbstractContextManager[Any]:
+        """Keep a second run out, also before the first checkpoint shows that there is one."""
+        self.logs.mkdir(parents=True, exist_ok=True)
+        try:
+            return FileLock(self.logs / ".lock").acquire(timeout=0)
+        except Timeout:
+            raise DataError(
+                f"Another run is training in {self.path}. Stop it, or choose another --run-id."
+            ) from None
 
     def of(self, behavior: str) -> Path:
         folders = self.status.folders
@@ -75,9 +87,9 @@ def load(path: Path) -> dict[str, Any]:
     return checkpoint
 
 
-def export(checkpoint: dict[str, Any], path: Path) -> None:
+def export(checkpoint: dict[str, Any], path: Path, package_version: str | None = None) -> None:
     """Write a checkpoint's policy as a model for Unity."""
     with torch.random.fork_rng(devices=[]):  # so that saving does not change a seeded run
         policy = Policy.from_arguments(checkpoint["policy"])
     policy.load_state_dict(checkpoint["parts"]["policy"])
-    export_policy(policy, path)
+    export_policy(policy, path, package_version=package_version)

@@ -305,7 +305,8 @@ class SamplerSettings(Section):
     def expand(cls, given: Any) -> Any:
         if isinstance(given, dict):
             return given
-        return {"sampler_type": "constant", "sampler_parameters": {"value": given}}
+        value = {"true": 1, "false": 0}.get(str(given).lower(), given)  # as Unity reads a switch
+        return {"sampler_type": "constant", "sampler_parameters": {"value": value}}
 
     @field_validator("sampler_parameters", mode="before")
     @classmethod
@@ -349,7 +350,7 @@ class ParameterSettings(Section):
 class EnvSettings(Section):
     env_path: str | None = None
     env_args: list[str] | None = None
-    base_port: Annotated[Size, Field(le=65535)] = 5005
+    base_port: Annotated[Size, Field(le=65535)] | None = None  # free ones; Unity's is 5005
     num_envs: Size = 1
     num_areas: Size = 1
     timeout_wait: Size = 60

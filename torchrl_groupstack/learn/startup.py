@@ -1,5 +1,6 @@
 """What is settled before a player starts: the checks, the device and the players' options."""
 
+import logging
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -10,12 +11,17 @@ from torchrl_groupstack.learn import results
 from torchrl_groupstack.learn.config import ConfigError, every_behavior
 from torchrl_groupstack.learn.settings import RunSettings
 
+log = logging.getLogger(__name__)
+
 
 def check_files(settings: RunSettings, folder: results.RunFolder) -> None:
     """Refuse a run that would overwrite another, or that would miss a file an hour from now."""
     run = settings.checkpoint_settings
     if run.resume and not folder.holds_a_run():
-        raise ConfigError(f"There is no run to resume in {folder.path}. Check --run-id.")
+        raise ConfigError(
+            f"There is no run to resume in {folder.path}. Check --run-id, or leave out --resume "
+            "and the file's checkpoint_settings.resume."
+        )
     if folder.holds_a_run() and not (run.resume or run.force or run.inference):
         raise ConfigError(
             f"{folder.path} holds a run already. Go on with --resume, overwrite it with --force, "
@@ -55,10 +61,13 @@ def check_wandb() -> None:
         raise ConfigError('--logger wandb needs the wandb extra: pip install ".[wandb]"')
 
 
-def first_weights(settings: RunSettings, folder: results.RunFolder, behavior: str) -> Path | None:
+def first_weights(
+    settings: RunSettings, folder: results.RunFolder, behavior: str, resume: bool
+) -> Path | None:
     """The checkpoint that a behaviour starts from, if the settings name one."""
     run, init_path = settings.checkpoint_settings, settings.behaviors[behavior].init_path
-    if run.resume:
+    plays_the_run = run.inference and run.initialize_from is None and folder.holds_a_run()
+    if resume or plays_the_run:
         return folder.of(behavior) / results.CHECKPOINT
     if run.initialize_from is not None:
         earlier = results.RunFolder(Path(run.results_dir, run.initialize_from), resume=True)
@@ -93,12 +102,16 @@ def player_options(settings: RunSettings, source: Any, logs: Path | None) -> dic
     options = engine | {"seed": env.seed, "num_areas": env.num_areas}
     options["timeout_wait"] = env.timeout_wait
     if source is None:
+        port = None if env.base_port == 5005 else env.base_port  # Unity writes that in any file.
+        given = no_window | {"env_args": env.env_args, "base_port": port}
+        for key in filter(given.get, given):
+            log.warning("%s has no effect on the editor. It needs --env with a build.", key)
         return options
     rate = (env.restarts_rate_limit_n, env.restarts_rate_limit_period_s)
     return options | {
         **no_window,
         "players": env.num_envs,
-        "base_port": env.base_port if "base_port" in env.model_fields_set else "auto",
+        "base_port": env.base_port or "auto",
         "additional_args": env.env_args,
         "log_folder": logs and str(logs.absolute()),
         "max_restarts": None if env.max_lifetime_restarts < 0 else env.max_lifetime_restarts,

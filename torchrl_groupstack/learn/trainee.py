@@ -83,14 +83,13 @@ class Trainee:
         rows = held.take() if due else None
         if rows is None or self.learner is None:
             return episodes, {}
-        if time.monotonic() > self._backup_time + BACKUP_SECONDS:
-            self._back_up()
+        is_old = time.monotonic() > self._backup_time + BACKUP_SECONDS
+        # If only an optimiser or a critic overflowed, no later checkpoint could be saved.
+        if is_old and self._back_up()["step"] != self.step:
+            raise self._diverged()
         statistics = self.learner.learn(rows, self.step)
         if not is_finite(list(self.policy.parameters())):
-            raise DataError(
-                f"The weights of {self.name!r} became NaN or infinite at step {self.step:,}. "
-                "Look for huge rewards or observations, or lower learning_rate, then --resume."
-            )
+            raise self._diverged()
         return episodes, statistics
 
     def restore(self, path: Path, resume: bool) -> None:
@@ -143,6 +142,12 @@ class Trainee:
             results.export(self._backup, model)
             numbered = folder / f"{folder.name}-{self._backup['step']}.onnx"
             write_atomically(numbered, model.read_bytes())
+
+    def _diverged(self) -> DataError:
+        return DataError(
+            f"The weights of {self.name!r} became NaN or infinite by step {self.step:,}. "
+            "Look for huge rewards or observations, or lower learning_rate, then --resume."
+        )
 
     def _parts(self) -> dict[str, Stateful]:
         parts: dict[str, Stateful] = {"policy": self.policy}
