@@ -114,5 +114,6 @@ def stand_in_command(scene: str, options: dict[str, Any]) -> list[str]:
     """The command that starts a stand-in player. It would only log a wrong name or option."""
     from torchrl_groupstack import standin
 
-    standin.LocalEnvironment(scene, **options | {"ledger": False}).close()
+    unrecorded: dict[str, Any] = options | {"ledger": False}
+    standin.LocalEnvironment(scene, **unrecorded).close()
     return [sys.executable, "-m", standin.__name__, scene, "--options", json.dumps(options)]

@@ -74,11 +74,11 @@ class Side:
     def draw(self, rng: random.Random) -> None:
         lineage = self.lineage
         if rng.random() < lineage.settings.play_against_latest_model_ratio:
-            self.rated, weights = lineage, lineage.policy.state_dict()
+            self.rated = lineage
+            self.frozen.load_state_dict(lineage.policy.state_dict())
         else:
-            snapshot = rng.choice(lineage.snapshots)
-            self.rated, weights = snapshot, snapshot.weights
-        self.frozen.load_state_dict(weights)
+            self.rated = rng.choice(lineage.snapshots)
+            self.frozen.load_state_dict(self.rated.weights)
 
 
 class League:

@@ -89,7 +89,7 @@ class Trajectories:
 
     def take(self) -> TensorDictBase:
         """Give the `ready` rows. `("next", "done")` marks each trajectory's last."""
-        rows = torch.cat(_equally_wide(self._batches))
+        rows: TensorDictBase = torch.cat(_equally_wide(self._batches))
         ids = _column(rows[TRAJ_IDS])
         order = np.argsort(ids, kind="stable")
         episodes, starts, counts = np.unique(ids[order], return_index=True, return_counts=True)
