@@ -64,7 +64,7 @@ SPEED = {
 
 
 def lesson(scene, behavior, trainer_type, max_steps, **more):
-    network = {"hidden_units": 64, "normalize": scene == "ball"}
+    network = {"hidden_units": 64, "normalize": scene in ("ball", "soccer")}
     sizes = {"batch_size": 256, "buffer_size": 1280, "learning_rate_schedule": "constant"}
     own = settings(trainer_type, max_steps, network, learning_rate=2e-3, **sizes)
     own |= {"time_horizon": 64, "checkpoint_interval": max_steps // CHECKPOINTS}
@@ -72,14 +72,22 @@ def lesson(scene, behavior, trainer_type, max_steps, **more):
     return Case(scene, behavior, own)
 
 
-SELF_PLAY = {"save_steps": 4000, "swap_steps": 2000, "team_change": 20000, "window": 5}
+def soccer():
+    league = {"save_steps": 4000, "swap_steps": 2000, "team_change": 20000, "window": 5}
+    signals = {"extrinsic": {"gamma": 0.95}}
+    case = lesson("soccer", "Soccer", "ppo", 160000, self_play=league, reward_signals=signals)
+    case.settings["hyperparameters"] |= {"buffer_size": 2048, "lambd": 0.9}
+    case.options["areas"] = 32
+    return case
+
+
 LEARNING = {
     "ball": lesson("ball", "3DBall", "ppo", 24000),
     "masked": lesson("masked", "Masked", "ppo", 12000),
     "hybrid": lesson("hybrid", "Hybrid", "ppo", 12000),
     "crew, poca": lesson("crew", "Crew", "poca", 32000),
     "crew, ppo": lesson("crew", "Crew", "ppo", 32000),
-    "soccer, self-play": lesson("soccer", "Soccer", "ppo", 80000, self_play=SELF_PLAY),
+    "soccer, self-play": soccer(),
 }
 
 

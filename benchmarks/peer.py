@@ -12,6 +12,7 @@ its workers, but not the player.
 
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -46,12 +47,13 @@ def run_ours(config, build, folder, seed=0, extra_flags=()):
 
 def _run(python, trainer, config, build, folder, seed, extra_flags):
     folder = Path(folder).absolute() / f"{trainer}-{seed}"
-    folder.mkdir(parents=True, exist_ok=True)
+    shutil.rmtree(folder, ignore_errors=True)  # or an earlier run's checkpoints would be scored
+    folder.mkdir(parents=True)
     (folder / "config.yaml").write_text(yaml.safe_dump(config), "utf-8")
     (spent := folder / "spent.jsonl").write_text("")
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    flags = ["--env", build, "--run-id", "run", "--force", "--seed", seed, "--base-port", port]
+    flags = ["--env", build, "--run-id", "run", "--seed", seed, "--base-port", port]
     command = [python, HERE / "timed_trainer.py", trainer, "config.yaml", *flags, *extra_flags]
     threads = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
     with open(folder / "log.txt", "w") as log:
