@@ -1,4 +1,4 @@
-"""Every public configuration that Unity accepts trains and exports, with its steps cut short."""
+"""Every public configuration that Unity accepts trains and exports, in few steps and narrow."""
 
 import math
 
@@ -59,6 +59,8 @@ def scene_for(behaviors):
 
 def cut_short(behavior):
     behavior.max_steps = 70
+    for part in (behavior, *behavior.reward_signals.given().values()):
+        part.network_settings.hidden_units = 16  # Wide layers would be most of the time.
     hyperparameters = behavior.hyperparameters
     hyperparameters.batch_size, hyperparameters.buffer_size = 32, 48
     if behavior.trainer_type == "sac":
