@@ -8,13 +8,14 @@ import torch
 from tensordict import TensorDict
 
 from torchrl_groupstack.errors import DataError, LayoutError
+from torchrl_groupstack.learn import results
 from torchrl_groupstack.learn.config import load_settings
 from torchrl_groupstack.learn.loop import train
 from torchrl_groupstack.learn.rewards import make_cloning
 from torchrl_groupstack.learn.sac import Replay
 from torchrl_groupstack.learn.settings import BehaviorSettings
-from torchrl_groupstack.standin import LocalEnvironment, record_demo
-from torchrl_groupstack.training import AgentSpec, Policy
+from torchrl_groupstack.standin import LocalEnvironment, mean_returns, record_demo
+from torchrl_groupstack.training import AgentSpec, Policy, export_policy
 
 pytestmark = pytest.mark.usefixtures("no_models")
 
@@ -89,9 +90,23 @@ def test_sac_learns_masked_branches(tmp_path, caplog):
     assert min(returns(caplog, tmp_path, "masked", behavior, 2000)[-2:]) > 0.5  # random: 0.01
 
 
-def test_sac_learns_to_remember(tmp_path, caplog):
-    behavior = sac(network_settings=SMALL | {"memory": {"sequence_length": 5, "memory_size": 32}})
-    assert min(returns(caplog, tmp_path, "recall", behavior, 1200)[-2:]) > 0.9  # memoryless: 0.5
+def test_sac_balances_the_ball_in_few_decisions(tmp_path, caplog):
+    behavior = sac(network_settings=WIDE | {"normalize": True})
+    # Random scores 4, and the PPO of benchmarks/imitation.py 6 after as many decisions.
+    assert min(returns(caplog, tmp_path, "ball", behavior, 2500)[-2:]) > 12
+
+
+@pytest.mark.parametrize("trainer", ["ppo", "poca", "sac"])
+def test_the_exported_model_remembers(trainer, tmp_path, caplog):
+    behavior, steps = (sac(), 1200) if trainer == "sac" else (ppo(1e-2), 3500)
+    network = SMALL | {"memory": {"sequence_length": 5, "memory_size": 32}}
+    behavior |= {"trainer_type": trainer, "network_settings": network}
+    assert min(returns(caplog, tmp_path, "recall", behavior, steps)[-2:]) > 0.9  # memoryless: 0.5
+    checkpoint = results.load(tmp_path / "run" / "Recall" / "checkpoint.pt")
+    policy = Policy.from_arguments(checkpoint["policy"])
+    policy.load_state_dict(checkpoint["parts"]["policy"])
+    export_policy(policy, tmp_path / "recall.onnx")
+    assert mean_returns("recall", tmp_path / "recall.onnx", steps=60)["Recall?team=0"] >= 0.95
 
 
 def with_everything(demo):
@@ -165,5 +180,27 @@ def test_cloning_fades_over_its_steps_and_stays_off_after_a_resume(demo):
 @pytest.mark.parametrize("key", ["behavioral_cloning", "reward_signals"])
 def test_a_recording_of_another_behaviour_is_refused_by_name(key, demo, tmp_path):
     options = {"demo_path": demo} if key == "behavioral_cloning" else {"gail": {"demo_path": demo}}
-    with pytest.raises(DataError, match=r"hybrid\.demo.*observation \[6\].*observation \[8\]"):
+    with pytest.raises(DataError, match=r"hybrid\.demo.*sensors \[\[6\]\].*sensors \[\[8\]\]"):
         run(tmp_path, "ball", ppo(1e-3, **{key: options}), 100)
+
+
+@pytest.mark.parametrize(
+    ("sensors", "branches"), [([(5,), (3,)], (2, 3)), ([(3,), (5,)], (3, 2))], ids=["seen", "done"]
+)
+def test_a_recording_with_the_same_totals_divided_otherwise_is_refused(sensors, branches, tmp_path):
+    team = {"sensors": [{"shape": [3]}, {"shape": [5]}], "continuous": 0, "branches": [2, 3]}
+    record_demo("mimic", tmp_path / "a.demo", episodes=1, teams=[team], ticks=2)
+    cloning = {"demo_path": str(tmp_path / "a.demo")}
+    settings = BehaviorSettings.model_validate({"behavioral_cloning": cloning})
+    make_cloning(settings, Policy(AgentSpec([(3,), (5,)], 0, (2, 3))))
+    with pytest.raises(DataError, match=r"sensors \[\[3\], \[5\]\].* branches \[2, 3\], but"):
+        make_cloning(settings, Policy(AgentSpec(sensors, 0, branches)))
+
+
+def test_fewer_samples_per_update_than_a_sequence_is_one_minibatch_and_not_all(demo):
+    options = {"demo_path": demo, "samples_per_update": 4, "batch_size": 16, "num_epoch": 1}
+    network = {"memory": {"sequence_length": 8}}
+    settings = BehaviorSettings(behavioral_cloning=options, network_settings=network)
+    cloning = make_cloning(settings, Policy(AgentSpec([(6,)], 2, (3,)), memory_size=4))
+    cloning.update(1)
+    assert next(iter(cloning.optimizer.state.values()))["step"] == 1

@@ -5,9 +5,12 @@ import math
 import pytest
 import torch
 from tensordict import TensorDict
+from torchrl.data import LazyTensorStorage, ReplayBuffer, SliceSampler
 
+from torchrl_groupstack import DecisionCollector
 from torchrl_groupstack.errors import DataError, LayoutError
-from torchrl_groupstack.training.imitation import GAIL, check_demos, cloning_loss
+from torchrl_groupstack.standin import LocalEnvironment
+from torchrl_groupstack.training.imitation import GAIL, cloning_loss
 from torchrl_groupstack.training.intrinsic import RND, Curiosity
 from torchrl_groupstack.training.policy import Policy
 from torchrl_groupstack.training.sac import HybridSACLoss
@@ -106,10 +109,31 @@ def test_sacs_padding_counts_for_nothing_and_its_memory_reaches_the_target():
     moved = rows.clone()
     moved["observation"][:, 0] += 1
     assert loss(moved)["q1"] != loss(rows)["q1"]
-    with pytest.raises(LayoutError, match="sequences"):
-        loss(rows[0])
+
+
+def test_sac_refuses_unbounded_actions_and_rewards_that_would_broadcast():
     with pytest.raises(LayoutError, match="squash=True"):
         HybridSACLoss(Policy(HYBRID))
+    policy, rows = Policy(HYBRID, squash=True, **SMALL), random_rows(HYBRID, 4)
+    with pytest.raises(LayoutError, match=r"shape \[4, 1\], not \[4, 2\]"):
+        HybridSACLoss(policy, (0.9, 0.5))(rows)
+    with pytest.raises(LayoutError, match=r"shape \[4\], not \[4, 1\]"):
+        HybridSACLoss(policy)(rows.set(("next", "reward"), torch.rand(4)))
+
+
+def test_a_policy_with_memory_refuses_single_rows_and_takes_slices():
+    policy = Policy(AgentSpec([(6,)], 2, (3,)), squash=True, memory_size=8, **SMALL)
+    game = LocalEnvironment("hybrid", areas=2)
+    with DecisionCollector(game, lambda *_: policy, decisions_per_batch=80) as source:
+        _, rows = next(source)
+    sampler = SliceSampler(slice_len=4, traj_key=("collector", "traj_ids"))
+    replay = ReplayBuffer(storage=LazyTensorStorage(100), sampler=sampler)
+    replay.extend(rows)
+    sac = HybridSACLoss(policy)
+    for loss in (lambda rows: sac(rows)["loss"], lambda rows: cloning_loss(policy, rows).mean()):
+        with pytest.raises(LayoutError, match="SliceSampler"):
+            loss(rows)
+        loss(replay.sample(12).reshape(3, 4)).backward()
 
 
 @pytest.mark.parametrize("kind", [Curiosity, RND])
@@ -155,7 +179,9 @@ def test_a_clone_sends_unity_the_recorded_action(squash):
 )
 def test_demonstrations_of_another_agent_are_refused(spec, message):
     with pytest.raises(DataError, match=message):
-        check_demos(random_rows(HYBRID, 30), spec)
+        GAIL(spec, random_rows(HYBRID, 30))
+    with pytest.raises(DataError, match=message):
+        cloning_loss(Policy(spec), random_rows(HYBRID, 6, 5))
 
 
 def test_every_kind_of_sensor_and_float_max_give_finite_gradients():

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from torchrl_groupstack.errors import DataError
 from torchrl_groupstack.learn.settings import BehaviorSettings, CloningSettings, CuriositySettings
-from torchrl_groupstack.training.imitation import GAIL, check_demos, cloning_loss
+from torchrl_groupstack.training.imitation import GAIL, cloning_loss
 from torchrl_groupstack.training.intrinsic import RND, Curiosity
 from torchrl_groupstack.training.policy import Policy
 from torchrl_groupstack.training.sequences import cut_into_sequences
 from torchrl_groupstack.training.specs import AgentSpec
-from torchrl_groupstack.unity.demos import read_demos
+from torchrl_groupstack.unity.demos import read_shape_and_demos
 
 log = logging.getLogger("torchrl_groupstack")
 
@@ -79,7 +79,8 @@ class Cloning:
         length, count = self.sequences.shape[1], len(self.sequences)
         batch_size = options.batch_size or settings.hyperparameters.batch_size
         self.size = min(max(batch_size // length, 1), count)
-        count = min(options.samples_per_update // length or count, count)
+        if options.samples_per_update:
+            count = min(options.samples_per_update // length, count)
         self.batches = max(count // self.size, 1)
         self.rate = settings.hyperparameters.learning_rate * options.strength
         self.optimizer = torch.optim.Adam(policy.parameters(), fused=True)
@@ -142,9 +143,15 @@ def make_cloning(settings: BehaviorSettings, policy: Policy) -> Cloning | None:
 
 
 def _demos(path: str, spec: AgentSpec) -> TensorDictBase:
-    demos = read_demos(path, pixel_dtype=torch.uint8, package_version=spec.package_version)
-    try:
-        check_demos(demos, spec)
-    except DataError as error:
-        raise DataError(f"demo_path {path} does not fit. {error}") from None
+    shape, demos = read_shape_and_demos(path, torch.uint8, spec.package_version)
+    found, wanted = (
+        f"sensors {[list(sensor) for sensor in sensors if all(sensor)]}, "
+        f"{agent.continuous} continuous actions and branches {list(agent.branches)}"
+        for agent, sensors in ((shape, shape.sensors), (spec, spec.sensor_shapes))
+    )
+    if found != wanted:
+        raise DataError(
+            f"demo_path {path} was recorded with {found}, but the behaviour has {wanted}. Record "
+            "it again with the agent as it is now."
+        )
     return demos

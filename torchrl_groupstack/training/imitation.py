@@ -7,7 +7,7 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torch.nn.functional import softplus
 
-from torchrl_groupstack.errors import DataError
+from torchrl_groupstack.errors import DataError, LayoutError
 from torchrl_groupstack.training.backbone import Backbone
 from torchrl_groupstack.training.distributions import RANGE, one_hot
 from torchrl_groupstack.training.encoders import as_floats
@@ -15,6 +15,7 @@ from torchrl_groupstack.training.intrinsic import action_vector
 from torchrl_groupstack.training.layers import dense
 from torchrl_groupstack.training.normalizer import bounded
 from torchrl_groupstack.training.policy import Policy
+from torchrl_groupstack.training.sequences import NEEDS_SEQUENCES
 from torchrl_groupstack.training.specs import AgentSpec, is_sensor
 
 _NEARLY_ONE = 0.99
@@ -25,18 +26,18 @@ _CODE_WIDTH, _CODE_INFORMATION, _BETA_RATE = 128, 0.5, 5e-4  # the variational b
 
 def check_demos(demos: TensorDictBase, spec: AgentSpec) -> None:
     """Raise a `DataError` unless an agent with this spec could have recorded the rows."""
-    if not len(demos):
+    if not demos.numel():
         raise DataError("The demonstrations hold no decision with an outcome. Record for longer.")
-    action = demos["action"]
+    action, first = demos["action"], (0,) * demos.ndim
     parts = [action] if isinstance(action, Tensor) else list(action.values())
-    continuous = sum(part[0].numel() for part in parts if part.is_floating_point())
-    branches = sum(part[0].numel() for part in parts) - continuous
+    continuous = sum(part[first].numel() for part in parts if part.is_floating_point())
+    branches = sum(part[first].numel() for part in parts) - continuous
     choices = demos["action_mask"].shape[-1] if "action_mask" in demos else sum(spec.branches)
-    sensors = {key: tuple(demos[key].shape[1:]) for key in filter(is_sensor, demos.keys())}
+    sensors = {key: demos[key].shape[demos.ndim :] for key in filter(is_sensor, demos.keys())}
     found = _describe(sensors, continuous, branches, choices)
     wanted = _describe(spec.sensors, spec.continuous, len(spec.branches), sum(spec.branches))
     if found == wanted and branches:
-        picked = spec.split_action(action)[1]
+        picked = spec.split_action(action)[1].reshape(-1, branches)
         if ((picked < 0) | (picked >= picked.new_tensor(spec.branches))).any():
             found = f"choices from {picked.amin(0).tolist()} to {picked.amax(0).tolist()}"
             wanted = f"branches of {list(spec.branches)}"
@@ -66,12 +67,18 @@ def cloning_loss(policy: Policy, demos: TensorDictBase) -> Tensor:
     Returns:
         One loss for each row.
 
+    Raises:
+        DataError: if the demonstrations' sensors or actions are not the policy's.
+
     Examples:
         >>> from tensordict import TensorDict
         >>> demos = TensorDict(observation=torch.rand(5, 8), action=torch.rand(5, 2), batch_size=5)
         >>> cloning_loss(Policy(AgentSpec([(8,)], continuous=2)), demos).mean().backward()
     """
     spec = policy.spec
+    check_demos(demos, spec)
+    if policy.memory_size and demos.ndim < 2:
+        raise LayoutError(NEEDS_SEQUENCES)
     continuous, choices = spec.split_action(demos["action"])
     allowed = demos.get("action_mask", None)
     if allowed is not None:  # Unity lets a player make a choice that is masked.

@@ -14,6 +14,7 @@ from torchrl_groupstack.training.distributions import ActionDistribution, one_ho
 from torchrl_groupstack.training.encoders import Readings
 from torchrl_groupstack.training.layers import hidden_layers, value_head
 from torchrl_groupstack.training.policy import Policy
+from torchrl_groupstack.training.sequences import NEEDS_SEQUENCES
 
 _ENTROPY_SHARE = 0.2  # a branch's target, as a share of the most that its mask allows
 
@@ -89,6 +90,7 @@ class HybridSACLoss(nn.Module):
 
     gamma: Tensor
     membership: Tensor
+    shares: Tensor
 
     def __init__(
         self,
@@ -107,15 +109,23 @@ class HybridSACLoss(nn.Module):
         sizes = torch.tensor(spec.branches, dtype=torch.int64)
         membership = torch.eye(len(sizes)).repeat_interleave(sizes, 0)  # [choices, branches]
         self.register_buffer("membership", membership, persistent=False)
+        shares = [1.0] * bool(spec.continuous) + [1 / len(sizes) for _ in sizes]
+        self.register_buffer("shares", torch.tensor(shares), persistent=False)  # of entropies, in V
         # Walking the modules for these on every step would cost as much as a backward pass.
         twins, targets = self.critic.twins, self.critic.targets
         self._judges_weights = list(twins[0].parameters())
         self._slow_and_fast = list(zip(targets.parameters(), twins.parameters(), strict=True))
 
     def forward(self, rows: TensorDictBase) -> dict[str, Tensor]:
+        found, wanted = list(rows["next", "reward"].shape), [*rows.shape, len(self.gamma)]
+        if found != wanted:  # It would broadcast against the Q values.
+            raise LayoutError(
+                f"('next', 'reward') has shape {found}, not {wanted}. Give it one column for each "
+                "value of gamma."
+            )
         if rows.ndim == 1:
             if self.policy.memory_size:
-                raise LayoutError("A policy with memory learns from [B, T] sequences, not rows.")
+                raise LayoutError(NEEDS_SEQUENCES)
             rows = rows.unsqueeze(-1)
         memory = rows["memory"][:, 0] if self.policy.memory_size else None
         sensors = {key: rows[key] for key in self.spec.sensors}
@@ -124,7 +134,7 @@ class HybridSACLoss(nn.Module):
 
         continuous, choices = self.spec.split_action(rows["action"])
         values = [q(sensors, continuous, memory) for q in self.critic.twins]
-        taken = one_hot(choices, self.spec.branches)
+        taken = one_hot(choices, self.spec.branches) if self.spec.branches else choices
         errors = [(self._expected(q, taken) - target).square().mean(-1) / 2 for q in values]
 
         dist, _ = self.policy.sequence(sensors, allowed, memory)
@@ -132,7 +142,7 @@ class HybridSACLoss(nn.Module):
         judged = (
             self._judge(sensors, action, memory) if self.spec.continuous else values[0].detach()
         )
-        value = self._expected(judged, chances).mean(-1) + self._bonus(entropy, alpha)
+        value = self._expected(judged, chances).mean(-1) + entropy @ (alpha * self.shares)
         tuning = (entropy.detach() - self._wanted_entropy(entropy, allowed)) @ log_alpha
 
         terms = torch.cat([torch.stack([-value, *errors, tuning], -1), entropy.detach()], -1)
@@ -157,7 +167,7 @@ class HybridSACLoss(nn.Module):
             for weight in self._judges_weights:
                 weight.requires_grad = True
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def _target(self, rows: TensorDictBase, memory: Tensor | None) -> Tensor:
         after = rows["next"]
         seen = {key: after[key] for key in (*self.spec.sensors, "action_mask") if key in after}
@@ -167,7 +177,8 @@ class HybridSACLoss(nn.Module):
             self.policy.sequence(seen, seen.get("action_mask"), memory)[0]
         )
         twins = [self._expected(q(seen, action, memory), chances) for q in self.critic.targets]
-        value = torch.minimum(*twins) + self._bonus(entropy, self.critic.log_alpha.exp())[..., None]
+        bonus = entropy @ (self.critic.log_alpha.exp() * self.shares)
+        value = torch.minimum(*twins) + bonus.unsqueeze(-1)
         value = value[:, -rows.shape[1] :].masked_fill(after["terminated"], 0)
         return after["reward"] + self.gamma * value
 
@@ -188,11 +199,6 @@ class HybridSACLoss(nn.Module):
         if not self.spec.branches:
             return q.squeeze(-1)
         return (q * chances.unsqueeze(-2)).sum(-1) / len(self.spec.branches)
-
-    def _bonus(self, entropy: Tensor, alpha: Tensor) -> Tensor:
-        shares = [1.0] * bool(self.spec.continuous)
-        shares += [1 / len(self.spec.branches) for _ in self.spec.branches]
-        return entropy @ (alpha * alpha.new_tensor(shares))
 
     def _wanted_entropy(self, entropy: Tensor, allowed: Tensor | None) -> Tensor:
         wanted = torch.full_like(entropy, -self.spec.continuous)

@@ -7,6 +7,10 @@ from torch import Tensor
 
 from torchrl_groupstack.training.layers import Memory
 
+NEEDS_SEQUENCES = (
+    "A policy with memory learns from [B, T] sequences, not from single rows. Draw them with "
+    "TorchRL's SliceSampler, and reshape what it gives to [num_slices, slice_len]."
+)
 # Episodes that a reset or a lost player cut off never finish, and must not pile up.
 _MOST_EPISODES = 1 << 14
 

@@ -75,6 +75,13 @@ def read_demos(
         >>> demos["observation"].shape, demos["action"].shape
         (torch.Size([100, 8]), torch.Size([100, 2]))
     """
+    return read_shape_and_demos(path, pixel_dtype, package_version)[1]
+
+
+def read_shape_and_demos(
+    path: str | os.PathLike, pixel_dtype: torch.dtype, package_version: str | None
+) -> tuple[AgentShape, TensorDict]:
+    """Also give each sensor's and branch's size, which the rows do not show."""
     check_pixel_dtype(pixel_dtype)
     order, files = PixelOrder(package_version), _files(Path(path))
     parts: list[Arrays] = []
@@ -96,7 +103,7 @@ def read_demos(
         bodies.append(body)
     if len(parts) > 1:
         parts = [{key: np.concatenate([it.pop(key) for it in parts]) for key in list(parts[0])}]
-    return as_batch(parts[0], None)
+    return bodies[0], as_batch(parts[0], None)
 
 
 def _files(path: Path) -> list[Path]:
