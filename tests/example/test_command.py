@@ -1,5 +1,6 @@
 """The example as a user runs it, against a player process."""
 
+import json
 import os
 import shutil
 import signal
@@ -111,6 +112,15 @@ def test_other_sources_end_with_a_model_for_each_group(flags, groups, tmp_path):
     assert {path.stem for path in tmp_path.glob("*.onnx")} == groups
     for path in tmp_path.glob("*.onnx"):
         assert onnxruntime.InferenceSession(str(path)).get_inputs()[0].name == "obs_0"
+
+
+def test_odd_names_stay_in_the_folder_and_share_no_file(tmp_path):
+    names = ["Red Team", "Red/Team", "../$^$"]
+    teams = [{"name": f"{name}?team=0", "sensors": [{"shape": [3]}]} for name in names]
+    scene = ["--scene=mimic", f"--scene-option=teams={json.dumps(teams)}"]
+    run(tmp_path / "run", *scene, NO_WARMUP, "--iterations=1", "--horizon=4")
+    assert [path.name for path in tmp_path.iterdir()] == ["run"]
+    assert len(list(tmp_path.glob("run/*.onnx"))) == 3
 
 
 @pytest.mark.skipif(os.name == "nt", reason="a stand-in build is a shell script")

@@ -8,7 +8,7 @@ from typing import Any
 from torchrl_groupstack.learn.settings import RunSettings
 
 # For each section of the file: the flag, what its value is called (None for a switch), and help.
-FLAGS = {
+FLAGS: dict[str, list[tuple[str, str | None, str]]] = {
     "checkpoint_settings": [
         ("run-id", "NAME", "the run's folder under the results"),
         ("results-dir", "FOLDER", "where runs are kept"),
@@ -65,8 +65,8 @@ def make_parser() -> argparse.ArgumentParser:
     add("--scene", help="train on a stand-in scene, such as ball, with no Unity")
     pairs: dict[str, Any] = {"type": name_and_value, "action": "append", "default": []}
     add("--scene-option", metavar="NAME=VALUE", help="for that scene, such as areas=4", **pairs)
-    names = {"choices": ["tensorboard", "csv", "wandb"], "type": str}
-    add("--logger", help="also log there; TensorBoard is always written", **pairs | names)
+    names: dict[str, Any] = pairs | {"choices": ["tensorboard", "csv", "wandb"], "type": str}
+    add("--logger", help="also log there; TensorBoard is always written", **names)
     add("--print-config", action="store_true", help="print the resolved settings, and stop")
     add("--export", type=Path, metavar="FILE.pt", help="write a checkpoint's model, and stop")
     add("--package-version", metavar="X.Y.Z", help="of the game's ML-Agents, if not as it says")

@@ -1,6 +1,6 @@
 """The folder of a run: where each file goes, and what `--resume` needs before a player starts."""
 
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +49,8 @@ class RunFolder:
             raise DataError(
                 f"Another run is training in {self.path}. Stop it, or choose another --run-id."
             ) from None
+        except (NotImplementedError, OSError):  # Some network file systems have no locks.
+            return nullcontext()
 
     def of(self, behavior: str) -> Path:
         folders = self.status.folders

@@ -372,7 +372,7 @@ class EngineSettings(Section):
 
 
 class CheckpointSettings(Section):
-    run_id: str = Field("ppo", min_length=1)
+    run_id: str = Field(default="ppo", min_length=1)
     initialize_from: str | None = None
     load_model: bool = False
     resume: bool = False
