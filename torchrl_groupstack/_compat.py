@@ -123,21 +123,19 @@ def refuse_group_flags(flagged: Collection[tuple], moved: Mapping[str, tuple], n
 class Workarounds:
     """Stands between one transform and its `TransformedEnv`.
 
-    The roots are the first-level keys of the agents in each layout. `flags` are the nested done
-    flags that the transform makes the root's from, if it does.
+    The roots are the first-level keys of the agents in each layout.
     """
 
-    def __init__(
-        self, transform: Transform, inner_roots: set[str], outer_roots: set[str], flags: Collection
-    ) -> None:
-        parent = transform.parent
+    def __init__(self, transform: Transform, plan: Any, adds_root_flags: bool) -> None:
+        parent, route = transform.parent, plan.forward
         beneath, env = list(transforms_on(parent)), innermost(parent)
         self._name, self._stash = type(transform).__name__, f"_stash_{id(transform)}"
-        self._inner_roots, self._outer_roots = inner_roots, outer_roots
+        self._inner_roots, self._outer_roots = route.source_roots, route.target_roots
         self._state_keys, self._is_stateless = parent.state_keys, not parent.batch_locked
-        self._withheld = _settle_root_reset(transform) if flags else set()
+        self._withheld = _settle_root_reset(transform) if adds_root_flags else set()
         is_unity = isinstance(env, UnityMLAgentsWrapper) and not any(map(_moves_agents, beneath))
-        self._unity = _UnityWrapper(env, parent) if is_unity else None
+        some_stay = sum(len(group.agents) for group in route.source) < len(plan.agents)
+        self._unity = _UnityWrapper(env, parent, some_stay or not plan.stacks) if is_unity else None
         self._reads = {"action", "state"} | (set() if is_unity else {"observation", "reward"})
         self._reads |= {"done"} if beneath else set()
 
@@ -159,7 +157,7 @@ class Workarounds:
         if (preset := entries(inner).get("next")) is not None:
             inner.set("next", to_env(preset))
         if self._unity:
-            self._unity.give_last_observations(inner)
+            inner = self._unity.with_last_observations(inner)
         return self._keep_both(outer, inner, self._inner_roots)
 
     def after_step(
@@ -257,22 +255,19 @@ class _UnityWrapper:
     is none. Remove when the wrapper remembers its observations itself.
     """
 
-    def __init__(self, wrapper: UnityMLAgentsWrapper, parent: TransformedEnv) -> None:
-        self._wrapper, self._state = wrapper, episode_state(wrapper)
-        self._observed: dict[str, Any] = {}  # A tree of keys, with None for each leaf.
-        for key in set(parent.observation_keys) - set(parent.state_keys):
-            *path, leaf = (key,) if isinstance(key, str) else key
-            node = self._observed
-            for name in path:
-                node = node.setdefault(name, {})
-            node[leaf] = None
+    def __init__(self, wrapper: UnityMLAgentsWrapper, parent: EnvBase, copies: bool) -> None:
+        # It `copies` if both layouts hold an agent's nodes, since later transforms edit those.
+        self._wrapper, self._state, self._copies = wrapper, episode_state(wrapper), copies
+        observed = parent.full_observation_spec.zero().exclude(*parent.state_keys)
+        self._observed = observed.filter_empty_().to_dict()  # Only its keys matter.
 
     def remember(self, output: TensorDictBase) -> None:
-        self._state["last output"] = output
+        self._state["last output"] = output.copy() if self._copies else output
 
-    def give_last_observations(self, data: TensorDictBase) -> None:
-        last = self._state.get("last output")
+    def with_last_observations(self, data: TensorDictBase) -> TensorDictBase:
+        last, data = self._state.get("last output"), data.copy() if self._copies else data
         _copy_keys(self._observed, self.with_zeros(None) if last is None else last, data)
+        return data
 
     def with_zeros(self, data: TensorDictBase | None) -> TensorDictBase:
         zeros = self._wrapper.observation_spec.zero()
@@ -304,7 +299,7 @@ class _UnityWrapper:
 def _copy_keys(keys: Mapping[str, Any], source: TensorDictBase, target: TensorDictBase) -> None:
     values, into = entries(source), entries(target)
     for key, below in keys.items():
-        if below and key in into and key in values:
+        if type(below) is dict and key in into and key in values:
             _copy_keys(below, values[key], into[key])
         elif key in values:
             into[key] = values[key]
@@ -334,8 +329,9 @@ class FreshMasks:
         self._inner, self._move_masks, self._moved, self.outer = inner, move_masks, moved, outer
         self._earlier = next(filter(_moves_agents, reversed(_earlier_than(transform))), None)
         self._source, self._live = _keeper_of_masks(transform.parent.base_env), None
-        self._incoming: _Pairs = []
+        self._leaves, self._incoming = dict(_maskable(moved)), _Pairs()
         self._outgoing = _pair_up(outer, transform.container.full_action_spec)
+        self._latest = episode_state(transform.parent).setdefault(transform._planned().groups, {})
         self._is_discrete = bool([*_maskable(inner), *self._outgoing])
         self._were_set = any(leaf.mask is not None for _, leaf in _maskable(inner))
 
@@ -356,7 +352,8 @@ class FreshMasks:
             self._move_masks()
         for fresh, stale in self._outgoing:
             if changed or fresh.mask is not None:
-                stale.mask = fresh.mask
+                stale.mask = stale.shared_mask = fresh.mask
+        self._latest.update(self._leaves)
         return self._moved
 
 
@@ -386,20 +383,36 @@ def _maskable(spec: Any, key: tuple[Any, ...] = ()) -> Iterator[tuple[Any, Tenso
         yield key, spec
 
 
-def share_mask(spec: TensorSpec, mask: Tensor | None) -> TensorSpec:
+def follow_masks(spec: Composite, transform: Transform) -> None:
+    """Make a moved action spec draw under the masks of the leaves that `FreshMasks` last saw."""
+    latest = episode_state(transform.parent).setdefault(transform._planned().groups, {})
+    for key, leaf in _maskable(spec):
+        share_mask(leaf, leaf.mask, partial(dict.get, latest, key))
+
+
+def share_mask(spec: TensorSpec, mask: Tensor | None, source: Any = None) -> TensorSpec:
     """Give a discrete spec a mask that its clones share, so that `mask.copy_()` reaches them all.
 
-    A further `TransformedEnv` draws random actions from a clone of the spec that it makes once. A
-    subclass will not do, since TorchRL's Q-value modules look a spec's exact class up. Remove when
-    `TransformedEnv.rand_action` reads its base env's masks.
+    Before a draw, each takes the mask of the spec that `source()` gives, unless it has been given
+    one of its own. A collector with no policy, and a further `TransformedEnv`, draw from a clone
+    that they make once. A subclass will not do, since TorchRL's Q-value modules look a spec's exact
+    class up. Remove when both read the env's masks at each draw.
     """
-    spec.mask = mask
-    spec.clone = partial(_clone_with_shared_mask, spec)
+    spec.mask = spec.shared_mask = mask
+    spec.clone, spec.rand = partial(_clone, spec, source), partial(_rand, spec, source)
     return spec
 
 
-def _clone_with_shared_mask(spec: TensorSpec) -> TensorSpec:
-    return share_mask(type(spec).clone(spec), spec.mask)
+def _clone(spec: TensorSpec, source: Any) -> TensorSpec:
+    clone = type(spec).clone(spec)
+    return share_mask(clone, spec.mask, source) if spec.mask is spec.shared_mask else clone
+
+
+def _rand(spec: TensorSpec, source: Any, shape: torch.Size | None = None) -> Tensor:
+    latest = source() if source and spec.mask is spec.shared_mask else None
+    if latest is not None and latest.shape == spec.shape:
+        spec.mask = spec.shared_mask = latest.mask
+    return type(spec).rand(spec, shape)
 
 
 def bounded(low: Tensor, high: Tensor, batch_dims: int, **options: Any) -> Bounded:

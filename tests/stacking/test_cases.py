@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 import torch
 from tensordict import TensorDict
+from torchrl.collectors import Collector
 from torchrl.data import (
     Bounded,
     BoundedContinuous,
@@ -181,6 +182,47 @@ def test_random_actions_obey_spec_masks(kind, moves, batch):
     base = OneLegalChoice(kind, moves, ends={0: 3}, batch=batch)
     chain(base, StackAgents(), RewardSum()).rollout(8, break_when_any_done=False)
     assert base.checked == 24
+
+
+def collect(env, steps=8, **options):
+    """Play with no policy: the collector draws from a copy of the spec, which it makes once."""
+    for _ in Collector(env, None, frames_per_batch=steps, total_frames=steps, **options):
+        pass
+
+
+@pytest.mark.parametrize("kind", DISCRETE)
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda env: env,
+        lambda env: env.append_transform(UnstackAgents()),
+        lambda env: TransformedEnv(env, StepCounter(), auto_unwrap=False),
+        lambda env: (env.reset(), pickle.loads(pickle.dumps(env)))[1],
+        lambda env: (env.reset(), copy.deepcopy(env))[1],
+    ],
+    ids=["stacked", "unstacked", "in a further env", "pickled", "copied"],
+)
+def test_a_collector_with_no_policy_obeys_spec_masks(kind, wrap):
+    env = wrap(chain(OneLegalChoice(kind), StackAgents()))
+    collect(env)
+    assert env.checked == 24
+
+
+def test_a_mask_given_to_a_copy_of_the_spec_stands():
+    env = chain(OneLegalChoice("Categorical"), StackAgents())
+    spec = env.full_action_spec["team", "act"].clone()
+    spec.update_mask(torch.arange(4) == 3)
+    env.reset()
+    assert spec.rand().tolist() == spec.clone().rand().tolist() == [3, 3, 3]
+
+
+def test_two_envs_made_from_one_transform_keep_their_masks_apart():
+    first = chain(OneLegalChoice("Categorical"), StackAgents())
+    second = chain(OneLegalChoice("Categorical"), first.transform[0].clone())
+    spec = first.full_action_spec.clone()
+    first.reset()
+    second.rollout(2)
+    assert spec.rand()["team", "act"].tolist() == [2, 3, 0]
 
 
 def test_a_mask_that_the_env_lifts():
@@ -412,6 +454,34 @@ def test_an_agent_that_skips_a_decision_under_unitys_wrapper():
     assert serials[:, 1].tolist() == [asked[1][0]] * 3 + [asked[1][1]] * 3
 
 
+def test_an_agent_that_skips_a_decision_after_unstacking_into_a_new_group():
+    unity = LocalEnvironment(Probe([Team(size=2, periods=(1, 3))], areas=1))
+    key, regroup = ("all", "agent_1", "VectorSensor_size6"), UnstackAgents(lambda name: "all")
+    env = chain(UnityMLAgentsWrapper(unity), regroup, ObservationNorm(0, 2, [key]))
+    serials = env.rollout(6)[key][:, 2] / 2
+    asked = [d.serial for d in unity.ledger.decisions if d.body == 1]
+    assert serials.tolist() == [asked[0]] * 3 + [asked[1]] * 3
+
+
+def test_regrouped_agents_share_no_node_with_the_input():
+    regroup = UnstackAgents(lambda name: "all")
+    data = TransformedEnv(Clocks(), regroup).reset()
+    env = TransformedEnv(Clocks(), regroup.clone())
+    env.transform.inv(data)["team", "agent_0"].set("more", torch.ones(1))
+    assert "more" not in data["all", "agent_0"]
+
+
+def test_a_subclass_may_edit_what_its_inverse_is_given():
+    class Halving(StackAgents):
+        def _inv_call(self, tensordict):
+            return super()._inv_call(tensordict.set(("team", "act"), tensordict["team", "act"] / 2))
+
+    env = TransformedEnv(Clocks(2), Halving())
+    data = env.step(env.reset().set(("team", "act"), torch.ones(2, 1)))
+    assert data["team", "act"].eq(1).all()
+    assert data["next", "team", "obs"][:, 2].eq(0.5).all()
+
+
 def test_an_agent_that_decided_in_a_skipped_frame_under_unitys_wrapper():
     unity = LocalEnvironment(Probe([Team(size=2, periods=(1, 4))], areas=1))
     env = as_vmas(UnityMLAgentsWrapper(unity)).append_transform(FrameSkipTransform(3))
@@ -434,5 +504,24 @@ def test_unstacking_obeys_masks_that_a_spec_asks_its_env_for():
     unity = LocalEnvironment("masked", areas=2)
     with UnityGroupEnv(unity) as env:
         chain(env, UnstackAgents()).rollout(10, break_when_any_done=False)
+    assert len(unity.ledger.decisions) >= 40
+    assert unity.ledger.illegal_actions == 0
+
+
+@pytest.mark.parametrize("base", [UnityGroupEnv, UnityMLAgentsWrapper])
+@pytest.mark.parametrize(
+    "after",
+    [
+        lambda: [StackAgents()],
+        lambda: [StackAgents(lambda name: "all")],
+        lambda: [UnstackAgents()],
+    ],
+    ids=["same groups", "new group", "unstacked"],
+)
+def test_a_collector_with_no_policy_obeys_unitys_masks(base, after):
+    unity = LocalEnvironment("masked", areas=2)
+    env = chain(base(unity), *after())
+    env.reset()
+    collect(env, 40, max_frames_per_traj=5)
     assert len(unity.ledger.decisions) >= 40
     assert unity.ledger.illegal_actions == 0

@@ -5,7 +5,7 @@ import pickle
 import pytest
 import torch
 from torchrl.data import Composite, Unbounded
-from torchrl.envs import RewardSum, UnityMLAgentsWrapper, VmasEnv, check_env_specs
+from torchrl.envs import ObservationNorm, RewardSum, UnityMLAgentsWrapper, VmasEnv, check_env_specs
 
 from tests.stacking.envs import Clocks, Samples, assert_same, chain, clocks_of
 from torchrl_groupstack import StackAgents
@@ -64,10 +64,16 @@ def test_the_other_rows_of_a_stacked_group_close_up():
     assert_same(after["agents"], expected[:, [0, 2]])
 
 
-def test_under_unitys_wrapper_an_agent_that_is_left_may_skip_decisions():
-    unity = LocalEnvironment(Probe([Team(size=2, periods=(1, 3))], areas=1))
-    env = chain(UnityMLAgentsWrapper(unity), StackAgents({"fast": ["agent_0"]}, keep_others=True))
-    serials = env.rollout(6)["group_0", "agent_1", "VectorSensor_size6"][:, 2]
+@pytest.mark.parametrize("others", ["in the same group", "in a group of their own"])
+def test_under_unitys_wrapper_an_agent_that_is_left_may_skip_decisions(others):
+    teams = [Team(size=2, periods=(1, 3))]
+    if others == "in a group of their own":
+        teams = [Team(f"Probe?team={k}", periods=(1 + 2 * k,), grouped=True) for k in range(2)]
+    unity = LocalEnvironment(Probe(teams, areas=1))
+    base = UnityMLAgentsWrapper(unity)
+    key = (base.agent_name_to_group_name_map["agent_1"], "agent_1", "VectorSensor_size6")
+    stack = StackAgents({"fast": ["agent_0"]}, keep_others=True)
+    serials = chain(base, stack, ObservationNorm(0, 2, [key])).rollout(6)[key][:, 2] / 2
     asked = [d.serial for d in unity.ledger.decisions if d.body == 1]
     assert serials.tolist() == [asked[0]] * 3 + [asked[1]] * 3
 

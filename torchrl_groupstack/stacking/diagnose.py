@@ -93,13 +93,9 @@ def _may_stay(values: list[Any], column: Column, batch: Shape, is_optional: bool
 
 def _fit(value: Any, shape: Shape, agent: str, column: Column) -> Tensor:
     """Give a value its spec's shape, if only dimensions of size 1 differ, as TorchRL allows."""
-    if isinstance(value, Tensor) and _squeezed(value.shape) == _squeezed(shape):
+    if isinstance(value, Tensor) and list(value.squeeze().shape) == [n for n in shape if n != 1]:
         return value.reshape(shape)
     raise DataError(
         f"{cannot_stack(column)} has shape {list(value.shape)} for {agent}, but its spec says "
         f"{list(shape)}. Give it the shape of the spec."
     )
-
-
-def _squeezed(shape: Shape) -> list[int]:
-    return [size for size in shape if size != 1]

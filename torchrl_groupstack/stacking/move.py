@@ -135,7 +135,7 @@ def _renamed(row: Entries, renames: Sequence[tuple[Path, Path]], ops: Ops) -> En
 
 def _put_keyed(draft: "_Draft", group: KeyedGroup, rows: Rows, ops: Ops) -> None:
     agents = zip(group.agents, group.keys, strict=True)
-    if present := {key: rows[name] for name, key in agents if name in rows}:
+    if present := {key: dict(rows[name]) for name, key in agents if name in rows}:
         nodes = ops.nodes(list(present.values()), ops.batch)
         draft.add(group.path, dict(zip(present, nodes, strict=True)))
 

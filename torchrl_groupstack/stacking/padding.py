@@ -51,8 +51,9 @@ class Padding:
             if block.shape[dim + 1 :] != shape:  # Assigning would broadcast it.
                 raise ValueError("A row differs from its kind.")
             if padded is None:
-                padded = block.new_empty((*block.shape[:dim], *self.real.shape))
-                padded.copy_(self._blank if blank is None else blank)
+                padded = block.new_zeros((*block.shape[:dim], *self.real.shape))
+                if blank is not None or self.whole.is_one_hot:
+                    padded.copy_(self._blank if blank is None else blank)
             padded[index] = block.to(padded.dtype)
         return padded
 
@@ -60,7 +61,7 @@ class Padding:
         """Undo `pad`. The rows are no views of `padded`."""
         values: list[Tensor | None] = [None] * len(self.kinds)
         for _, rows, index in self._blocks:
-            for row, value in zip(rows, padded[index].unbind(dim), strict=True):
+            for row, value in zip(rows, padded[index].clone().unbind(dim), strict=True):
                 values[row] = value
         return values
 
@@ -88,7 +89,9 @@ class Padding:
     def _index(self, kind: Kind, rows: list[int]) -> tuple[Any, ...]:
         """Select these rows' real elements from a padded leaf with any batch."""
         if not kind.is_one_hot:
-            return (..., torch.tensor(rows), *map(slice, kind.shape))
+            is_run = rows[-1] - rows[0] == len(rows) - 1  # A slice is much faster to write to.
+            own = slice(rows[0], rows[-1] + 1) if is_run else torch.tensor(rows)
+            return (..., own, *map(slice, kind.shape))
         spans = zip(accumulate(self.whole.branches, initial=0), kind.branches, strict=False)
         choices = [choice for start, size in spans for choice in range(start, start + size)]
         return (..., *map(torch.tensor, np.ix_(rows, *map(range, kind.shape[:-1]), choices)))

@@ -53,10 +53,8 @@ class Plan:
 
     def paddings(self, name: str) -> dict[Path, Padding]:
         """How each of a new group's unequal leaves is padded."""
-        columns = (
-            c for group in self.forward.target if group.path == (name,) for c in group.padded
-        )
-        return {column.key: column.padding for column in columns if column.padding}
+        groups = (group for group in self.forward.target if group.path == (name,))
+        return {c.key: c.padding for group in groups for c in group.padded if c.padding}
 
     def reverse(self) -> "Plan":
         return replace(self, is_reversed=not self.is_reversed)
@@ -80,10 +78,10 @@ class Plan:
         keyed = {g.path: g.keys + beside.get(g.path, ()) for g in old if isinstance(g, KeyedGroup)}
         shared = [(path, (key,)) for path, key, _ in self.shared if path in keyed]
         keyed_anew = {group.path: group.keys for group in new if isinstance(group, KeyedGroup)}
-        restored = {name: _swapped(pairs) for name, pairs in renames.items()}
+        restored = {name: [(b, a) for a, b in pairs] for name, pairs in renames.items()}
         return (
             Route(old, new, shared, renames, keyed_anew),
-            Route(new, old, _swapped(shared), restored, keyed),
+            Route(new, old, [(b, a) for a, b in shared], restored, keyed),
         )
 
     def _new_groups(self) -> list[AnyGroup]:
@@ -151,14 +149,9 @@ def _groups_in_env(agents: Iterable[Agent]) -> Iterator[AnyGroup]:
         if is_stacked:
             yield StackedGroup.of(path, {a.name: dict(a.kinds) for a in members}, members[0].lazy)
         else:
-            yield KeyedGroup(
-                path, tuple(a.name for a in members), tuple(a.path[-1] for a in members)
-            )
+            names, keys = zip(*((a.name, a.path[-1]) for a in members), strict=True)
+            yield KeyedGroup(path, names, keys)
 
 
 def _nodes_of(agents: Iterable[Agent]) -> set[Path]:
     return {agent.path[: end + 1] for agent in agents for end in range(len(agent.path))}
-
-
-def _swapped(pairs: Iterable[tuple[Path, Path]]) -> list[tuple[Path, Path]]:
-    return [(new, old) for old, new in pairs]

@@ -67,8 +67,7 @@ class TensorOps:
         return isinstance(node, LazyStackedTensorDict) and node.ndim > self._dim
 
     def valid(self, real: Tensor) -> Tensor:
-        shape = (*self.batch, *real.shape)
-        return torch.empty(shape, dtype=torch.bool, device=self._device).copy_(real)
+        return real.new_empty((*self.batch, *real.shape), device=self._device).copy_(real)
 
     def _is_optional(self, column: Column) -> bool:
         return bool(self._reads) and not ("action" in column.parts or "state" in column.parts)

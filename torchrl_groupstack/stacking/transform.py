@@ -82,6 +82,10 @@ class Regroup(Transform):
             return self._convert(tensordict, lambda data: move_data(data, self._planned().inverse))
         return self._attached().compat.before_step(tensordict, self._to_env)
 
+    def inv(self, tensordict: TensorDictBase) -> TensorDictBase:
+        edits = type(self)._inv_call is not Regroup._inv_call  # Ours needs no copy of its input.
+        return self._inv_call(tensordict.copy() if edits else tensordict)
+
     def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
         return self._attached().compat.after_step(tensordict, next_tensordict, self._from_env)
 
@@ -154,6 +158,8 @@ class Regroup(Transform):
 
     def _spec(self, part: str, spec: Composite) -> Composite:
         stacked = move_spec(spec, self._planned().forward, marks_padding=part == "observation")
+        if part == "action" and _compat.is_in_env(self):
+            _compat.follow_masks(stacked, self)
         return self._keys().spec(part, self._done_flags.spec(part, stacked))
 
     # What is worked out once, and again after the env or its transforms have changed.
@@ -191,10 +197,9 @@ class Regroup(Transform):
     def _attached(self) -> _Attachment:
         if self._attachment is None:
             plan, keys, own = self._planned(), self._keys(), self.parent.full_action_spec.clone()
-            route, flags, ops = plan.forward, self._done_flags, SpecOps(own)
-            moved = move(own, route, ops)
+            flags, moved = self._done_flags, move(own, plan.forward, ops := SpecOps(own))
             masks = _compat.FreshMasks(self, own, ops.move_masks, moved, keys.spec("action", moved))
-            compat = _compat.Workarounds(self, route.source_roots, route.target_roots, flags.nodes)
+            compat = _compat.Workarounds(self, plan, bool(flags.nodes))
             held = _compat.episode_state(self.parent).setdefault("flags", {}) if flags.waits else {}
             self._attachment = _Attachment(plan, keys, held, masks, compat)
         return self._attachment

@@ -78,7 +78,8 @@ class GroupActions:
         """Use one mask for as long as the env lives, since the specs of outer envs share it."""
         if self.branches:
             spec = self.spec[self.discrete_key]
-            spec.mask = state.setdefault((self._group, spec.mask.shape, spec.device), spec.mask)
+            key = self._group, spec.mask.shape, spec.device
+            share_mask(spec, state.setdefault(key, spec.mask))
 
     def publish(self, mask: Tensor) -> Tensor:
         """Put a mask in the action spec, and so in all its clones."""
