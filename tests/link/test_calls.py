@@ -97,6 +97,15 @@ def test_bad_calls(lie, problem):
         Calls(100).feed(Client().call(b"rows", **lie))
 
 
+def test_other_headers_are_noticed_after_many_equal_ones():
+    client, calls = Client(), Calls(100)
+    for _ in range(4):
+        assert calls.feed(client.call(b"rows")) == b"rows"
+        calls.reply(b"")
+    with pytest.raises(DataError, match="/Other"):
+        calls.feed(client.call(b"rows", path="/Other"))
+
+
 def test_a_call_out_of_turn():
     client, calls = Client(), Calls(100)
     calls.feed(client.call(b"one"))

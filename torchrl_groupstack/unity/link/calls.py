@@ -4,6 +4,7 @@ h2 does HTTP/2. What gRPC adds is a five-byte prefix to each message, and a stat
 """
 
 import struct
+from typing import Any
 
 from torchrl_groupstack._imports import needs_extra
 from torchrl_groupstack.unity.link.failures import MessageTooLargeError
@@ -15,6 +16,7 @@ with needs_extra("unity"):
     from h2.connection import H2Connection
     from h2.exceptions import H2Error
     from h2.settings import SettingCodes, Settings
+    from hpack import Decoder
 
 _METHOD = (b":path", b"/communicator_objects.UnityToExternalProto/Exchange")
 _HEADERS = ((b":status", b"200"), (b"content-type", b"application/grpc"))
@@ -38,6 +40,19 @@ _CONFIG = H2Configuration(
 )
 
 
+class _RepeatedHeaders(Decoder):
+    """Each call has the same headers, and decoding them anew is a sixth of HTTP/2's cost."""
+
+    _block: bytes | None = None
+
+    def decode(self, data: bytes, raw: bool = False) -> Any:
+        if data != self._block:
+            self._headers = super().decode(data, raw)
+            # Only a block of references to the table is sure to leave the table as it is.
+            self._block = bytes(data) if min(data, default=0) >= 0x80 else None
+        return self._headers
+
+
 class Calls:
     """The calls of one client, which come one at a time. `outgoing` holds what to send it."""
 
@@ -50,6 +65,7 @@ class Calls:
         self._request = bytearray()
         self._reply = memoryview(b"")
         self._h2 = H2Connection(_CONFIG)
+        self._h2.decoder = _RepeatedHeaders(self._h2.decoder.max_header_list_size)
         self._h2.local_settings = Settings(client=False, initial_values=_SETTINGS)
         self._h2.max_inbound_frame_size = self._h2.local_settings.max_frame_size
         self._h2.initiate_connection()
