@@ -12,7 +12,7 @@ from mlagents_envs.communicator_objects.unity_message_pb2 import UnityMessagePro
 from tests.standin.rows import run, transitions
 from torchrl_groupstack.standin import Sensor, wire
 from torchrl_groupstack.standin.messages import Behavior, Command, Message, Rows
-from torchrl_groupstack.standin.replay import Replay
+from torchrl_groupstack.standin.replay import Playback
 
 NAMES = ["solo", "teams", "dungeon", "rates", "switch"]
 LENGTH = 298
@@ -127,7 +127,7 @@ def test_our_pairing_of_rows_is_that_of_unitys_trainer(traces, name):
 
 @pytest.mark.parametrize("name", ["solo", "dungeon"])
 def test_the_encoder_writes_unitys_bytes(traces, name):
-    replay = Replay(traces / f"{name}-1.trace")
+    replay = Playback(traces / f"{name}-1.trace")
     for _ in range(60):
         recorded = replay.exchange(Command())
         output = UnityMessageProto.FromString(recorded).unity_output

@@ -12,7 +12,7 @@ from tests.standin.rows import play, read
 from torchrl_groupstack.errors import DataError, LayoutError
 from torchrl_groupstack.standin import LocalEnvironment, write_build
 from torchrl_groupstack.standin.messages import Command, Quit
-from torchrl_groupstack.standin.replay import Replay
+from torchrl_groupstack.standin.replay import Playback
 
 DEMOS = {
     "Expert3DBall": 549,
@@ -83,7 +83,7 @@ def test_a_trace_arrives_unchanged(traces, name, tmp_path, free_port):
 @pytest.mark.parametrize("name", DEMOS)
 def test_every_row_of_every_demo_is_sent_byte_for_byte(recordings, name):
     path = recordings / f"{name}.demo"
-    replay = Replay(path)
+    replay = Playback(path)
     for pair in split(path.read_bytes(), 1 + DEMOS[name], at=33)[1:]:
         [agent_info] = split(pair, 1, at=1)
         assert agent_info in replay.exchange(Command())

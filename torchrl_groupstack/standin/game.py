@@ -14,7 +14,7 @@ from torchrl_groupstack.standin.academy import Academy
 from torchrl_groupstack.standin.channels import PlayerChannels
 from torchrl_groupstack.standin.ledger import Ledger, Setting
 from torchrl_groupstack.standin.messages import Command, Crash, Freeze, Message, Sensor, Silence
-from torchrl_groupstack.standin.replay import READERS, Replay
+from torchrl_groupstack.standin.replay import READERS, Playback
 from torchrl_groupstack.standin.scene import Scene
 from torchrl_groupstack.standin.scenes import make_scene
 
@@ -63,7 +63,7 @@ class Game:
         names = [fault.name for fault in fields(Faults) if fault.name in options]
         self._faults = Faults(**{name: options.pop(name) for name in names})
         self.source = _open(source, options)
-        if isinstance(self.source, Replay) and (shuffle or self._faults.nan_after is not None):
+        if isinstance(self.source, Playback) and (shuffle or self._faults.nan_after is not None):
             raise LayoutError("A recording is sent unchanged. Use shuffle or nan_after on a scene.")
         if not isinstance(package_version, str | None):
             raise LayoutError(f"Pass package_version as text like '3.0.0', not {package_version}.")
@@ -79,13 +79,13 @@ class Game:
     @property
     def position(self) -> int:
         """The index of the last message sent; for a replay, its index in the recording."""
-        return self.source.position if isinstance(self.source, Replay) else self.sent - 1
+        return self.source.position if isinstance(self.source, Playback) else self.sent - 1
 
     def start(self, seed: int, num_areas: int) -> None:
         self._rng = np.random.default_rng([seed % 2**32, 2])
         self.ledger.settings.append(Setting(0, "seed", seed))
-        self._engine: Academy | Replay
-        if isinstance(self.source, Replay):
+        self._engine: Academy | Playback
+        if isinstance(self.source, Playback):
             self._engine = self.source
             return
         # Python sends 1 when the user asked for nothing.
@@ -112,7 +112,7 @@ class Game:
         return message
 
 
-def _open(source: Source, options: dict[str, Any]) -> Scene | Replay:
+def _open(source: Source, options: dict[str, Any]) -> Scene | Playback:
     if isinstance(source, Scene):
         if options:
             raise LayoutError(f"Pass {sorted(options)} to the scene itself, or name the scene.")
@@ -126,7 +126,7 @@ def _open(source: Source, options: dict[str, Any]) -> Scene | Replay:
         return make_scene(str(source), **options)
     if unknown := sorted(options.keys() - {"loop"}):
         raise LayoutError(f"A recording has no option {unknown[0]!r}. It takes loop=True.")
-    return Replay(path, **options)
+    return Playback(path, **options)
 
 
 def _put_channels_last(message: Message) -> None:

@@ -16,7 +16,7 @@ import numpy as np
 from torchrl_groupstack._imports import needs_extra
 from torchrl_groupstack.errors import LayoutError, PlayerError
 from torchrl_groupstack.standin.game import Game, Source
-from torchrl_groupstack.standin.replay import Replay
+from torchrl_groupstack.standin.replay import Playback
 from torchrl_groupstack.standin.scene import Scene
 
 with needs_extra("unity"):
@@ -104,7 +104,7 @@ def _command(scene: Source, options: dict[str, Any]) -> list[str]:
     if isinstance(scene, Scene):
         Game(scene, **options)
         scene = "-"
-    elif isinstance(Game(scene, **options).source, Replay):
+    elif isinstance(Game(scene, **options).source, Playback):
         scene = os.path.abspath(scene)
     text = json.dumps(options, default=_plain)
     return [sys.executable, "-m", "torchrl_groupstack.standin", str(scene), "--options", text]

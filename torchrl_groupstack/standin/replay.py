@@ -12,7 +12,7 @@ OBSERVATIONS = 13
 DEMO_HEADER = 33
 
 
-class Replay:
+class Playback:
     """Answers each command with the next recorded message, whatever the actions are.
 
     A reset straight after a reset repeats the message, since TorchRL's wrapper spends one

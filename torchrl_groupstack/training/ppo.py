@@ -5,7 +5,7 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from torchrl_groupstack.training.backbone import Backbone
-from torchrl_groupstack.training.layers import value_head
+from torchrl_groupstack.training.layers import Memory, value_head
 
 
 class ValueCritic(nn.Module):
@@ -19,7 +19,7 @@ class ValueCritic(nn.Module):
         self.backbone, self.head = backbone, value_head(backbone.size, signals)
 
     @property
-    def memory(self) -> nn.Module | None:
+    def memory(self) -> Memory | None:
         return self.backbone.memory
 
     def embed(self, rows: TensorDictBase) -> Tensor:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 
@@ -102,4 +102,4 @@ def _intervals(intervals: Any) -> list[tuple[float, float]]:
 
 def _is_number(value: Any) -> bool:
     """Whether it is finite in Unity too, which holds it in 32 bits."""
-    return isinstance(value, Real) and value >= -_LARGEST and value <= _LARGEST
+    return isinstance(value, Real) and abs(cast(float, value)) <= _LARGEST

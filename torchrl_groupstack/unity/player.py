@@ -81,7 +81,7 @@ class Player:
         if self._is_launched or self.source is None:
             self._launcher = Launcher(self.source, worker_id, worker, **options)
         self.channels = Channels(
-            (deepcopy(side_channels) if worker else side_channels) or (),
+            deepcopy(side_channels or ()) if worker else side_channels or (),
             complete=self._launcher is not None,
             engine=engine,
             parameters=environment_parameters or {},
