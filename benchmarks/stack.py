@@ -25,7 +25,7 @@ from torchrl_groupstack.standin import LocalEnvironment, Probe, Sensor, Team
 
 ALL = MarlGroupMapType.ALL_IN_ONE_GROUP
 MEASURES = ("calls alone", "inside a step", "whole step")
-ROUNDS, AGENT_STEPS = 15, 256  # Each side takes about this many agent steps in a round.
+ROUNDS, AGENT_STEPS = 30, 256  # Each side takes about this many agent steps in a round.
 
 
 def unity(n, sizes=(8,), **team):
