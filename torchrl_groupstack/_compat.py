@@ -314,24 +314,19 @@ class FreshMasks:
     Envs update their masks in place, and a `TransformedEnv` copies its specs only once. Remove when
     it asks its transforms for the masks on each step.
 
-    `inner` is a copy of the action spec beneath the transform, and `move_masks` passes its masks on
+    `inner` is a copy of the action spec beneath the transform, and `move` passes its masks on
     to `moved`. `outer` is `moved` under the keys that the user sees.
     """
 
     def __init__(
-        self,
-        transform: Transform,
-        inner: Composite,
-        move_masks: Callable[[], None],
-        moved: Composite,
-        outer: Composite,
+        self, owner: Transform, inner: Composite, moved: Composite, outer: Composite, move: Callable
     ) -> None:
-        self._inner, self._move_masks, self._moved, self.outer = inner, move_masks, moved, outer
-        self._earlier = next(filter(_moves_agents, reversed(_earlier_than(transform))), None)
-        self._source, self._live = _keeper_of_masks(transform.parent.base_env), None
+        self._inner, self._move_masks, self._moved, self.outer = inner, move, moved, outer
+        self._earlier = next(filter(_moves_agents, reversed(_earlier_than(owner))), None)
+        self._source, self._live = _keeper_of_masks(owner.parent.base_env), None
         self._leaves, self._incoming = dict(_maskable(moved)), _Pairs()
-        self._outgoing = _pair_up(outer, transform.container.full_action_spec)
-        self._latest = episode_state(transform.parent).setdefault(transform._planned().groups, {})
+        self._outgoing = _pair_up(outer, owner.container.full_action_spec)
+        self._latest = episode_state(owner.parent).setdefault(owner._planned().groups, {})
         self._is_discrete = bool([*_maskable(inner), *self._outgoing])
         self._were_set = any(leaf.mask is not None for _, leaf in _maskable(inner))
 

@@ -1,7 +1,5 @@
 """StackAgents."""
 
-from typing import Any
-
 from torchrl.envs import EnvBase
 
 from torchrl_groupstack.errors import LayoutError
@@ -33,8 +31,6 @@ class StackAgents(Regroup):
         torch.Size([4, 5, 3, 16])
     """
 
-    _keep_others = False  # The first release's pickles lack it.
-
     def __init__(
         self,
         group_map: GroupMap = None,
@@ -49,9 +45,17 @@ class StackAgents(Regroup):
         self._request, self._pad, self._keep_others = checked(group_map), pad, keep_others
 
     @classmethod
-    def from_env(cls, env: EnvBase, group_map: GroupMap = None, **options: Any) -> "StackAgents":
+    def from_env(
+        cls,
+        env: EnvBase,
+        group_map: GroupMap = None,
+        *,
+        pad: bool = False,
+        done: Done = "any",
+        keep_others: bool = False,
+    ) -> "StackAgents":
         """Make a transform for `env`'s data without appending it, as a replay buffer needs."""
-        transform = cls(group_map, **options)
+        transform = cls(group_map, pad=pad, done=done, keep_others=keep_others)
         transform._plan = transform._make_plan(env)
         transform._request = transform._plan.group_map
         return transform

@@ -198,7 +198,7 @@ class Regroup(Transform):
         if self._attachment is None:
             plan, keys, own = self._planned(), self._keys(), self.parent.full_action_spec.clone()
             flags, moved = self._done_flags, move(own, plan.forward, ops := SpecOps(own))
-            masks = _compat.FreshMasks(self, own, ops.move_masks, moved, keys.spec("action", moved))
+            masks = _compat.FreshMasks(self, own, moved, keys.spec("action", moved), ops.move_masks)
             compat = _compat.Workarounds(self, plan, bool(flags.nodes))
             held = _compat.episode_state(self.parent).setdefault("flags", {}) if flags.waits else {}
             self._attachment = _Attachment(plan, keys, held, masks, compat)
@@ -228,10 +228,11 @@ class Regroup(Transform):
             raise LayoutError(
                 f"This {type(self).__name__} was pickled by a later torchrl-groupstack. Upgrade."
             )
-        state = {"_done": None, "_naming": Naming(), "_key_table": None, **state}
+        # The first release's pickles lack some of these.
+        state = {"_done": None, "_naming": Naming(), "_keep_others": False, **state}
         nodes, masked = state.pop("_flags", {}), state.pop("_masked", ())
         state["_done_flags"] = DoneFlags(nodes, masked, state["_done"] == "all" and bool(nodes))
-        super().__setstate__(state)
+        super().__setstate__({**state, "_key_table": None})
 
     def __repr__(self) -> str:
         groups = () if self._plan is None else self._plan.groups
