@@ -3,8 +3,9 @@
     python benchmarks/imitation.py --peer peer/bin/python [CASE ...]
 
 The trainers take turns on each seed. A return is that of the exported model, which samples its
-actions, on another seed. Results are kept in `--out`, so a second call runs only what is missing.
-peer.py says how to install the peer, and what is timed.
+actions, on another seed. Results are kept in `--out`, so a second call runs only what is missing:
+delete that folder after changing a trainer or a scene. peer.py says how to install the peer, and
+what is timed.
 """
 
 import argparse
@@ -20,7 +21,7 @@ from torchrl_groupstack.standin import mean_returns, record_demo, write_build
 TEST_SEED, SUMMARIES = 100, 20
 DEMO = "../scripted.demo"  # from a trainer's own folder
 DEMO_EPISODES = {"ball": 20, "hybrid": 100}  # 1,000 decisions
-SCENE_OPTIONS = {"sparse": {"rooms": 15, "areas": 32}}
+SCENE_OPTIONS = {"sparse": {"areas": 48}}
 NETWORK = {"hidden_units": 64, "num_layers": 2}
 RATE = {"learning_rate": 2e-3, "learning_rate_schedule": "constant"}
 PPO = {"batch_size": 256, "buffer_size": 1024, "beta": 0.01, **RATE}
@@ -51,7 +52,7 @@ def novelty(name=None):
     signal = {name: SIGNAL | {"strength": 0.02, "gamma": 0.9}} if name else {}
     signals = {"extrinsic": {"strength": 1.0}, **signal}
     changes = {"buffer_size": 512, "learning_rate": 5e-3}
-    return behavior(22000, changes=changes, reward_signals=signals)
+    return behavior(60000, changes=changes, reward_signals=signals)
 
 
 def gail(network, **options):

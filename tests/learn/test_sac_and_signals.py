@@ -48,7 +48,8 @@ def run(folder, scene, behavior, steps, resume=False, **options):
 
 def returns(caplog, folder, scene, behavior, steps, **options):
     """Give the curve of a run whose last two points come after a resume."""
-    runs = [run(folder, scene, behavior, steps + 1000 * k, bool(k), **options) for k in (0, 1)]
+    first = run(folder, scene, behavior, steps, **options)
+    runs = first, run(folder, scene, behavior, first.step + 1000, resume=True, **options)
     assert "afresh" not in caplog.text
     before, after = (trainee.learner.parts() for trainee in runs)
     for name in (name for name in before if name.endswith("optimizer")):
@@ -77,12 +78,15 @@ def test_gail_learns_with_no_reward_from_the_game(demo, tmp_path, caplog):
     assert min(returns(caplog, tmp_path, "hybrid", behavior, 11000)[-2:]) > 0.3  # random: 0.13
 
 
-@pytest.mark.parametrize("name", ["curiosity", "rnd", None])
-def test_only_a_reward_for_novelty_finds_the_sparse_one(name, tmp_path, caplog):
-    novelty = {"network_settings": SMALL, "learning_rate": 3e-3, "strength": 0.02, "gamma": 0.9}
-    behavior = ppo(1e-2, reward_signals={"extrinsic": {}} | ({name: novelty} if name else {}))
-    best = max(returns(caplog, tmp_path, "sparse", behavior, 10000, rooms=12, areas=24))
-    assert best > 0.4 if name else best < 0.1
+# The control keeps its value head, whose noise alone finds the reward at higher learning rates.
+@pytest.mark.parametrize(("name", "strength"), [("curiosity", 0.02), ("rnd", 0.02), ("rnd", 0)])
+def test_only_a_reward_for_novelty_finds_the_sparse_one(name, strength, tmp_path, caplog):
+    novelty = {"network_settings": WIDE, "learning_rate": 3e-3, "strength": strength, "gamma": 0.9}
+    behavior = ppo(2e-3, network_settings=WIDE, reward_signals={"extrinsic": {}, name: novelty})
+    behavior["hyperparameters"] |= {"batch_size": 256, "buffer_size": 1024}
+    behavior["summary_freq"] = 5000
+    best = max(returns(caplog, tmp_path, "sparse", behavior, 38000, areas=32))
+    assert best > 0.4 if strength else best < 0.1
 
 
 def test_sac_learns_masked_branches(tmp_path, caplog):
