@@ -139,19 +139,17 @@ def kept_scores(case, name, trainer, folder, seed):
 
 
 def learning(trainers, options):
-    """The goal is 80% of the first trainer's last score, averaged over the seeds."""
+    """The goal is 80% of the first trainer's mean last score, and at least 0.1."""
     for name, case in LEARNING.items():
         goal = None
         for label, trainer in trainers.items() if options.only in name else ():
             seeds = range(options.seeds or 3)
             runs = [kept_scores(case, label, trainer, options.out / name, seed) for seed in seeds]
-            goal = goal or 0.8 * fmean(run["curve"][-1][1] for run in runs)
+            goal = goal or max(0.8 * fmean(run["curve"][-1][1] for run in runs), 0.1)
             needs = [decisions_to(goal, run.pop("curve")) for run in runs]
             others = {key: [round(run[key], 2) for run in runs] for key in runs[0]}
             each = ", ".join(f"{need:,.0f}" for need in needs)
-            print(
-                f"{name}, {label}: {goal:.2f} in {fmean(needs):,.0f} ({each})", others, flush=True
-            )
+            print(f"{name}, {label}: {goal:.2f} after {each} decisions;", others, flush=True)
 
 
 def main():
