@@ -8,6 +8,7 @@ from tensordict import TensorDict
 
 from torchrl_groupstack.learn.learner import make_learner, make_policy
 from torchrl_groupstack.learn.settings import BehaviorSettings
+from torchrl_groupstack.standin import mean_returns
 from torchrl_groupstack.training.sequences import cut_into_sequences
 from torchrl_groupstack.training.specs import AgentSpec
 
@@ -161,3 +162,15 @@ def test_the_schedules(schedule, step, expected):
     values = [found[f"Policy/{name}"] for name in ("Learning Rate", "Beta", "Epsilon")]
     assert values == pytest.approx(expected, rel=1e-5)
     assert learner.optimizer.param_groups[0]["lr"] == values[0]
+
+
+@pytest.mark.parametrize(("trainer", "low", "high"), [("poca", 0.4, 1), ("ppo", 0, 0.3)])
+def test_only_poca_learns_to_leave_for_the_crews_sake(trainer, low, high, train, tmp_path):
+    """A crew whose sick members stay earns at most 0.25."""
+    sizes = {"batch_size": 256, "buffer_size": 1280, "num_epoch": 3}
+    rate = {"learning_rate": 2e-3, "learning_rate_schedule": "constant"}
+    behavior = {"trainer_type": trainer, "hyperparameters": sizes | rate, "time_horizon": 64}
+    behavior |= {"network_settings": {"hidden_units": 64}, "max_steps": 20000, "summary_freq": 5000}
+    train("crew", behavior)
+    (score,) = mean_returns("crew", tmp_path / "run/Crew.onnx", steps=100).values()
+    assert low < score < high
