@@ -54,6 +54,10 @@ TESTS = """
     tests/training/test_advantage.py
     tests/training/test_export.py
     tests/training/test_masking.py
+    tests/training/test_flat.py
+    tests/learn/test_loop.py
+    tests/learn/test_sac_and_signals.py::test_a_stored_sac_run_resumes_with_its_buffer_and_every_signal
+    tests/decisions/test_policy.py
     tests/standin/test_local.py
     tests/link/test_environment.py
     tests/link/test_images.py
@@ -63,7 +67,7 @@ TESTS = """
     tests/parallel/test_env.py::test_torchrl_still_has_the_private_names_that_are_used
     tests/parallel/test_env.py::test_a_taken_port_stops_the_workers_that_did_start
     tests/parallel/test_restarts.py::test_players_killed_at_random_cost_only_their_open_episodes
-    tests/parallel/test_collectors.py::test_multi_process_collectors_get_true_data_through_crashes[MultiAsyncCollector-fork]
+    tests/parallel/test_collectors.py::test_multi_process_collectors_get_true_data_through_crashes[MultiAsyncCollector]
 """.split()  # noqa: SIM905
 RAY_TESTS = ["tests/parallel/test_collectors.py"]
 TEST_TOOLS = ["hypothesis", "psutil", "pytest", "pytest-timeout"]
