@@ -142,6 +142,17 @@ def test_one_update_can_take_the_value_all_the_way_to_its_target(kind):
     assert (values - rows["target"]).square().mean() < 0.1 * rows["target"].square().mean()
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_minibatch_in_parts_has_the_gradient_of_the_whole(kind):
+    whole = learner_of(kind, num_epoch=1)
+    parts, batch = copy.deepcopy(whole), play(whole.policy)
+    parts._rows_at_once = 5
+    assert parts.learn(batch, step=0) == pytest.approx(whole.learn(batch, step=0), abs=1e-5)
+    weights = (learner.optimizer.param_groups[0]["params"] for learner in (parts, whole))
+    for ours, expected in zip(*weights, strict=True):
+        torch.testing.assert_close(ours.grad, expected.grad)
+
+
 def test_an_epoch_drops_the_rows_that_do_not_fill_a_minibatch():
     learner = learner_of("ppo", batch_size=5, num_epoch=3)
     learner.learn(play(learner.policy), step=0)  # 12 rows

@@ -20,7 +20,8 @@ from torchrl_groupstack.training.sequences import EpisodeStates, cut_into_sequen
 _FLOORS = {"learning_rate": 1e-10, "beta": 1e-5, "epsilon": 0.1}
 # The tag and the weight of the critic's losses, in the order of its estimates.
 _CRITIC_LOSSES = (("Losses/Value Loss", 0.5), ("Losses/Baseline Loss", 0.25))
-_ROWS_AT_ONCE = 1024
+# On a CPU, activations that fit the cache are faster. Elsewhere this only bounds the memory.
+_ROWS_ON_A_CPU, _ROWS_ELSEWHERE = 512, 4096
 
 
 class PPOLearner:
@@ -38,6 +39,7 @@ class PPOLearner:
         self.shares_backbone = getattr(self.options, "shared_critic", False)
         self.critic = self._make_critic().to(device)
         self.states = EpisodeStates()
+        self._rows_at_once = _ROWS_ON_A_CPU if device.type == "cpu" else _ROWS_ELSEWHERE
         weights = dict.fromkeys([*policy.parameters(), *self.critic.parameters()])
         self.optimizer = torch.optim.Adam(weights, self.options.learning_rate, fused=True)
 
@@ -65,7 +67,7 @@ class PPOLearner:
             order = torch.randperm(len(sequences), device=sequences.device)
             for picked in order[: len(order) // size * size].split(size):
                 index, counted = sequences[picked], real[picked]
-                found = self._improve(rows[index], counted, beta, epsilon)
+                found = self._improve(rows, index, counted, beta, epsilon)
                 for signal in self.signals.values():
                     found |= signal.update(batch[index[counted]])
                 for tag, value in found.items():
@@ -78,9 +80,24 @@ class PPOLearner:
         return {tag: float(value) for tag, value in statistics.items()}
 
     def _improve(
-        self, rows: TensorDictBase, real: Tensor, beta: float, epsilon: float
+        self, rows: TensorDictBase, index: Tensor, real: Tensor, beta: float, epsilon: float
     ) -> dict[str, Any]:
-        """Take one gradient step on `[sequences, steps]` rows."""
+        """Take one gradient step on the `[sequences, steps]` rows at `index`."""
+        weights = [1.0, -beta, *(weight for _, weight in _CRITIC_LOSSES)]
+        size, count, shares = max(self._rows_at_once // index.shape[1], 1), real.sum(), []
+        self.optimizer.zero_grad()
+        for part, counted in zip(index.split(size), real.split(size), strict=True):
+            share = self._loss_terms(rows[part], epsilon)[counted].sum(0) / count
+            (share @ share.new_tensor(weights[: len(share)])).backward()
+            shares.append(share.tolist())
+        self.optimizer.step()
+
+        policy_term, *others = map(sum, zip(*shares, strict=True))
+        tags = ["Policy/Entropy", *(tag for tag, _ in _CRITIC_LOSSES)]
+        return {"Losses/Policy Loss": abs(policy_term), **dict(zip(tags, others, strict=False))}
+
+    def _loss_terms(self, rows: TensorDictBase, epsilon: float) -> Tensor:
+        """Give each row's policy loss, entropy and critic's losses."""
         memory = rows["memory"][:, 0] if self.policy.memory_size else None
         features, _ = self.policy.backbone.sequence(rows, memory)
         dist = self.policy.heads(features, rows.get("action_mask", None))
@@ -94,15 +111,7 @@ class PPOLearner:
         terms = [policy_loss, dist.entropy(), (estimates[..., 0, :] - target).square().mean(-1)]
         if self.is_poca:
             terms += [clipped_value_loss(estimates[..., 1, :], rows["baseline"], target, epsilon)]
-        means = torch.stack(terms, -1)[real].mean(0)
-        weights = [1.0, -beta, *(weight for _, weight in _CRITIC_LOSSES)]
-        self.optimizer.zero_grad()
-        (means @ means.new_tensor(weights[: len(means)])).backward()
-        self.optimizer.step()
-
-        policy_term, *others = means.tolist()
-        tags = ["Policy/Entropy", *(tag for tag, _ in _CRITIC_LOSSES)]
-        return {"Losses/Policy Loss": abs(policy_term), **dict(zip(tags, others, strict=False))}
+        return torch.stack(terms, -1)
 
     def _critic_features(self, rows: TensorDictBase) -> Tensor:
         hidden = self.critic.embed(rows)
@@ -159,7 +168,7 @@ class PPOLearner:
         return rows, statistics
 
     def _embed(self, rows: TensorDictBase) -> Tensor:
-        return torch.cat([self.critic.embed(part) for part in rows.split(_ROWS_AT_ONCE)])
+        return torch.cat([self.critic.embed(part) for part in rows.split(self._rows_at_once)])
 
     def _rewards(self, batch: TensorDictBase) -> tuple[Tensor, Tensor, Tensor]:
         """Give the rewards and the ends of their returns as `[N, signals]`, and their discounts."""
