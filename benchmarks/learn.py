@@ -46,20 +46,20 @@ def settings(trainer_type, max_steps, network, **hyperparameters):
     }
 
 
-def soccer_sized(trainer_type):
+def soccer_sized(trainer_type, steps):
     """SoccerTwos.yaml with no self-play, and a fifth of its buffer to shorten the run."""
     sensors = [{"shape": [264]}, {"shape": [72]}]
     team = {"name": "Twos?team=0", "size": 2, "sensors": sensors, "branches": [3, 3, 3]}
-    own = settings(trainer_type, 12300, {"hidden_units": 512}, batch_size=2048, buffer_size=4000)
+    own = settings(trainer_type, steps, {"hidden_units": 512}, batch_size=2048, buffer_size=4000)
     scene = {"teams": [team | {"continuous": 0, "grouped": True}], "areas": 16, "ticks": 64}
     return Case("mimic", "Twos", own, scene)
 
 
 BALL = {"batch_size": 64, "buffer_size": 12000, "beta": 0.001, "lambd": 0.99}
 SPEED = {
-    "3DBall.yaml": Case("ball", "3DBall", settings("ppo", 37000, {"normalize": True}, **BALL)),
-    "SoccerTwos' sizes, ppo": soccer_sized("ppo"),
-    "SoccerTwos' sizes, poca": soccer_sized("poca"),
+    "3DBall.yaml": Case("ball", "3DBall", settings("ppo", 73000, {"normalize": True}, **BALL)),
+    "SoccerTwos' sizes, ppo": soccer_sized("ppo", 37000),
+    "SoccerTwos' sizes, poca": soccer_sized("poca", 12300),
 }
 
 
@@ -92,17 +92,17 @@ LEARNING = {
 
 
 def speed(trainers, options):
-    print("| configuration | " + " | ".join(f"{name}, us" for name in trainers) + " | ratio |")
+    print("| configuration | " + " | ".join(f"{name}, us" for name in trainers) + " | ratios |")
     for name, case in SPEED.items():
         if options.only not in name:
             continue
         costs = []
-        for seed in range(options.seeds or 1):
+        for seed in range(options.seeds):
             runs = [case.run(each, options.out / name, seed) for each in trainers.values()]
             costs.append([1e6 * run.cpu_seconds / run.steps for run in runs])
         cells = [f"{median(column):.0f}" for column in zip(*costs, strict=True)]
-        ratio = median(row[0] / row[-1] for row in costs)
-        print(f"| {name} | {' | '.join(cells)} | {ratio:.1f}x |", flush=True)
+        ratios = ", ".join(f"{row[0] / row[-1]:.1f}" for row in costs)
+        print(f"| {name} | {' | '.join(cells)} | {ratios} |", flush=True)
 
 
 def score(case, policy, opponent="scripted"):
@@ -143,7 +143,7 @@ def learning(trainers, options):
     for name, case in LEARNING.items():
         goal = None
         for label, trainer in trainers.items() if options.only in name else ():
-            seeds = range(options.seeds or 3)
+            seeds = range(options.seeds)
             runs = [kept_scores(case, label, trainer, options.out / name, seed) for seed in seeds]
             goal = goal or max(0.8 * fmean(run["curve"][-1][1] for run in runs), 0.1)
             needs = [decisions_to(goal, run.pop("curve")) for run in runs]
@@ -158,7 +158,7 @@ def main():
     parser.add_argument("--peer", type=Path, help="the Python that has mlagents")
     parser.add_argument("--peer-alone", action="store_true")
     parser.add_argument("--only", default="", help="run the cases whose name has this text")
-    parser.add_argument("--seeds", type=int, help="by default 1 for speed and 3 for learning")
+    parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--out", type=Path, default=Path("runs/learn-benchmark"))
     options = parser.parse_args()
     trainers = (
