@@ -222,9 +222,9 @@ def main(arguments: list[str] | None = None) -> int:
             with bar, closing(batches):
                 for steps in batches:
                     run.record(steps.shape[-1], {g: episode_returns(steps, g) for g in learners})
-                    bar.set_postfix(run.latest(), refresh=False)
-                    bar.update()
-                    interrupts.check()
+                    with interrupts.delayed():
+                        bar.set_postfix(run.latest(), refresh=False)
+                        bar.update()
         finally:  # also after a signal, the editor's Stop button, a lost player or a NaN
             interrupts.hold()
             run.save()

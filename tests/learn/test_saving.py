@@ -7,6 +7,7 @@ import signal
 import struct
 import subprocess
 import sys
+import threading
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -17,6 +18,7 @@ import torch
 import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.summary.writer.record_writer import RecordWriter
+from torch.utils.tensorboard import SummaryWriter
 
 from tests.learn.conftest import SMALL
 from torchrl_groupstack.errors import DataError
@@ -306,6 +308,29 @@ def test_a_signal_in_the_middle_of_an_update_and_another_during_the_save(
     assert main(flags) == 128 + number
     assert saved_step(tmp_path) > 200
     assert signal.getsignal(number) is signal.SIG_DFL
+
+
+@posix
+@pytest.mark.usefixtures("recorder")
+@pytest.mark.parametrize("write", ["add_text", "add_scalar"])  # at the start, and at a summary
+def test_a_signal_waits_until_a_logger_has_written(write, train, tmp_path, monkeypatch):
+    """Raised inside TensorBoard's queue, it can lose the wake-up for which closing waits."""
+    real, begun, ended = getattr(SummaryWriter, write), [], []
+
+    def signalled(self, tag, *rest, **options):
+        begun.append(tag)
+        signal.raise_signal(signal.SIGTERM)
+        real(self, tag, *rest, **options)
+        ended.append(tag)
+
+    monkeypatch.setattr(SummaryWriter, write, signalled)
+    threads = set(threading.enumerate())
+    with pytest.raises(KeyboardInterrupt, match="SIGTERM"):
+        train(behavior={"max_steps": 2000})
+    assert ended == begun
+    assert not [each for each in {*threading.enumerate()} - threads if "Writer" in repr(each)]
+    if write == "add_scalar":
+        assert 200 <= results.load(tmp_path / "run/3DBall/checkpoint.pt")["step"] < 400
 
 
 @posix

@@ -2,6 +2,8 @@
 
 import signal
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
@@ -22,7 +24,7 @@ class Interrupts:
     def __init__(self) -> None:
         self._before: dict[int, Any] = {}
         self._received: int | None = None
-        self._held = False
+        self._held = self._delayed = False
 
     def __enter__(self) -> "Interrupts":
         if threading.current_thread() is threading.main_thread():
@@ -39,6 +41,16 @@ class Interrupts:
         """Ignore further signals: the run is ending already."""
         self._held = True
 
+    @contextmanager
+    def delayed(self) -> Iterator[None]:
+        """Raise only at the end: an exception inside a logger's queue can hang its thread."""
+        self._delayed = True
+        try:
+            yield
+        finally:
+            self._delayed = False
+        self.check()
+
     def check(self) -> None:
         """Raise again, since Python drops an exception that is raised inside a finaliser."""
         if self._received is not None:
@@ -47,4 +59,5 @@ class Interrupts:
     def _handle(self, number: int, frame: FrameType | None) -> None:
         if not self._held:
             self._received = number
-            raise StopSignal(number)
+            if not self._delayed:
+                raise StopSignal(number)

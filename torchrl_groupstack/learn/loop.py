@@ -47,7 +47,7 @@ def train(
     run = TrainingRun(settings, loggers)
     source = settings.env_settings.env_path if source is None else source
     stop = None
-    with Interrupts() as interrupts, quiet_tensorboard(), run.connect(source, options):
+    with run.interrupts as interrupts, quiet_tensorboard(), run.connect(source, options):
         try:
             try:
                 while not run.finished:
@@ -88,6 +88,7 @@ class TrainingRun:
         self.league = League(env.seed, self.folder.status.learning_team)
         self.trainees: dict[str, Trainee] = {}
         self.reports: dict[str, Progress] = {}
+        self.interrupts = Interrupts()
         self._wandb: WandbLogger | None = None
         self._failures: set[str] = set()  # what could not be written, and was reported
 
@@ -189,13 +190,14 @@ class TrainingRun:
             self.curriculum.record(name, [episode.reward for episode in episodes])
             if trainee.lineage:
                 self.league.rate(trainee.lineage, episodes)
-            report.record(episodes, statistics)
-            if report.due or trainee.finished:
-                with self._surviving(f"the statistics of {report.trainee.name}"):
-                    self._summarize(report)
-            due = trainee.step // interval > before // interval or trainee.finished
-            if due and self.learns and not self.finished:  # `close` saves the last.
-                self._save([trainee])
+            with self.interrupts.delayed():
+                report.record(episodes, statistics)
+                if report.due or trainee.finished:
+                    with self._surviving(f"the statistics of {report.trainee.name}"):
+                        self._summarize(report)
+                due = trainee.step // interval > before // interval or trainee.finished
+                if due and self.learns and not self.finished:  # `close` saves the last.
+                    self._save([trainee])
 
     def _policy(self, name: str, team: int, specs: Composite) -> Callable[..., Any]:
         trainee = self.trainees.get(name) or self._enrol(name, specs)
@@ -219,13 +221,13 @@ class TrainingRun:
                 log.info("%s starts at step %s, from %s", name, f"{trainee.step:,}", path)
             else:
                 log.warning("%s starts untrained, since there is no %s", name, path)
-        loggers = None
-        if self.learns:
-            loggers = Loggers(
-                trainee, self.folder.of(name), self.resumes, "csv" in self.loggers, self._wandb
-            )
-        self.reports[name] = Progress(trainee, loggers)
-        self.trainees[name] = trainee
+        folder, csv = self.folder.of(name), "csv" in self.loggers
+        with self.interrupts.delayed():
+            loggers = None
+            if self.learns:
+                loggers = Loggers(trainee, folder, self.resumes, csv, self._wandb)
+            self.reports[name] = Progress(trainee, loggers)
+            self.trainees[name] = trainee
         return trainee
 
     def _summarize(self, report: Progress) -> None:

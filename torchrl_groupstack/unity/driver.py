@@ -53,6 +53,7 @@ class Driver:
         reminder = None
         if self._never_times_out:
             reminder = threading.Timer(PATIENCE, self._advice.silent_after_an_ending)
+            reminder.daemon = True  # Ctrl-C may land inside `start`.
             reminder.start()
         try:
             return next(messages)
