@@ -2,6 +2,7 @@ site_name: torchrl-groupstack
 theme: readthedocs
 hooks: [scripts/docs_pages.py]
 use_directory_urls: false
+extra_css: [tables.css]
 validation:
   omitted_files: warn
   anchors: warn
@@ -17,6 +18,7 @@ plugins:
             show_source: false
             merge_init_into_class: true
             filters: ["!^_"]
+            docstring_options: {returns_multiple_items: false, returns_named_value: false}
 nav:
   - Home: index.md
   - install.md

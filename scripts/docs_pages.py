@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import griffe
+from mkdocs.exceptions import PluginError
 from mkdocs.structure.files import File
 
 ROOT = Path(__file__).parents[1]
@@ -25,3 +26,8 @@ def on_files(files, config):
     files.append(File.generated(config, "index.md", content=readme))
     files.append(File.generated(config, "api.md", content=api()))
     return files
+
+
+def on_page_content(html, page, **_):
+    if "<blockquote>\n<blockquote>" in html:  # Markdown's reading of `>>>`
+        raise PluginError(f"{page.url} shows code as prose. Put it under `Examples:`.")

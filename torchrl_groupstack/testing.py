@@ -33,7 +33,7 @@ def check_round_trip(
     Raises:
         AssertionError: Names the agent and the key at fault.
 
-    Example:
+    Examples:
         >>> from torchrl.envs import MarlGroupMapType, VmasEnv
         >>> env = VmasEnv("balance", num_envs=2, group_map=MarlGroupMapType.ONE_GROUP_PER_AGENT)
         >>> check_round_trip(env, StackAgents(MarlGroupMapType.ALL_IN_ONE_GROUP))

@@ -42,7 +42,7 @@ def resolve_group_map(
     Returns:
         Each group's agents, in row order.
 
-    Example:
+    Examples:
         >>> from torchrl.data import Composite, Unbounded
         >>> sizes = {"scout_10": 8, "scout_2": 8, "goalie": 6}
         >>> specs = {name: Composite(rays=Unbounded(size)) for name, size in sizes.items()}

@@ -21,7 +21,7 @@ class StackAgents(Regroup):
             `"all"` waits for the last and adds `(group, "mask")`, and `None` adds no root flags.
         keep_others: Leave an agent where it is if a dict omits it, or a function gives it None.
 
-    Example:
+    Examples:
         >>> from torchrl.envs import MarlGroupMapType, VmasEnv
         >>> env = VmasEnv("balance", num_envs=4, group_map=MarlGroupMapType.ONE_GROUP_PER_AGENT)
         >>> env = env.append_transform(StackAgents(MarlGroupMapType.ALL_IN_ONE_GROUP))

@@ -19,7 +19,7 @@ class UnstackAgents(Regroup):
         group_map: A dict with the env's own groups, such as `env.group_map`, names their rows.
             Otherwise rows are called `<group>_<row>`, and are grouped as by `resolve_group_map`.
 
-    Example:
+    Examples:
         >>> from torchrl.envs import VmasEnv
         >>> env = VmasEnv("balance", num_envs=4)
         >>> env = env.append_transform(UnstackAgents(env.group_map))

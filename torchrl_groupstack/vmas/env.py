@@ -53,7 +53,7 @@ def as_vmas(
         A `TransformedEnv` with its own `group_map`, `n_agents`, `sensor_shapes`, `goal_sensors`
         and `package_version`.
 
-    Example:
+    Examples:
         >>> from torchrl.envs import MarlGroupMapType, UnityMLAgentsWrapper
         >>> from torchrl_groupstack.standin import LocalEnvironment
         >>> unity = UnityMLAgentsWrapper(LocalEnvironment("ball"))

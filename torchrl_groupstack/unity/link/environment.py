@@ -64,7 +64,7 @@ class FastUnityEnvironment(UnityEnvironment):
             or stays silent; or a message or a reply is too large.
         DataError: A message is corrupt, disagrees with its spec, or holds NaN or infinity.
 
-    Example:
+    Examples:
         >>> import socket
         >>> from torchrl_groupstack.standin import launch
         >>> with socket.create_server(("127.0.0.1", 0)) as spare:
