@@ -173,6 +173,16 @@ def test_the_command_says_what_is_wrong(free_port, arguments, text):
     assert "Traceback" not in done.stderr
 
 
+def test_a_player_that_gives_up_closes_its_channel_after_grpcs_thread_has_ended(free_port):
+    program = f"""
+import grpc._channel, threading
+from torchrl_groupstack.standin.__main__ import main
+grpc._channel.Channel._close = lambda self: print(threading.active_count())
+main(["--wait=0", "--mlagents-port={free_port}"])
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], timeout=120).split() == [b"1"]
+
+
 def test_bad_options_raise_before_any_process_starts(tmp_path, free_port):
     with pytest.raises(LayoutError, match="no option 'area'"):
         launch("ball", free_port, area=2)

@@ -35,6 +35,7 @@ def play(game: Game, port: int, wait: float, parent: int) -> None:
         ready = grpc.channel_ready_future(channel)
         if not _wait_for(ready.done, wait, parent):
             ready.cancel()
+            _join_watcher()
             raise PlayerError(
                 f"Nothing listened on port {port}. Start Python's side with base_port={port}."
             )
@@ -90,3 +91,11 @@ def _wait_for_hang_up(channel: grpc.Channel) -> None:
     channel.subscribe(watch)
     gone.wait()
     channel.unsubscribe(watch)
+    _join_watcher()
+
+
+def _join_watcher() -> None:
+    """gRPC's thread outlives its last subscriber by 0.2 s, and raises if the channel closes."""
+    for thread in threading.enumerate():
+        if thread.daemon:
+            thread.join(1.0)
