@@ -1,3 +1,4 @@
+import gc
 import socket
 from pathlib import Path
 
@@ -16,6 +17,10 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or every full collection walks all of torch and TorchRL.
 
 
 def shared_folder(name):
