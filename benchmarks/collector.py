@@ -21,8 +21,8 @@ import torch
 
 from torchrl_groupstack import DecisionCollector
 from torchrl_groupstack.standin import Behavior, Body, Probe, Scene, Sensor, Team, write_build
-from torchrl_groupstack.training.backbone import Backbone
-from torchrl_groupstack.training.policy import Policy
+from torchrl_groupstack.training.networks.backbone import Backbone
+from torchrl_groupstack.training.networks.policy import Policy
 from torchrl_groupstack.training.specs import AgentSpec
 
 NETWORK = {"normalize": True, "hidden_units": 128, "num_layers": 2}

@@ -25,8 +25,8 @@ from tqdm import tqdm
 from torchrl_groupstack import GroupStackError, as_vmas, make_unity_env, standin
 from torchrl_groupstack.errors import DataError, LayoutError
 from torchrl_groupstack.learn.command import stand_in_command
-from torchrl_groupstack.learn.interrupts import Interrupts, StopSignal
-from torchrl_groupstack.learn.storage import file_name
+from torchrl_groupstack.learn.run.interrupts import Interrupts, StopSignal
+from torchrl_groupstack.learn.run.storage import file_name
 from torchrl_groupstack.training import (
     DecisionGAE,
     MaskedPPOLoss,

@@ -14,8 +14,8 @@ from matplotlib.figure import Figure
 from torchrl.envs import EnvBase
 
 from torchrl_groupstack.errors import DataError, GroupStackError
-from torchrl_groupstack.learn.flags import name_and_value
-from torchrl_groupstack.learn.storage import is_finite, read_checkpoint, write_checkpoint
+from torchrl_groupstack.learn.config.flags import name_and_value
+from torchrl_groupstack.learn.run.storage import is_finite, read_checkpoint, write_checkpoint
 from torchrl_groupstack.training.files import write_atomically
 from torchrl_groupstack.training.specs import AgentSpec
 

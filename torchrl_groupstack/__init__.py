@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from torchrl_groupstack.stacking.stack import StackAgents
     from torchrl_groupstack.stacking.unstack import UnstackAgents
     from torchrl_groupstack.unity.decisions.collector import DecisionCollector
-    from torchrl_groupstack.unity.env import UnityGroupEnv
+    from torchrl_groupstack.unity.seated.env import UnityGroupEnv
     from torchrl_groupstack.vmas.branches import FlattenBranches
     from torchrl_groupstack.vmas.env import as_vmas
 
@@ -35,7 +35,7 @@ __getattr__ = lazy_names(
         "DecisionCollector": ".unity.decisions.collector",
         "FlattenBranches": ".vmas.branches",
         "StackAgents": ".stacking.stack",
-        "UnityGroupEnv": ".unity.env",
+        "UnityGroupEnv": ".unity.seated.env",
         "UnstackAgents": ".stacking.unstack",
         "as_vmas": ".vmas.env",
         "make_unity_env": ".make",

@@ -5,9 +5,9 @@ from typing import Any
 from torchrl.envs import EnvBase
 
 from torchrl_groupstack.parallel.env import parallel_unity
-from torchrl_groupstack.unity.channels import check_range
-from torchrl_groupstack.unity.env import UnityGroupEnv
-from torchrl_groupstack.unity.launcher import trainer_defaults
+from torchrl_groupstack.unity.players.channels import check_range
+from torchrl_groupstack.unity.players.launcher import trainer_defaults
+from torchrl_groupstack.unity.seated.env import UnityGroupEnv
 
 
 def make_unity_env(

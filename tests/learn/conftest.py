@@ -1,8 +1,9 @@
 import pytest
 import torch
 
-from torchrl_groupstack.learn import loop, results, trainee
-from torchrl_groupstack.learn.config import load_settings, merged
+from torchrl_groupstack.learn import loop
+from torchrl_groupstack.learn.config.loading import load_settings, merged
+from torchrl_groupstack.learn.run import results, trainee
 from torchrl_groupstack.standin import LocalEnvironment
 
 SMALL = {

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from torchrl_groupstack.learn.command import main
-from torchrl_groupstack.learn.config import (
+from torchrl_groupstack.learn.config.loading import (
     MAX_BYTES,
     ConfigError,
     as_yaml,

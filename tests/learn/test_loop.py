@@ -14,10 +14,11 @@ from mlagents_envs.side_channel.stats_side_channel import StatsSideChannel
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from torchrl_groupstack.errors import DataError
-from torchrl_groupstack.learn import command, loop, reports, startup
-from torchrl_groupstack.learn.config import ConfigError, load_settings
-from torchrl_groupstack.learn.curriculum import Curriculum
-from torchrl_groupstack.learn.reports import REWARD
+from torchrl_groupstack.learn import command, loop
+from torchrl_groupstack.learn.config.loading import ConfigError, load_settings
+from torchrl_groupstack.learn.run import reports, startup
+from torchrl_groupstack.learn.run.curriculum import Curriculum
+from torchrl_groupstack.learn.run.reports import REWARD
 from torchrl_groupstack.standin import LocalEnvironment
 
 pytestmark = pytest.mark.usefixtures("recorder")

@@ -6,10 +6,10 @@ import pytest
 import torch
 from tensordict import TensorDict
 
-from torchrl_groupstack.learn.learner import make_learner, make_policy
-from torchrl_groupstack.learn.settings import BehaviorSettings
+from torchrl_groupstack.learn.config.settings import BehaviorSettings
+from torchrl_groupstack.learn.learners.learner import make_learner, make_policy
 from torchrl_groupstack.standin import mean_returns
-from torchrl_groupstack.training.sequences import cut_into_sequences
+from torchrl_groupstack.training.networks.sequences import cut_into_sequences
 from torchrl_groupstack.training.specs import AgentSpec
 
 SPEC = AgentSpec([(5,)], continuous=2, branches=(3, 2))

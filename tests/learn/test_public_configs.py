@@ -7,7 +7,7 @@ from mlagents_envs.side_channel.environment_parameters_channel import Environmen
 
 from tests.conftest import SHARED, shared_folder
 from torchrl_groupstack.learn import loop
-from torchrl_groupstack.learn.config import ConfigError, load_settings
+from torchrl_groupstack.learn.config.loading import ConfigError, load_settings
 from torchrl_groupstack.standin import LocalEnvironment, mean_returns, record_demo
 
 CONFIGS = SHARED / "configs"

@@ -8,12 +8,12 @@ import torch
 from tensordict import TensorDict
 
 from torchrl_groupstack.errors import DataError, LayoutError
-from torchrl_groupstack.learn import results
-from torchrl_groupstack.learn.config import load_settings
+from torchrl_groupstack.learn.config.loading import load_settings
+from torchrl_groupstack.learn.config.settings import BehaviorSettings
+from torchrl_groupstack.learn.learners.rewards import make_cloning
+from torchrl_groupstack.learn.learners.sac import Replay
 from torchrl_groupstack.learn.loop import train
-from torchrl_groupstack.learn.rewards import make_cloning
-from torchrl_groupstack.learn.sac import Replay
-from torchrl_groupstack.learn.settings import BehaviorSettings
+from torchrl_groupstack.learn.run import results
 from torchrl_groupstack.standin import LocalEnvironment, mean_returns, record_demo
 from torchrl_groupstack.training import AgentSpec, Policy, export_policy
 

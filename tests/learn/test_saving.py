@@ -22,11 +22,12 @@ from torch.utils.tensorboard import SummaryWriter
 
 from tests.learn.conftest import SMALL
 from torchrl_groupstack.errors import DataError
-from torchrl_groupstack.learn import loop, results, startup
-from torchrl_groupstack.learn import trainee as trainee_module
+from torchrl_groupstack.learn import loop
 from torchrl_groupstack.learn.command import main
-from torchrl_groupstack.learn.config import ConfigError, load_settings
-from torchrl_groupstack.learn.storage import file_name, is_finite
+from torchrl_groupstack.learn.config.loading import ConfigError, load_settings
+from torchrl_groupstack.learn.run import results, startup
+from torchrl_groupstack.learn.run import trainee as trainee_module
+from torchrl_groupstack.learn.run.storage import file_name, is_finite
 from torchrl_groupstack.standin import Ledger, LocalEnvironment, launch, mean_returns, record_demo
 from torchrl_groupstack.unity.link.failures import PlayerStoppedError
 

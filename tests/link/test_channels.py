@@ -8,9 +8,9 @@ from mlagents_envs.side_channel.stats_side_channel import StatsAggregationMethod
 
 from torchrl_groupstack.errors import DataError
 from torchrl_groupstack.unity import statistics
-from torchrl_groupstack.unity.channels import Channels
-from torchrl_groupstack.unity.launcher import trainer_defaults
 from torchrl_groupstack.unity.parameters import check_parameters
+from torchrl_groupstack.unity.players.channels import Channels
+from torchrl_groupstack.unity.players.launcher import trainer_defaults
 
 
 def sampler(kind, **arguments):

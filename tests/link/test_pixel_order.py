@@ -13,7 +13,7 @@ from tests.link.puppet import Puppet
 from torchrl_groupstack import UnityGroupEnv
 from torchrl_groupstack.errors import LayoutError
 from torchrl_groupstack.standin import LocalEnvironment, Probe, Sensor, Team
-from torchrl_groupstack.unity.player import Player
+from torchrl_groupstack.unity.players.player import Player
 
 CHW = (1, 2, 2)
 DRAWN = np.arange(3 * 4 * 5, dtype=np.float32).reshape(3, 4, 5) / 255

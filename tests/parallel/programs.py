@@ -7,7 +7,7 @@ import sys
 import tempfile
 
 from torchrl_groupstack import UnityGroupEnv, parallel_unity
-from torchrl_groupstack.unity.pool import PlayerPool
+from torchrl_groupstack.unity.players.pool import PlayerPool
 
 
 def run(kind, command, raises):

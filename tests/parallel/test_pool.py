@@ -14,7 +14,7 @@ from mlagents_envs.side_channel.raw_bytes_channel import RawBytesChannel
 from tests.parallel.arena import SERIAL, launch
 from torchrl_groupstack.errors import DataError, LayoutError, PlayerError
 from torchrl_groupstack.standin import LocalEnvironment
-from torchrl_groupstack.unity.pool import PlayerPool
+from torchrl_groupstack.unity.players.pool import PlayerPool
 
 NAME = "Probe?team=0"
 

@@ -12,7 +12,7 @@ from torchrl.objectives.value.functional import generalized_advantage_estimate
 from tests.training.mocks import NoiseEnv
 from torchrl_groupstack.errors import DataError, LayoutError
 from torchrl_groupstack.training import DecisionGAE, make_critic
-from torchrl_groupstack.training.returns import generalized_advantages
+from torchrl_groupstack.training.objectives.returns import generalized_advantages
 
 
 def random_steps(batch, time, n, *, asking, dying, ending):

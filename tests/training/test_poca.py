@@ -3,7 +3,7 @@ import torch
 from tensordict import TensorDict
 
 from torchrl_groupstack.errors import DataError
-from torchrl_groupstack.training.poca import POCACritic, team_outcomes
+from torchrl_groupstack.training.networks.poca import POCACritic, team_outcomes
 from torchrl_groupstack.training.specs import AgentSpec
 from torchrl_groupstack.vmas.keys import SeatState
 

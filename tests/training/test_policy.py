@@ -12,11 +12,11 @@ from torchrl.data import Bounded
 
 from tests.training.mocks import ACTIONS, NoiseEnv, allowed, shake
 from torchrl_groupstack.errors import LayoutError
-from torchrl_groupstack.training.backbone import Backbone
-from torchrl_groupstack.training.distributions import one_hot
-from torchrl_groupstack.training.encoders import SensorEncoder
-from torchrl_groupstack.training.layers import Attention, HyperLayer, Memory
-from torchrl_groupstack.training.policy import Policy
+from torchrl_groupstack.training.networks.backbone import Backbone
+from torchrl_groupstack.training.networks.distributions import one_hot
+from torchrl_groupstack.training.networks.encoders import SensorEncoder
+from torchrl_groupstack.training.networks.layers import Attention, HyperLayer, Memory
+from torchrl_groupstack.training.networks.policy import Policy
 from torchrl_groupstack.training.specs import AgentSpec
 
 SENSORS = [(3,), (2, 20, 21), (4, 3), (0,), (2,), (5, 2)]

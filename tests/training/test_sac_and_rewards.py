@@ -10,10 +10,10 @@ from torchrl.data import LazyTensorStorage, ReplayBuffer, SliceSampler
 from torchrl_groupstack import DecisionCollector
 from torchrl_groupstack.errors import DataError, LayoutError
 from torchrl_groupstack.standin import LocalEnvironment
-from torchrl_groupstack.training.imitation import GAIL, cloning_loss
-from torchrl_groupstack.training.intrinsic import RND, Curiosity
-from torchrl_groupstack.training.policy import Policy
-from torchrl_groupstack.training.sac import HybridSACLoss
+from torchrl_groupstack.training.networks.policy import Policy
+from torchrl_groupstack.training.objectives.imitation import GAIL, cloning_loss
+from torchrl_groupstack.training.objectives.intrinsic import RND, Curiosity
+from torchrl_groupstack.training.objectives.sac import HybridSACLoss
 from torchrl_groupstack.training.specs import AgentSpec
 
 SMALL = {"hidden_units": 32, "num_layers": 1}

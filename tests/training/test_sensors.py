@@ -12,7 +12,7 @@ from torchrl_groupstack.training import (
     make_critic,
     update_normalization,
 )
-from torchrl_groupstack.training.normalizer import Normalizer
+from torchrl_groupstack.training.networks.normalizer import Normalizer
 
 SENSORS = [(5,), (3, 2), (1, 4, 4)]
 LARGEST = torch.finfo(torch.float32).max

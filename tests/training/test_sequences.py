@@ -2,8 +2,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from torchrl_groupstack.training.layers import Memory
-from torchrl_groupstack.training.sequences import EpisodeStates, cut_into_sequences
+from torchrl_groupstack.training.networks.layers import Memory
+from torchrl_groupstack.training.networks.sequences import EpisodeStates, cut_into_sequences
 
 
 def done_after(lengths):

@@ -23,8 +23,9 @@ from tests.unity.canned import Row, ends, flags, rows, seen, start, step
 from torchrl_groupstack import DecisionCollector, UnityGroupEnv, make_unity_env
 from torchrl_groupstack.errors import DataError, LayoutError, PlayerError
 from torchrl_groupstack.standin import LocalEnvironment, Probe, Sensor, Team, launch, write_build
-from torchrl_groupstack.unity import advice, driver
+from torchrl_groupstack.unity import advice
 from torchrl_groupstack.unity.decisions import collector
+from torchrl_groupstack.unity.seated import driver
 from torchrl_groupstack.vmas.keys import SeatState
 
 

@@ -17,7 +17,7 @@ from tests.unity.canned import Canned, Row, ends, rows, start, step
 from torchrl_groupstack import UnityGroupEnv
 from torchrl_groupstack.errors import DataError, LayoutError, PlayerError
 from torchrl_groupstack.standin import Ledger, LocalEnvironment, launch, write_build
-from torchrl_groupstack.unity.player import Player
+from torchrl_groupstack.unity.players.player import Player
 
 
 def children():

@@ -13,7 +13,7 @@ from tests.unity.canned import Canned, Row, ends, rows, start, step
 from torchrl_groupstack import UnityGroupEnv, make_unity_env
 from torchrl_groupstack.errors import LayoutError
 from torchrl_groupstack.standin import LocalEnvironment, Probe, Team
-from torchrl_groupstack.unity import discovery, warmup
+from torchrl_groupstack.unity.seated import discovery, warmup
 
 
 def play(scene, steps=100, **options):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from torchrl_groupstack.errors import GroupStackError
 
 if TYPE_CHECKING:
-    from torchrl_groupstack.unity.env import UnityGroupEnv
+    from torchrl_groupstack.unity.seated.env import UnityGroupEnv
 
 
 def _count_or(*words: str) -> Callable[[str], int | str]:
@@ -48,7 +48,7 @@ def parse(arguments: list[str]) -> dict[str, Any]:
 def open_env(build: str | None, **options: Any) -> "UnityGroupEnv":
     from torchrl_groupstack.make import first_run_options
     from torchrl_groupstack.parallel.factories import unity_factories
-    from torchrl_groupstack.unity.env import UnityGroupEnv
+    from torchrl_groupstack.unity.seated.env import UnityGroupEnv
 
     options = first_run_options(build, options)
     if build is None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from torchrl_groupstack.check.report import summary, suspicions
 from torchrl_groupstack.check.tally import Tally
-from torchrl_groupstack.unity.env import UnityGroupEnv
+from torchrl_groupstack.unity.seated.env import UnityGroupEnv
 
 
 def play(env: UnityGroupEnv, steps: int, spare_seats: int = 0) -> None:

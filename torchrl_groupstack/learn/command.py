@@ -13,7 +13,7 @@ from torchrl_groupstack._imports import needs_extra
 from torchrl_groupstack.errors import GroupStackError
 
 if TYPE_CHECKING:
-    from torchrl_groupstack.learn.settings import RunSettings
+    from torchrl_groupstack.learn.config.settings import RunSettings
 
 SAMPLE = Path(__file__).with_name("sample.yaml")
 
@@ -37,7 +37,8 @@ def main(arguments: list[str] | None = None) -> int:
         with needs_extra("learn"):
             import tqdm  # noqa: F401
 
-            from torchrl_groupstack.learn import config, flags
+            from torchrl_groupstack.learn.config import flags
+            from torchrl_groupstack.learn.config import loading as config
     except GroupStackError as error:
         sys.exit(f"error: {error}")
 
@@ -70,7 +71,7 @@ def main(arguments: list[str] | None = None) -> int:
 
 
 def _export(checkpoint: Path, package_version: str | None) -> None:
-    from torchrl_groupstack.learn import results
+    from torchrl_groupstack.learn.run import results
 
     results.export(results.load(checkpoint), checkpoint.with_suffix(".onnx"), package_version)
     log.info("Wrote %s", checkpoint.with_suffix(".onnx"))
@@ -99,7 +100,7 @@ def _train(settings: "RunSettings", given: Namespace) -> None:
 
 def _stand_in(given: Namespace) -> list[str] | None:
     """The command that plays `--scene`."""
-    from torchrl_groupstack.learn.config import ConfigError
+    from torchrl_groupstack.learn.config.loading import ConfigError
 
     if not given.scene:
         if given.scene_option:

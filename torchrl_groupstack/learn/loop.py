@@ -14,15 +14,15 @@ from torchrl.data import Composite
 from torchrl.record.loggers import WandbLogger
 
 from torchrl_groupstack.errors import DataError, LayoutError
-from torchrl_groupstack.learn import startup
-from torchrl_groupstack.learn.config import ConfigError, as_yaml, behavior_settings
-from torchrl_groupstack.learn.curriculum import Curriculum
-from torchrl_groupstack.learn.interrupts import Interrupts
-from torchrl_groupstack.learn.reports import Loggers, Progress, draw_curves, quiet_tensorboard
-from torchrl_groupstack.learn.results import CHECKPOINT, RunFolder
-from torchrl_groupstack.learn.selfplay import League
-from torchrl_groupstack.learn.settings import RunSettings
-from torchrl_groupstack.learn.trainee import Trainee
+from torchrl_groupstack.learn.config.loading import ConfigError, as_yaml, behavior_settings
+from torchrl_groupstack.learn.config.settings import RunSettings
+from torchrl_groupstack.learn.run import startup
+from torchrl_groupstack.learn.run.curriculum import Curriculum
+from torchrl_groupstack.learn.run.interrupts import Interrupts
+from torchrl_groupstack.learn.run.reports import Loggers, Progress, draw_curves, quiet_tensorboard
+from torchrl_groupstack.learn.run.results import CHECKPOINT, RunFolder
+from torchrl_groupstack.learn.run.selfplay import League
+from torchrl_groupstack.learn.run.trainee import Trainee
 from torchrl_groupstack.training.files import write_atomically
 from torchrl_groupstack.training.specs import AgentSpec
 from torchrl_groupstack.unity.decisions.collector import DecisionCollector

@@ -23,9 +23,9 @@ from torchrl_groupstack.parallel.exits import has_ended, stop_workers
 from torchrl_groupstack.parallel.factories import Source, unity_factories
 from torchrl_groupstack.parallel.pulse import Pulse
 from torchrl_groupstack.parallel.worker import Worker
-from torchrl_groupstack.unity.legal import LegalRandAction, keep_legal
 from torchrl_groupstack.unity.parameters import Parameters, check_parameters
-from torchrl_groupstack.unity.restarts import MAX_RESTARTS
+from torchrl_groupstack.unity.players.restarts import MAX_RESTARTS
+from torchrl_groupstack.unity.seated.legal import LegalRandAction, keep_legal
 from torchrl_groupstack.unity.statistics import merge_statistics, summarize
 from torchrl_groupstack.vmas.render import WORLD, Picture, Screen
 

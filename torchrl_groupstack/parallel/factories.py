@@ -8,10 +8,10 @@ from typing import Any
 
 from torchrl_groupstack.errors import LayoutError
 from torchrl_groupstack.parallel.exits import call_on_exit, leave_with_parent
-from torchrl_groupstack.unity.channels import check_range
-from torchrl_groupstack.unity.env import UnityGroupEnv
-from torchrl_groupstack.unity.player import PLAYER_OPTIONS, Player
-from torchrl_groupstack.unity.restarts import MAX_RESTARTS, Restarts
+from torchrl_groupstack.unity.players.channels import check_range
+from torchrl_groupstack.unity.players.player import PLAYER_OPTIONS, Player
+from torchrl_groupstack.unity.players.restarts import MAX_RESTARTS, Restarts
+from torchrl_groupstack.unity.seated.env import UnityGroupEnv
 
 Source = str | os.PathLike | Sequence[str | os.PathLike] | None
 

@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 from torchrl_groupstack.errors import DataError, LayoutError, PlayerError
 from torchrl_groupstack.parallel.exits import carry_on
 from torchrl_groupstack.parallel.factories import open_env, split_options
-from torchrl_groupstack.unity.env import UnityGroupEnv
-from torchrl_groupstack.unity.layout import Layout
+from torchrl_groupstack.unity.seated.env import UnityGroupEnv
+from torchrl_groupstack.unity.seated.layout import Layout
 
 
 class WorkerWarning(NamedTuple):

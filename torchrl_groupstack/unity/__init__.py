@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from torchrl_groupstack._imports import lazy_names
 
 if TYPE_CHECKING:
-    from torchrl_groupstack.unity.demos import read_demos
+    from torchrl_groupstack.unity.decisions.demos import read_demos
     from torchrl_groupstack.unity.link.environment import FastUnityEnvironment
     from torchrl_groupstack.unity.names import parse_name
 
@@ -13,5 +13,9 @@ __all__ = ["FastUnityEnvironment", "parse_name", "read_demos"]
 
 __getattr__ = lazy_names(
     __name__,
-    {"FastUnityEnvironment": ".link.environment", "parse_name": ".names", "read_demos": ".demos"},
+    {
+        "FastUnityEnvironment": ".link.environment",
+        "parse_name": ".names",
+        "read_demos": ".decisions.demos",
+    },
 )

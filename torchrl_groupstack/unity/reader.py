@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from torchrl_groupstack._imports import needs_extra
 from torchrl_groupstack.errors import DataError, LayoutError
-from torchrl_groupstack.unity.layout import AgentShape, channels_last
-from torchrl_groupstack.unity.seats import Flags, Floats, Ints
+from torchrl_groupstack.unity.seated.layout import AgentShape, channels_last
+from torchrl_groupstack.unity.seated.seats import Flags, Floats, Ints
 
 with needs_extra("unity"):
     from mlagents_envs.base_env import ActionTuple, BehaviorSpec, DecisionSteps, TerminalSteps

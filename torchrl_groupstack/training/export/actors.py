@@ -11,7 +11,6 @@ from torch import Tensor
 from torchrl.envs import EnvBase
 
 from torchrl_groupstack.errors import LayoutError
-from torchrl_groupstack.training.actor import Sampler
 from torchrl_groupstack.training.export.scaling import (
     Scaling,
     byte_images,
@@ -19,6 +18,7 @@ from torchrl_groupstack.training.export.scaling import (
     scalings,
 )
 from torchrl_groupstack.training.export.views import ActorView, Described
+from torchrl_groupstack.training.groups.actor import Sampler
 from torchrl_groupstack.training.specs import AgentSpec, key_in, own_attribute, read_specs
 from torchrl_groupstack.vmas.keys import Shape
 

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from torchrl_groupstack.training.distributions import FORBIDDEN, one_hot
-from torchrl_groupstack.training.encoders import join
 from torchrl_groupstack.training.export._torch import hush_exporter
 from torchrl_groupstack.training.export.views import Described, View
+from torchrl_groupstack.training.networks.distributions import FORBIDDEN, one_hot
+from torchrl_groupstack.training.networks.encoders import join
 from torchrl_groupstack.training.specs import AgentSpec
 from torchrl_groupstack.vmas.keys import Shape, sensor_keys
 

@@ -18,7 +18,7 @@ from torchrl_groupstack.training.export.actors import view_actor
 from torchrl_groupstack.training.export.contract import UnityModel
 from torchrl_groupstack.training.export.views import PolicyView, View
 from torchrl_groupstack.training.files import write_atomically
-from torchrl_groupstack.training.policy import Policy
+from torchrl_groupstack.training.networks.policy import Policy
 from torchrl_groupstack.training.specs import AgentSpec
 
 _OPSETS = range(9, 16)  # Unity's inference engine documents 7 to 15, and its trainer writes 9.

@@ -12,10 +12,10 @@ from torch.distributions import Categorical, Distribution, Independent, Normal
 from torchrl.modules import MultiAgentMLP, TanhNormal
 
 from torchrl_groupstack.errors import LayoutError
-from torchrl_groupstack.training.actor import Heads, RecurrentHeads, Sampler
-from torchrl_groupstack.training.distributions import to_unity
 from torchrl_groupstack.training.export.scaling import Scaling
-from torchrl_groupstack.training.policy import Policy
+from torchrl_groupstack.training.groups.actor import Heads, RecurrentHeads, Sampler
+from torchrl_groupstack.training.networks.distributions import to_unity
+from torchrl_groupstack.training.networks.policy import Policy
 
 # The sensors by key, and where the agent has them `action_mask`, as 0 or 1, and `memory`.
 Inputs = Mapping[str, Tensor]

@@ -21,8 +21,8 @@ from torchrl_groupstack.unity.decisions.rows import (
     leaves,
 )
 from torchrl_groupstack.unity.decisions.table import Key
-from torchrl_groupstack.unity.legal import draw
-from torchrl_groupstack.unity.seats import Floats, Ints
+from torchrl_groupstack.unity.seated.legal import draw
+from torchrl_groupstack.unity.seated.seats import Floats, Ints
 from torchrl_groupstack.vmas.keys import Device
 
 Module = Callable[[TensorDict], TensorDictBase | Mapping[str, Any] | None]

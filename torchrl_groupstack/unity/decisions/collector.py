@@ -16,16 +16,16 @@ from torchrl_groupstack.unity.advice import MAY_WAIT, PATIENCE, Advice
 from torchrl_groupstack.unity.decisions.acting import Actor, Module
 from torchrl_groupstack.unity.decisions.batches import Batcher, BatchSize, checked
 from torchrl_groupstack.unity.decisions.team import Follower, TrajectoryIds
-from torchrl_groupstack.unity.layout import goal_sensors
 from torchrl_groupstack.unity.link.failures import PlayerSilentError
-from torchrl_groupstack.unity.pool import PlayerPool
+from torchrl_groupstack.unity.players.pool import PlayerPool
 from torchrl_groupstack.unity.reader import check_pixel_dtype
+from torchrl_groupstack.unity.seated.layout import goal_sensors
 
 if TYPE_CHECKING:
     from mlagents_envs.base_env import ActionTuple, BehaviorSpec
 
     from torchrl_groupstack.unity.parameters import Parameters
-    from torchrl_groupstack.unity.player import Message, Source
+    from torchrl_groupstack.unity.players.player import Message, Source
     from torchrl_groupstack.unity.statistics import Statistic
 
 log = logging.getLogger("torchrl_groupstack")

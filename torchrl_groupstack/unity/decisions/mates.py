@@ -3,7 +3,7 @@
 import numpy as np
 
 from torchrl_groupstack.unity.decisions.table import NOBODY, Table
-from torchrl_groupstack.unity.seats import Ints
+from torchrl_groupstack.unity.seated.seats import Ints
 
 _PLACE = ("_place",)
 _NO_GROUP = 0

@@ -13,8 +13,8 @@ from torchrl_groupstack._tensordict import assemble
 from torchrl_groupstack.unity.decisions.table import NOBODY, Key, Table
 from torchrl_groupstack.unity.names import parse_name
 from torchrl_groupstack.unity.reader import RowReader, Steps, allowed_choices
-from torchrl_groupstack.unity.seats import Ints, unique_agent_ids, unique_group_ids
-from torchrl_groupstack.unity.tensors import retype_pixels
+from torchrl_groupstack.unity.seated.seats import Ints, unique_agent_ids, unique_group_ids
+from torchrl_groupstack.unity.seated.tensors import retype_pixels
 from torchrl_groupstack.vmas import keys
 from torchrl_groupstack.vmas.keys import Device
 

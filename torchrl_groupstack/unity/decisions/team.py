@@ -20,7 +20,7 @@ from torchrl_groupstack.unity.decisions.rows import (
 from torchrl_groupstack.unity.decisions.table import NOBODY, Key
 from torchrl_groupstack.unity.decisions.waiting import OpenDecisions
 from torchrl_groupstack.unity.names import parse_name
-from torchrl_groupstack.unity.seats import Ints
+from torchrl_groupstack.unity.seated.seats import Ints
 
 with needs_extra("unity"):
     from mlagents_envs.base_env import ActionTuple

@@ -1,0 +1,258 @@
+"""From a YAML file and flags to `RunSettings`, or to an error that says what to change."""
+
+import logging
+import os
+from collections.abc import Iterator
+from difflib import get_close_matches
+from typing import Any, ClassVar
+
+import yaml
+from pydantic import ValidationError
+
+from torchrl_groupstack.errors import GroupStackError
+from torchrl_groupstack.learn.config.settings import BehaviorSettings, RunSettings
+
+MAX_BYTES = 256 * 1024
+MAX_ALIASES = 1000
+MAX_VALUES = 20_000  # with every alias written out
+OLD_FORMAT_KEYS = {"trainer", "batch_size", "use_recurrent", "hidden_units", "max_steps"}
+
+log = logging.getLogger(__name__)
+
+
+class ConfigError(GroupStackError, ValueError):
+    """The configuration file or a flag is wrong."""
+
+
+class TextLoader(yaml.SafeLoader):
+    """Leaves scalars as text, for the settings to convert.
+
+    YAML's own guesses take `5e6` for text, `010` for 8 and a behaviour called `On` for true.
+    """
+
+    yaml_implicit_resolvers: ClassVar = {  # type: ignore[misc]
+        first: [(tag, form) for tag, form in resolvers if tag.endswith((":null", ":merge"))]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def __init__(self, stream: bytes) -> None:
+        super().__init__(stream)
+        self.aliases = self.values = 0
+        self.sizes: dict[str, int] = {}
+        self.repeated: list[yaml.ScalarNode] = []
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        event, before = self.peek_event(), self.values
+        node = super().compose_node(parent, index)
+        if isinstance(event, yaml.AliasEvent):
+            self.aliases += 1
+            self.values += self.sizes.get(str(event.anchor), MAX_VALUES)  # else it holds itself
+        else:
+            self.values += 1
+            self.sizes[event.anchor] = self.values - before
+        if self.aliases > MAX_ALIASES or self.values > MAX_VALUES:
+            limits = f"{MAX_ALIASES:,} aliases, or {MAX_VALUES:,} values once they are written out"
+            raise yaml.MarkedYAMLError(None, None, f"more than {limits}", event.start_mark)
+        return node
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node, seen = super().compose_mapping_node(anchor), set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
+                if key.value in seen:
+                    self.repeated.append(key)
+                seen.add(key.value)
+        return node
+
+
+def read_yaml(path: str | os.PathLike) -> dict[str, Any]:
+    try:
+        with open(path, "rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"Cannot read {path}: {error.strerror}.") from error
+    if len(content) > MAX_BYTES:
+        raise ConfigError(f"{path}: a configuration may have at most {MAX_BYTES // 1024} KiB.")
+    try:
+        loader = TextLoader(content)
+        given = loader.get_single_data()
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else "?"
+        hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
+        if "\N{NO-BREAK SPACE}".encode() in content:
+            hint += " The file has no-break spaces, as from a web page: retype them."
+        problem = ", ".join(filter(None, [error.context, error.problem]))
+        raise ConfigError(f"{path}, line {line}: {problem}.{hint}") from error
+    except yaml.reader.ReaderError as error:
+        raise ConfigError(f"{path}: at byte {error.position}, not UTF-8 text.") from error
+    except Exception as error:  # Deep nesting, or a tag such as `!!bool x`, raises anything.
+        raise ConfigError(f"{path}: cannot be read as YAML ({error}).") from error
+    for key in loader.repeated:
+        line = key.start_mark.line + 1
+        log.warning("%s, line %d: %r is given again, and this one counts.", path, line, key.value)
+    if not isinstance(given, dict):
+        raise ConfigError(f"{path}: expected a 'behaviors:' section, but found none.")
+    unknown = [given[key] for key in given.keys() - RunSettings.model_fields]
+    if "behaviors" not in given and any(map(_is_old_behavior, unknown)):
+        raise ConfigError(
+            f"{path}: this is the format of ML-Agents 0.16 and earlier, with no 'behaviors:' "
+            "section. Unity's `python -m mlagents.trainers.upgrade_config OLD NEW` converts it."
+        )
+    return given
+
+
+def _is_old_behavior(section: Any) -> bool:
+    keys = set(section) if isinstance(section, dict) else set()
+    return bool(keys & OLD_FORMAT_KEYS) and "trainer_type" not in keys
+
+
+def load_settings(
+    path: str | os.PathLike | None = None,
+    overrides: dict[str, Any] | None = None,
+    deterministic: bool = False,
+) -> RunSettings:
+    """Read a configuration. With no file, every behaviour takes the defaults.
+
+    Args:
+        path: The YAML file.
+        overrides: Values that beat the file's, nested as in the file.
+        deterministic: Whether to make every behaviour's policy deterministic.
+
+    Examples:
+        >>> settings = load_settings(None, {"default_settings": {"max_steps": "5e6"}})
+        >>> behavior_settings(settings, "Walker").max_steps
+        5000000
+    """
+    overrides = overrides or {}
+    given = merged(read_yaml(path) if path else {"default_settings": {}}, overrides)
+    try:
+        settings = RunSettings.model_validate(_inherit(given))
+    except ValidationError as error:
+        problems = [_describe(path, given, overrides, problem) for problem in error.errors()]
+        raise ConfigError("\n".join(problems[:10])) from None
+
+    for _, behavior in every_behavior(settings):
+        behavior.network_settings.deterministic |= deterministic
+    run = settings.checkpoint_settings
+    if run.resume and run.initialize_from is not None:
+        flags = overrides.get("checkpoint_settings", {})
+        if "initialize_from" in flags and "resume" not in flags:
+            log.warning("--initialize-from beats the file's resume.")
+            run.resume = False
+        else:
+            log.warning("Resuming, so initialize_from has no effect.")
+            run.initialize_from = None
+    for remark in _without_effect(settings):
+        log.warning("%s: %s", path or "flags", remark)
+    return settings
+
+
+def merged(base: Any, over: Any) -> Any:
+    """`over` laid on `base`, recursively. Neither is changed, since an alias may share them."""
+    if not (isinstance(base, dict) and isinstance(over, dict)):
+        return over
+    return base | {key: merged(base.get(key), value) for key, value in over.items()}
+
+
+def every_behavior(settings: RunSettings) -> Iterator[tuple[str, BehaviorSettings]]:
+    """Each behaviour's settings, and the defaults, with their path in the file."""
+    if settings.default_settings:
+        yield "default_settings", settings.default_settings
+    for name, behavior in settings.behaviors.items():
+        yield f"behaviors.{name}", behavior
+
+
+def behavior_settings(settings: RunSettings, name: str) -> BehaviorSettings:
+    """The settings of a behaviour that the game has shown. It is entered under `behaviors`."""
+    if name not in settings.behaviors:
+        if settings.default_settings is None:
+            raise ConfigError(
+                f"The game has a behaviour {name!r}, but the configuration has only "
+                f"{list(settings.behaviors)}. Add it under behaviors, or give default_settings."
+            )
+        settings.behaviors[name] = settings.default_settings.model_copy(deep=True)
+    return settings.behaviors[name]
+
+
+def as_yaml(settings: RunSettings) -> str:
+    return yaml.safe_dump(settings.model_dump(mode="json"), sort_keys=False)
+
+
+def _inherit(given: dict[str, Any]) -> dict[str, Any]:
+    """Lay each behaviour over `default_settings` with its defaults filled in, as Unity does."""
+    defaults, behaviors = _modern(given.get("default_settings")), given.get("behaviors") or {}
+    filled = RunSettings.model_validate({"default_settings": defaults}).default_settings
+    if not isinstance(behaviors, dict):
+        return given
+    inherited = {}
+    for name, own in behaviors.items():
+        own = _modern({} if own is None else own)
+        base = filled.model_dump() if filled else {}
+        trainer = own.get("trainer_type") if isinstance(own, dict) else None
+        if filled and trainer not in (None, filled.trainer_type):
+            base["hyperparameters"] = defaults.get("hyperparameters")  # only those written
+        inherited[name] = merged(base, own)
+    return given | {"default_settings": defaults, "behaviors": inherited}
+
+
+def _modern(behavior: Any) -> Any:
+    if isinstance(behavior, dict) and "framework" in behavior:
+        log.warning("framework has no effect: training always uses PyTorch.")
+        return {key: value for key, value in behavior.items() if key != "framework"}
+    return behavior
+
+
+def _describe(
+    path: str | os.PathLike | None, given: dict[str, Any], overrides: dict[str, Any], problem: Any
+) -> str:
+    keys, found, context = list(problem["loc"]), problem["input"], problem.get("ctx", {})
+    message = problem["msg"].removeprefix("Value error, ").replace("Input should", "should")
+    if keys[:1] == ["environment_parameters"]:
+        keys = _as_written(keys, given) + (keys[-1:] if problem["type"] == "missing" else [])
+    if problem["type"] == "unknown_key":
+        keys.append(context["key"])
+    elif problem["type"] in ("model_type", "dict_type"):
+        message = "should hold indented 'key: value' lines"
+    elif problem["type"] == "missing":
+        message = "is required"
+    if not isinstance(found, dict | list):
+        message += f", but is {'empty' if found is None else repr(found)[:60]}"
+    if problem["type"] == "literal_error":
+        choices = context["expected"].split("'")[1::2]
+        for near in get_close_matches(str(found).lower(), choices, n=1):
+            message += f". Did you mean {near!r}?"
+    from_flag = len(keys) == 2 and keys[1] in overrides.get(keys[0], ())
+    source = path if path and not from_flag else "flags"
+    return f"{source}: {'.'.join(map(str, keys))}: {message}"
+
+
+def _as_written(keys: list[Any], section: Any) -> list[Any]:
+    """Drop from a path the levels that a parameter's short form leaves out."""
+    written = []
+    for key in keys:
+        if key in (range(len(section)) if isinstance(section, list) else section):
+            written.append(key)
+            section = section[key] if isinstance(section[key], dict | list) else {}
+    return written
+
+
+def _without_effect(settings: RunSettings) -> Iterator[str]:
+    """Name each key that is accepted but changes nothing."""
+    for place, behavior in every_behavior(settings):
+        if behavior.threaded:
+            yield f"{place}.threaded has no effect: the game waits while the policy learns."
+        for name, signal in behavior.reward_signals.given().items():
+            network, where = signal.network_settings, f"{place}.reward_signals.{name}"
+            if getattr(signal, "encoding_size", None) not in (None, network.hidden_units):
+                yield f"{where}.encoding_size has no effect beside network_settings."
+            if name == "extrinsic" and network != type(network)():
+                yield f"{where}.network_settings has no effect: this signal has no network."
+            elif network.memory:
+                yield f"{where}.network_settings.memory has no effect: signals have no memory."
+    for name, parameter in (settings.environment_parameters or {}).items():
+        if parameter.curriculum[-1].completion_criteria:
+            yield f"environment_parameters.{name}: the last completion_criteria have no effect."
+    if settings.checkpoint_settings.train_model:
+        yield "train_model has no effect: training is the default."
+    if settings.checkpoint_settings.load_model and not settings.checkpoint_settings.resume:
+        yield "checkpoint_settings.load_model has no effect: write resume."

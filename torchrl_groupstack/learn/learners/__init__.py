@@ -1,0 +1,1 @@
+"""The algorithms: each improves one policy from batches of decisions."""

@@ -1,0 +1,48 @@
+"""What the loop asks of a learner, and which one each `trainer_type` gets."""
+
+from collections.abc import Mapping
+from importlib import import_module
+from typing import Any, Protocol
+
+import torch
+from tensordict import TensorDictBase
+
+from torchrl_groupstack.learn.config.settings import BehaviorSettings
+from torchrl_groupstack.training.networks.policy import Policy
+from torchrl_groupstack.training.specs import AgentSpec
+
+LEARNERS = {"ppo": "ppo.PPOLearner", "poca": "ppo.PPOLearner", "sac": "sac.SACLearner"}
+
+
+class Stateful(Protocol):
+    """A part of a checkpoint. Its state is tensors and plain values."""
+
+    def state_dict(self) -> Mapping[str, Any]: ...
+
+    def load_state_dict(self, state: Any, /) -> Any: ...
+
+
+class Learner(Protocol):
+    """Improves one behaviour's policy in place. The loop acts with it, stores it and exports it."""
+
+    decisions_per_update: int
+
+    def learn(self, batch: TensorDictBase, step: int) -> dict[str, float]:
+        """Learn from more than `decisions_per_update` rows, and give statistics by Unity's tags.
+
+        The batch has `DecisionCollector`'s keys. Its trajectories have at most `time_horizon`
+        rows, and `("next", "done")` marks the last of each. `step` counts them already.
+        """
+
+    def parts(self) -> Mapping[str, Stateful]:
+        """All that a checkpoint holds but the policy. Only `--resume` loads one named `replay`."""
+
+
+def make_policy(settings: BehaviorSettings, spec: AgentSpec) -> Policy:
+    network, squash = settings.network_settings, settings.trainer_type == "sac"
+    return Policy(spec, squash, network.deterministic, **network.arguments())
+
+
+def make_learner(policy: Policy, settings: BehaviorSettings, device: torch.device) -> Learner:
+    module, name = LEARNERS[settings.trainer_type].split(".")
+    return getattr(import_module(f"{__package__}.{module}"), name)(policy, settings, device)

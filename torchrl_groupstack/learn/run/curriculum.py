@@ -1,0 +1,72 @@
+"""Environment parameters, and the lessons that change them."""
+
+import logging
+from collections import deque
+from collections.abc import Iterable, Mapping
+from statistics import fmean
+from typing import Any
+
+from torchrl_groupstack.learn.config.settings import CompletionCriteria, ParameterSettings
+
+log = logging.getLogger(__name__)
+
+
+class Curriculum:
+    """Each parameter's current lesson, and the latest returns that decide when it is passed."""
+
+    def __init__(
+        self, parameters: Mapping[str, ParameterSettings] | None, resumed: Mapping[str, int]
+    ) -> None:
+        self._plans = {name: each.curriculum for name, each in (parameters or {}).items()}
+        self.lessons = {
+            name: min(resumed.get(name, 0), len(plan) - 1) for name, plan in self._plans.items()
+        }
+        self._smoothed = dict.fromkeys(self._plans, 0.0)
+        lengths: dict[str, int] = {}
+        for plan in self._plans.values():
+            for criteria in filter(None, (lesson.completion_criteria for lesson in plan[:-1])):
+                name = criteria.behavior
+                lengths[name] = max(lengths.get(name, 1), criteria.min_lesson_length)
+        self.returns = {name: deque[float](maxlen=length) for name, length in lengths.items()}
+        self._means: dict[str, float] = {}
+
+    def values(self, names: Iterable[str] | None = None) -> dict[str, Any]:
+        """The current samplers, as `set_environment_parameters` takes them."""
+        return {
+            name: self._plans[name][self.lessons[name]].value.model_dump()
+            for name in (self._plans if names is None else names)
+        }
+
+    def record(self, behavior: str, returns: list[float]) -> None:
+        if returns and behavior in self.returns:
+            self.returns[behavior].extend(returns)
+            self._means[behavior] = fmean(self.returns[behavior])
+
+    def advance(self, progress: Mapping[str, float]) -> dict[str, CompletionCriteria]:
+        """Move each parameter whose criteria are met to its next lesson, and give those met."""
+        met = {}
+        for name, plan in self._plans.items():
+            criteria = plan[self.lessons[name]].completion_criteria
+            is_last = self.lessons[name] + 1 == len(plan)
+            if criteria and not is_last and self._passes(name, criteria, progress):
+                met[name] = criteria
+                self.lessons[name] += 1
+                log.info("%s is now in lesson %r.", name, plan[self.lessons[name]].name)
+        if met:
+            self._means.clear()
+            for returns in self.returns.values():
+                returns.clear()
+        return met
+
+    def _passes(
+        self, name: str, criteria: CompletionCriteria, progress: Mapping[str, float]
+    ) -> bool:
+        if len(self.returns[criteria.behavior]) < criteria.min_lesson_length:
+            return False
+        if criteria.measure == "progress":
+            return progress.get(criteria.behavior, 0.0) > criteria.threshold
+        if (mean := self._means.get(criteria.behavior)) is None:
+            return False
+        if criteria.signal_smoothing:
+            mean = self._smoothed[name] = 0.25 * self._smoothed[name] + 0.75 * mean
+        return mean > criteria.threshold

@@ -1,0 +1,232 @@
+"""What people see of a run: progress bars, TensorBoard and other loggers, and a curve."""
+
+import io
+import logging
+import math
+import shutil
+import threading
+from collections import defaultdict, deque
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import yaml
+from torchrl.record.loggers import CSVLogger, TensorboardLogger, WandbLogger
+from tqdm import tqdm
+
+from torchrl_groupstack.learn.learners.trajectories import EpisodeTally
+from torchrl_groupstack.learn.run.storage import file_name
+from torchrl_groupstack.learn.run.trainee import Trainee
+from torchrl_groupstack.training.files import write_atomically
+from torchrl_groupstack.unity.statistics import Statistic
+
+REWARD = "Environment/Cumulative Reward"
+GROUP_REWARD = "Environment/Group Cumulative Reward"
+ELO = "Self-play/ELO"
+SHOWN = {REWARD: "reward", GROUP_REWARD: "group", ELO: "Elo"}
+# Shorter than tqdm's own, which pushes the rewards off a terminal of 80 columns.
+BAR = "{l_bar}{bar}| {n_fmt}, {remaining} left{postfix}"
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def quiet_tensorboard() -> Iterator[None]:
+    """Its thread prints a traceback at each failed write, which `Loggers.write` raises anyway."""
+    before = threading.excepthook
+
+    def hook(failure: threading.ExceptHookArgs) -> None:
+        if not type(failure.thread).__module__.startswith("tensorboard."):
+            before(failure)
+
+    threading.excepthook = hook
+    try:
+        yield
+    finally:
+        threading.excepthook = before
+
+
+class Loggers:
+    """One behaviour's loggers. TensorBoard's is always among them."""
+
+    def __init__(
+        self, trainee: Trainee, folder: Path, resume: bool, csv: bool, wandb: WandbLogger | None
+    ) -> None:
+        if not resume:  # or the curves of two runs would be drawn as one
+            for old in folder.glob("events.out.tfevents.*"):
+                old.unlink()
+            shutil.rmtree(folder / "csv", ignore_errors=True)
+        self._folder = folder
+        self.board: TensorboardLogger | None = self._open_board()
+        text = yaml.safe_dump(trainee.settings.model_dump(mode="json"), sort_keys=False)
+        self.board.experiment.add_text("Hyperparameters", f"```yaml\n{text}```", trainee.step)
+        self._csv = CSVLogger("csv", str(folder)) if csv else None
+        self._wandb = wandb
+        self._files: dict[str, str] = {}
+
+    def write(self, step: int, scalars: Mapping[str, float], histograms: Mapping[str, Any]) -> None:
+        with ExitStack() as each:  # One that fails does not stop the others.
+            if self._wandb:
+                each.callback(self._to_wandb, self._wandb, step, scalars)
+            if self._csv:
+                each.callback(self._to_csv, self._csv, step, scalars)
+            self._to_board(step, scalars, histograms)
+
+    def close(self) -> None:
+        if self.board:
+            self.board.experiment.close()
+
+    def _to_board(
+        self, step: int, scalars: Mapping[str, float], histograms: Mapping[str, Any]
+    ) -> None:
+        # A failed write ends TensorBoard's thread, so the next one starts a new file.
+        board = self.board = self.board or self._open_board()
+        try:
+            for tag, value in scalars.items():
+                board.log_scalar(tag, value, step)
+            for tag, values in histograms.items():
+                if len(finite := np.asarray(values)[np.isfinite(values)]):
+                    board.log_histogram(f"{tag}_hist", finite, step=step, bins="sqrt")
+            board.experiment.flush()
+        except OSError:
+            self.board = None
+            raise
+
+    def _to_csv(self, csv: CSVLogger, step: int, scalars: Mapping[str, float]) -> None:
+        for tag, value in scalars.items():
+            if tag not in self._files:  # The game chooses some tags.
+                self._files[tag] = file_name(tag, self._files.values())
+            csv.log_scalar(self._files[tag], value, step)
+
+    def _to_wandb(self, wandb: WandbLogger, step: int, scalars: Mapping[str, float]) -> None:
+        for tag, value in scalars.items():
+            wandb.log_scalar(f"{self._folder.name}/{tag}", value, step)
+
+    def _open_board(self) -> TensorboardLogger:
+        return TensorboardLogger(self._folder.name, str(self._folder.parent))
+
+
+class Progress:
+    """One behaviour's bar, and its statistics since the last summary."""
+
+    def __init__(self, trainee: Trainee, loggers: Loggers | None) -> None:
+        self.trainee, self.loggers = trainee, loggers
+        self._summarized = trainee.step
+        self._values: defaultdict[str, list[float]] = defaultdict(list)
+        self._game: dict[str, Statistic] = {}
+        self._recent = {tag: deque[float](maxlen=100) for tag in (REWARD, GROUP_REWARD)}
+        self._bar = tqdm(
+            desc=trainee.name,
+            initial=min(trainee.step, trainee.settings.max_steps) if trainee.learner else 0,
+            total=trainee.settings.max_steps if trainee.learner else None,
+            bar_format=BAR if trainee.learner else "{desc}: {n_fmt} steps{postfix}",
+            unit_scale=True,
+            smoothing=0.02,  # so that the time left allows for the pauses to learn
+            dynamic_ncols=True,
+            disable=None,  # A file or a pipe gets a line for each summary instead.
+        )
+
+    @property
+    def due(self) -> bool:
+        every = self.trainee.settings.summary_freq
+        return self.trainee.step // every > self._summarized // every
+
+    def record(self, episodes: list[EpisodeTally], statistics: Mapping[str, float]) -> None:
+        trainee, settings = self.trainee, self.trainee.settings
+        news = {tag: [float(value)] for tag, value in statistics.items()}
+        news[REWARD] = [episode.reward for episode in episodes]
+        news["Environment/Episode Length"] = [episode.decisions - 1 for episode in episodes]
+        if extrinsic := settings.reward_signals.extrinsic:
+            earned = (episode.reward + episode.group_reward for episode in episodes)
+            news["Policy/Extrinsic Reward"] = [extrinsic.strength * each for each in earned]
+        # A game that pays only the group would otherwise show nothing but 0 under ppo.
+        paid = self._recent[GROUP_REWARD] or any(episode.group_reward for episode in episodes)
+        if paid or settings.trainer_type == "poca":
+            news[GROUP_REWARD] = [each.group_reward for each in episodes if each.with_group]
+        for tag, values in news.items():
+            self._values[tag] += values
+        for tag, recent in self._recent.items():
+            recent.extend(news.get(tag, ()))
+        if not self._bar.disable:
+            shown = {tag: fmean(recent) for tag, recent in self._recent.items() if recent}
+            self._bar.set_postfix_str(_describe(shown | self._rating()), refresh=False)
+            self._bar.update(min(trainee.step, self._bar.total or math.inf) - self._bar.n)
+
+    def record_game(self, statistics: Mapping[str, Statistic]) -> None:
+        for tag, new in statistics.items():
+            if tag not in self._game or new.kind == "latest":
+                self._game[tag] = Statistic(new.kind)
+            whole = self._game[tag]
+            whole.total, whole.count = whole.total + new.total, whole.count + new.count
+            whole.values += new.values
+
+    def summarize(self, lessons: Mapping[str, int]) -> None:
+        """Log the means since the last summary: at a multiple of `summary_freq`, or at the end."""
+        trainee, step = self.trainee, self.trainee.step
+        if step == self._summarized:
+            return
+        if self.due:
+            step -= step % trainee.settings.summary_freq
+        scalars = {tag: fmean(values) for tag, values in self._values.items() if values}
+        scalars |= {f"Environment/Lesson Number/{name}": n for name, n in lessons.items()}
+        scalars |= self._rating()
+        histograms: dict[str, Any] = {tag: self._values[tag] for tag in (REWARD, GROUP_REWARD)}
+        for tag, each in self._game.items():
+            scalars[tag] = each.values[0] if each.kind == "latest" else each.value
+            if each.kind == "histogram":
+                histograms[tag] = each.values
+        self._summarized, self._values, self._game = trainee.step, defaultdict(list), {}
+        trainee.history.append(scalars | {"step": step})
+        if self._bar.disable:
+            log.info("%s: step %s. %s", trainee.name, f"{step:,}", _describe(scalars))
+        if self.loggers:
+            self.loggers.write(step, scalars, histograms)
+
+    def close(self) -> None:
+        try:
+            self._bar.close()
+        finally:
+            if self.loggers:
+                self.loggers.close()
+
+    def _rating(self) -> dict[str, float]:
+        return {ELO: self.trainee.lineage.elo} if self.trainee.lineage else {}
+
+
+def _describe(scalars: Mapping[str, float]) -> str:
+    shown = [
+        f"{label} {scalars[tag]:.{0 if tag == ELO else 3}f}"
+        for tag, label in SHOWN.items()
+        if tag in scalars
+    ]
+    return ", ".join(shown) if REWARD in scalars else "No episode has ended."
+
+
+def draw_curves(trainees: Collection[Trainee], path: Path) -> None:
+    """Draw a row for each behaviour: its returns, and beside them any Elo rating."""
+    from matplotlib.figure import Figure  # a second's import, which only the end of a run needs
+    from matplotlib.ticker import EngFormatter
+
+    columns = 1 + any(trainee.lineage for trainee in trainees)
+    figure = Figure(figsize=(6 * columns, 3.4 * len(trainees)), layout="constrained")
+    panels = figure.subplots(len(trainees), columns, squeeze=False)
+    for row, trainee in zip(panels, trainees, strict=True):
+        for axes, tags in zip(row, ((REWARD, GROUP_REWARD), (ELO,)), strict=False):
+            for tag in tags:
+                if points := [(each["step"], each[tag]) for each in trainee.history if tag in each]:
+                    label = tag.rpartition("/")[2]
+                    axes.plot(*zip(*points, strict=True), marker=".", label=label)
+            axes.set_title(trainee.name, parse_math=False)
+            axes.set(xlabel="steps", ylabel="Elo" if ELO in tags else "mean episode return")
+            axes.set_xlim(left=0)
+            axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+            axes.grid(alpha=0.3)
+            axes.set_visible(ELO not in tags or trainee.lineage is not None)
+            if len(axes.lines) > 1:
+                axes.legend()
+    picture = io.BytesIO()
+    figure.savefig(picture, format="png", dpi=120)
+    write_atomically(path, picture.getvalue())

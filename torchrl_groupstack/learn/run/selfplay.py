@@ -1,0 +1,161 @@
+"""Self-play: one team learns, against its opponents' latest weights or their earlier snapshots."""
+
+import logging
+import random
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from copy import deepcopy
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+from tensordict import TensorDictBase
+
+from torchrl_groupstack.learn.config.settings import SelfPlaySettings
+from torchrl_groupstack.learn.learners.trajectories import EpisodeTally
+from torchrl_groupstack.training.networks.policy import Policy
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Snapshot:
+    weights: Mapping[str, Any]
+    elo: float
+
+
+class Lineage:
+    """One behaviour's policy, its rating, and its latest snapshots. A part of its checkpoint."""
+
+    def __init__(self, policy: Policy, settings: SelfPlaySettings) -> None:
+        self.policy, self.settings = policy, settings
+        self.elo = settings.initial_elo
+        self.snapshots: deque[Snapshot] = deque(maxlen=settings.window)
+        self.finished = False  # with learning
+        # Since the last snapshot and team change, in steps; since the last swap, in the
+        # decisions of this behaviour's opponents.
+        self.since_save = self.since_change = self.since_swap = 0
+
+    def count(self, steps: int) -> None:
+        self.since_save += steps
+        self.since_change += steps
+        if self.since_save > self.settings.save_steps:
+            self.take_snapshot()
+
+    def take_snapshot(self) -> None:
+        self.snapshots.append(Snapshot(deepcopy(self.policy.state_dict()), self.elo))
+        self.since_save = 0
+
+    def state_dict(self) -> dict[str, Any]:
+        snapshots = [(snapshot.weights, snapshot.elo) for snapshot in self.snapshots]
+        counts = (self.since_save, self.since_change)
+        return {"elo": self.elo, "snapshots": snapshots, "counts": counts}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.elo, (self.since_save, self.since_change) = state["elo"], state["counts"]
+        self.snapshots.extend(Snapshot(*snapshot) for snapshot in state["snapshots"])
+
+
+class Side:
+    """The agents of one behaviour and team. While they do not learn, a frozen copy plays them."""
+
+    def __init__(self, lineage: Lineage, team: int) -> None:
+        self.lineage, self.team = lineage, team
+        self.learns = False
+        self.frozen = deepcopy(lineage.policy)
+        self.rated: Lineage | Snapshot = lineage  # whose rating the frozen weights carry
+
+    def __call__(self, rows: TensorDictBase) -> dict[str, Any]:
+        if self.learns:
+            return self.lineage.policy.act(rows)
+        self.lineage.since_swap += rows.batch_size[0]
+        return self.frozen.act(rows)
+
+    def draw(self, rng: random.Random) -> None:
+        lineage = self.lineage
+        if rng.random() < lineage.settings.play_against_latest_model_ratio:
+            self.rated = lineage
+            self.frozen.load_state_dict(lineage.policy.state_dict())
+        else:
+            self.rated = rng.choice(lineage.snapshots)
+            self.frozen.load_state_dict(self.rated.weights)
+
+
+class League:
+    """The teams of all behaviours with `self_play`, which take turns to learn."""
+
+    def __init__(self, seed: int, resumed_team: int | None = None) -> None:
+        self.sides: dict[tuple[str, int], Side] = {}
+        self.team = resumed_team  # the one that learns
+        self._rng = random.Random(seed)
+        self._warned = False
+
+    def join(self, behavior: str, team: int, lineage: Lineage) -> Side:
+        if not lineage.snapshots:
+            lineage.take_snapshot()
+        if self.team is None:
+            self.team = team
+        side = self.sides[behavior, team] = Side(lineage, team)
+        side.learns = team == self.team
+        side.draw(self._rng)
+        return side
+
+    def learns(self, behavior: str, team: int) -> bool:
+        return team == self.team or (behavior, team) not in self.sides
+
+    def rate(self, lineage: Lineage, episodes: Iterable[EpisodeTally]) -> None:
+        """Move the Elo ratings, once for each learning agent that saw its match decided."""
+        opponents = [side.rated for side in self.sides.values() if not side.learns]
+        for episode in episodes if opponents else ():
+            if episode.with_group and not episode.interrupted:
+                score = 0.5 + 0.5 * ((episode.last_reward > 0) - (episode.last_reward < 0))
+                lead = lineage.elo - fmean(opponent.elo for opponent in opponents)
+                change = score - 1 / (1 + 10 ** (-lead / 400))
+                lineage.elo += change
+                for opponent in opponents:
+                    opponent.elo -= change / len(opponents)
+
+    def advance(self, settle: Callable[[], None]) -> bool:
+        """Swap opponents or change teams if it is time. True asks for the game to be reset.
+
+        `settle` is called first, to rate what was played against the opponents who leave.
+        """
+        if not self.sides:
+            return False
+        change = self._turn_is_over()
+        swaps = [
+            side
+            for side in self.sides.values()
+            if change or side.lineage.since_swap > side.lineage.settings.swap_steps
+        ]
+        if swaps:
+            settle()
+        changed = change and self._change_team()
+        for side in swaps:
+            side.lineage.since_swap = 0
+            side.draw(self._rng)
+        return changed
+
+    def _turn_is_over(self) -> bool:
+        learning = [side.lineage for side in self.sides.values() if side.learns]
+        if not learning:  # A resumed run's team gets a while to appear.
+            lineages = (side.lineage for side in self.sides.values())
+            return any(each.since_swap > each.settings.swap_steps for each in lineages)
+        if all(lineage.finished for lineage in learning):
+            return any(not side.lineage.finished for side in self.sides.values())
+        return any(each.since_change > each.settings.team_change for each in learning)
+
+    def _change_team(self) -> bool:
+        before = self.team
+        teams = list(dict.fromkeys(side.team for side in self.sides.values()))
+        if len(teams) == 1 and not self._warned:
+            log.warning("self_play has no opponent: give the other side its own Team Id in Unity.")
+            self._warned = True
+        start = teams.index(before) + 1 if before in teams else 0
+        unfinished = {side.team for side in self.sides.values() if not side.lineage.finished}
+        self.team = next((t for t in teams[start:] + teams[:start] if t in unfinished), before)
+        for side in self.sides.values():
+            side.learns, side.lineage.since_change = side.team == self.team, 0
+        if self.team != before:
+            log.debug("Team %s learns now.", self.team)
+        return self.team != before

@@ -1,0 +1,1 @@
+"""Actors, critics, advantages and losses for `[areas, seats]` data."""

@@ -1,0 +1,1 @@
+"""Networks on flat rows of plain tensors."""

@@ -1,0 +1,106 @@
+"""The network that Unity's `network_settings` describe: encoders, hidden layers and memory."""
+
+from torch import Tensor, nn
+from torch.nn.functional import silu
+
+from torchrl_groupstack.errors import LayoutError
+from torchrl_groupstack.training.networks.encoders import Readings, SensorEncoder, join
+from torchrl_groupstack.training.networks.layers import HyperLayer, Memory, hidden_layers
+from torchrl_groupstack.training.specs import AgentSpec
+
+
+class Backbone(nn.Module):
+    """From one agent's sensors to `size` features, on plain tensors with any leading dimensions.
+
+    The options have the names and defaults of `network_settings` in Unity's trainer.
+
+    Args:
+        spec: the agent's sensors.
+        extra_inputs: the width of `extra`, which joins the encoded sensors, as a Q function's
+            action does.
+        normalize: whether to standardise `observation`; see `update_normalization`.
+        hidden_units: the width of each hidden layer, and of each image's encoding.
+        num_layers: how many hidden layers. There is always at least one.
+        vis_encode_type: `simple`, `nature_cnn`, `resnet`, `match3` or `fully_connected`.
+        goal_conditioning_type: with `hyper`, goal sensors also make the last layer's weights.
+        memory_size: the length of the LSTM's state, which is twice its width, or 0 for none.
+
+    Raises:
+        LayoutError: if an option is out of range, or does not fit the sensors.
+
+    Examples:
+        >>> import torch
+        >>> backbone = Backbone(AgentSpec([(8,)], continuous=2), memory_size=32)
+        >>> features, memory = backbone({"observation": torch.zeros(5, 8)})
+        >>> features.shape, memory.shape
+        (torch.Size([5, 16]), torch.Size([5, 32]))
+    """
+
+    def __init__(
+        self,
+        spec: AgentSpec,
+        extra_inputs: int = 0,
+        *,
+        normalize: bool = False,
+        hidden_units: int = 128,
+        num_layers: int = 2,
+        vis_encode_type: str = "simple",
+        goal_conditioning_type: str = "hyper",
+        memory_size: int = 0,
+    ) -> None:
+        super().__init__()
+        self.encoder = SensorEncoder(spec, normalize, hidden_units, vis_encode_type)
+        width = self.encoder.size + extra_inputs
+        self.hyper = None
+        if goal_size := _goal_size(spec, self.encoder, goal_conditioning_type):
+            plain = num_layers > 1
+            self.layers = (
+                hidden_layers(width, hidden_units, num_layers - 1) if plain else nn.Sequential()
+            )
+            self.hyper = HyperLayer(hidden_units if plain else width, hidden_units, goal_size)
+        else:
+            self.layers = hidden_layers(width, hidden_units, num_layers)
+        self.memory = Memory(hidden_units, memory_size) if memory_size else None
+        self.memory_size, self.size = memory_size, memory_size // 2 or hidden_units
+
+    def embed(self, sensors: Readings, extra: Tensor | None = None) -> Tensor:
+        """Run everything before the memory."""
+        parts = self.encoder.parts(sensors)
+        hidden = self.layers(join(parts if extra is None else [*parts, extra]))
+        if self.hyper is None:
+            return hidden
+        goal = join([parts[part][..., columns] for part, columns in self.encoder.goals])
+        return silu(self.hyper(hidden, goal))
+
+    def forward(
+        self, sensors: Readings, memory: Tensor | None = None, extra: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """Take one step, and give the features and the next memory."""
+        hidden = self.embed(sensors, extra)
+        return (hidden, None) if self.memory is None else self.memory(hidden, memory)
+
+    def sequence(
+        self, sensors: Readings, memory: Tensor | None = None, extra: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """Run `[B, T]` steps from the `[B, memory_size]` memory, and give the last memory too."""
+        hidden = self.embed(sensors, extra)
+        return (hidden, None) if self.memory is None else self.memory.sequence(hidden, memory)
+
+    def update_normalization(self, sensors: Readings) -> None:
+        """Add rows to the running statistics of `observation`, if `normalize` was set."""
+        self.encoder.update_normalization(sensors)
+
+
+def _goal_size(spec: AgentSpec, encoder: SensorEncoder, conditioning: str) -> int:
+    if conditioning not in ("hyper", "none"):
+        raise LayoutError(
+            f"goal_conditioning_type must be 'hyper' or 'none', not {conditioning!r}."
+        )
+    if conditioning == "none":
+        return 0
+    if any(len(spec.sensor_shapes[position]) == 2 for position in spec.goal_sensors):
+        raise LayoutError(
+            "A variable-length sensor is marked as a goal, and cannot make a layer's weights. Set "
+            "goal_conditioning_type to 'none', which reads it as an ordinary sensor."
+        )
+    return sum(columns.stop - columns.start for _, columns in encoder.goals)

@@ -1,0 +1,1 @@
+"""Returns, losses and intrinsic rewards, on flat rows."""

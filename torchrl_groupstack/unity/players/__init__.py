@@ -1,0 +1,1 @@
+"""Launching, restarting and stepping players."""

@@ -1,0 +1,1 @@
+"""A scene as fixed seats in areas: `UnityGroupEnv`."""

@@ -1,0 +1,189 @@
+"""A scene's groups, areas and seats: decided once, and fixed from then on."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import TYPE_CHECKING
+
+import torch
+from torchrl.data import Composite, Unbounded
+
+from torchrl_groupstack.errors import LayoutError
+from torchrl_groupstack.grouping.resolve import GroupMap, resolve_group_map
+from torchrl_groupstack.unity.names import check_group_names, group_names, seat_name
+from torchrl_groupstack.unity.seated.areas import Area
+from torchrl_groupstack.unity.seated.discovery import Family
+from torchrl_groupstack.vmas import keys
+from torchrl_groupstack.vmas.keys import Shape
+
+if TYPE_CHECKING:
+    from mlagents_envs.base_env import BehaviorSpec
+
+_GOAL_SIGNAL = 1  # Unity's ObservationType.
+
+
+@dataclass(frozen=True)
+class AgentShape:
+    """An agent's sensors (images as CHW) and actions."""
+
+    sensors: tuple[Shape, ...]
+    continuous: int
+    branches: Shape
+
+    @classmethod
+    def of(cls, spec: "BehaviorSpec") -> "AgentShape":
+        shapes = [tuple(map(int, sensor.shape)) for sensor in spec.observation_specs]
+        for position in channels_last(spec):
+            height, width, channels = shapes[position]
+            shapes[position] = channels, height, width
+        keys.sensor_keys(shapes)
+        actions = spec.action_spec
+        branches = tuple(map(int, actions.discrete_branches))
+        return cls(tuple(shapes), int(actions.continuous_size), branches)
+
+    def action_spec(self, rows: Shape, device: torch.device | None = None) -> Composite:
+        continuous = (
+            keys.continuous_spec(rows, self.continuous, device) if self.continuous else None
+        )
+        return keys.action_spec(rows, continuous, self.branches, device)
+
+
+@dataclass(frozen=True)
+class Group:
+    """A run of each area's seats, whose agents stack."""
+
+    name: str
+    body: AgentShape
+    seats: tuple[str, ...]
+    behaviors: tuple[str, ...]  # One for each seat.
+    columns: slice
+    goals: tuple[int, ...]  # The positions of its goal sensors.
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The groups, and for each behaviour the places of its seats within an area."""
+
+    areas: int
+    groups: tuple[Group, ...]
+    columns: Mapping[str, Sequence[int]]
+    head_count: Counter[Family]  # The agents that the warm-up found.
+
+    def summary(self) -> str:
+        seats = ", ".join(f"{len(group.seats)} in {group.name!r}" for group in self.groups)
+        return f"areas={self.areas}, with seats for {seats}"
+
+    def table(self) -> list[str]:
+        rows = [("group", "behaviours", "areas", "seats", "sensors", "actions")]
+        for group in self.groups:
+            behaviors = ", ".join(dict.fromkeys(group.behaviors))
+            sensors = ", ".join("x".join(map(str, shape)) for shape in group.body.sensors)
+            counts = str(self.areas), str(len(group.seats))
+            rows.append((group.name, behaviors, *counts, sensors, _actions_in_words(group.body)))
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def channels_last(spec: "BehaviorSpec") -> list[int]:
+    """Give the positions of the sensors that send HWC images."""
+    return [
+        position
+        for position, sensor in enumerate(spec.observation_specs)
+        if len(sensor.shape) == 3 and keys.is_channels_last(sensor.shape, sensor.dimension_property)
+    ]
+
+
+def lay_out(
+    found: Mapping[Family, Sequence[Area]],
+    specs: Mapping[str, "BehaviorSpec"],
+    spare_seats: int,
+    group_map: GroupMap,
+) -> Layout:
+    """Give each behaviour as many seats as its largest area needs, and put the seats in groups."""
+    areas = _by_behavior(found)
+    bodies = {behavior: AgentShape.of(specs[behavior]) for behavior in areas}
+    names = {
+        behavior: [seat_name(behavior, i) for i in range(max(map(len, agents)) + spare_seats)]
+        for behavior, agents in areas.items()
+    }
+    behavior_of = {seat: behavior for behavior, seats in names.items() for seat in seats}
+    members = _members(names, bodies, group_map)
+    check_group_names(members)
+    order = keys.in_reward_order(members)
+    groups = []
+    for name, stop in zip(order, accumulate(len(members[name]) for name in order), strict=True):
+        seats = tuple(members[name])
+        behaviors = tuple(behavior_of[seat] for seat in seats)
+        columns = slice(stop - len(seats), stop)
+        goals = goal_sensors(specs[behaviors[0]])
+        groups.append(Group(name, bodies[behaviors[0]], seats, behaviors, columns, goals))
+    column = {seat: i for i, seat in enumerate(seat for group in groups for seat in group.seats)}
+    places = {behavior: [column[seat] for seat in seats] for behavior, seats in names.items()}
+    counts = Counter({family: sum(map(len, agents)) for family, agents in found.items()})
+    return Layout(len(next(iter(areas.values()))), tuple(groups), places, counts)
+
+
+def check_fit(
+    found: Mapping[Family, Sequence[Area]],
+    specs: Mapping[str, "BehaviorSpec"],
+    layout: Layout,
+    *,
+    complete: bool,
+) -> None:
+    """Check that a player's agents fit the layout that was made for another player."""
+    areas = _by_behavior(found)
+    late = "a number of warmup_steps= that finds them all" if complete else "warmup_steps='auto'"
+    bodies = {behavior: group.body for group in layout.groups for behavior in group.behaviors}
+    if areas.keys() != bodies.keys():
+        raise LayoutError(
+            f"This player's behaviours, {sorted(areas)}, differ from the first player's, "
+            f"{sorted(bodies)}. If some appear late, pass {late}. Otherwise use DecisionCollector."
+        )
+    for behavior, agents in areas.items():
+        if AgentShape.of(specs[behavior]) != bodies[behavior]:
+            raise LayoutError(
+                f"The sensors or actions of behaviour {behavior!r} differ from the first player's. "
+                "The build has changed: make a new env."
+            )
+        most, seats = max(map(len, agents)), len(layout.columns[behavior])
+        if len(agents) != layout.areas or most > seats:
+            raise LayoutError(
+                f"Behaviour {behavior!r} has {len(agents)} areas of up to {most} agents in this "
+                f"player, but the first player's layout has {layout.areas} areas of {seats} seats. "
+                f"If some appear late, pass {late}. Where numbers depend on the seed, fix areas= "
+                "and make room with spare_seats=."
+            )
+
+
+def _by_behavior(found: Mapping[Family, Sequence[Area]]) -> dict[str, Sequence[Area]]:
+    return {behavior: areas for family, areas in found.items() for behavior in family}
+
+
+def goal_sensors(spec: "BehaviorSpec") -> tuple[int, ...]:
+    kinds = (sensor.observation_type for sensor in spec.observation_specs)
+    return tuple(i for i, kind in enumerate(kinds) if kind.value == _GOAL_SIGNAL)
+
+
+def _members(
+    seats: Mapping[str, list[str]], bodies: Mapping[str, AgentShape], group_map: GroupMap
+) -> dict[str, list[str]]:
+    if group_map is None:
+        return {group: seats[behavior] for behavior, group in group_names(list(seats)).items()}
+    specs = {behavior: _seat_spec(body) for behavior, body in bodies.items()}
+    return resolve_group_map(
+        {seat: specs[behavior] for behavior in seats for seat in seats[behavior]}, group_map
+    )
+
+
+def _seat_spec(body: AgentShape) -> Composite:
+    """What must agree for two seats to stack. Sensors match by position, not by name."""
+    sensors = {f"sensor_{i}": Unbounded(shape) for i, shape in enumerate(body.sensors)}
+    return body.action_spec(()).update(sensors)
+
+
+def _actions_in_words(body: AgentShape) -> str:
+    parts = [f"{body.continuous} continuous"] if body.continuous else []
+    if body.branches:
+        parts.append(f"discrete ({', '.join(map(str, body.branches))})")
+    return " + ".join(parts) or "none"
