@@ -3,6 +3,7 @@ import pickle
 
 import pytest
 import torch
+from omegaconf import OmegaConf
 from torchrl.data import Bounded, Categorical, Composite, NonTensor, Unbounded
 from torchrl.envs import ParallelEnv, PendulumEnv, SerialEnv, check_marl_grouping
 
@@ -23,6 +24,12 @@ def sized(**sizes):
         (None, {"team": TEAM}),
         (ALL, {"agents": TEAM}),
         (EACH, {name: [name] for name in TEAM}),
+        ("ALL_IN_ONE_GROUP", {"agents": TEAM}),
+        ("ONE_GROUP_PER_AGENT", {name: [name] for name in TEAM}),
+        (
+            OmegaConf.create("{b: [agent_2, agent_0], a: [agent_1]}"),
+            {"b": ["agent_2", "agent_0"], "a": ["agent_1"]},
+        ),
         (
             {"b": ("agent_2", "agent_0"), "a": ["agent_1"]},
             {"b": ["agent_2", "agent_0"], "a": ["agent_1"]},
@@ -121,7 +128,7 @@ def test_the_error_for_agents_that_cannot_stack():
         ({"g": "agent_0"}, "Give a list"),
         ({"g": set(TEAM)}, "in row order"),
         (lambda name: None, "puts agent_0 in group None"),
-        ("all", "group_map cannot be 'all'"),
+        ("all", "group_map cannot be 'all'.*ALL_IN_ONE_GROUP"),
         (type(ALL), "a member of MarlGroupMapType"),
     ],
 )

@@ -20,7 +20,8 @@ from torchrl_groupstack.grouping.agents import (
 )
 from torchrl_groupstack.grouping.kinds import Kind, Path, widen
 
-GroupMap: TypeAlias = MarlGroupMapType | Mapping[str, Iterable[str]] | Callable[[str], str] | None
+Request: TypeAlias = MarlGroupMapType | Mapping[str, Iterable[str]] | Callable[[str], str] | None
+GroupMap: TypeAlias = Request | str
 Groups = dict[str, list[Agent]]
 Kinds = dict[Path, Kind]
 
@@ -34,8 +35,8 @@ def resolve_group_map(
 
     Args:
         source: An env, or a mapping from each agent's name to its `Composite` spec.
-        group_map: `None` for the env's own groups, a `MarlGroupMapType`, a dict from group to
-            agents, or a function from an agent's name to its group. `None` and
+        group_map: `None` for the env's own groups, a `MarlGroupMapType` or its name, a dict from
+            group to agents, or a function from an agent's name to its group. `None` and
             `ALL_IN_ONE_GROUP` split a group whose agents cannot stack; the last two raise.
         pad: Whether agents may share a group if zero-padding makes them equal.
 
@@ -51,17 +52,19 @@ def resolve_group_map(
         >>> resolve_group_map(specs, MarlGroupMapType.ALL_IN_ONE_GROUP, pad=True)
         {'agents': ['scout_2', 'scout_10', 'goalie']}
     """
-    group_map = checked(group_map)
+    request = checked(group_map)
     if isinstance(source, Mapping | Composite):
         agents = agents_from(dict(source.items()))
     else:
-        agents = find_agents(source, named_in(group_map))
-    groups = resolve(agents, group_map, pad, keep_others=False, log=True)
+        agents = find_agents(source, named_in(request))
+    groups = resolve(agents, request, pad, keep_others=False, log=True)
     return {group: [agent.name for agent in members] for group, members in groups.items()}
 
 
-def checked(group_map: GroupMap) -> GroupMap:
-    """Refuse a `group_map` of the wrong form, and copy a dict to plain lists."""
+def checked(group_map: GroupMap) -> Request:
+    """Refuse a `group_map` of the wrong form, and make one from a YAML file into plain values."""
+    if isinstance(group_map, str) and group_map in MarlGroupMapType.__members__:
+        return MarlGroupMapType[group_map]
     if isinstance(group_map, Mapping):
         for group, names in group_map.items():
             if isinstance(names, str | set | frozenset) or not isinstance(names, Iterable):
@@ -74,17 +77,18 @@ def checked(group_map: GroupMap) -> GroupMap:
     if group_map is None or isinstance(group_map, MarlGroupMapType) or is_function:
         return group_map
     raise LayoutError(
-        f"group_map cannot be {group_map!r}. Pass None, a member of MarlGroupMapType, a dict "
-        "from group to agents, or a function from an agent's name to its group."
+        f"group_map cannot be {group_map!r}. Pass None, a member of MarlGroupMapType or its name "
+        f"({listing(MarlGroupMapType.__members__)}), a dict from group to agents, or a function "
+        "from an agent's name to its group."
     )
 
 
-def named_in(group_map: GroupMap) -> set[str]:
+def named_in(group_map: Request) -> set[str]:
     lists = group_map.values() if isinstance(group_map, Mapping) else ()
     return {name for names in lists for name in names}
 
 
-def assign(agents: Sequence[Agent], group_map: GroupMap, keep_others: bool = False) -> Groups:
+def assign(agents: Sequence[Agent], group_map: Request, keep_others: bool = False) -> Groups:
     """Group the agents as asked, whether or not they can stack."""
     groups: Groups = {}
     if isinstance(group_map, Mapping):
@@ -106,7 +110,7 @@ def assign(agents: Sequence[Agent], group_map: GroupMap, keep_others: bool = Fal
 
 
 def resolve(
-    agents: Sequence[Agent], group_map: GroupMap, pad: bool, keep_others: bool, log: bool
+    agents: Sequence[Agent], group_map: Request, pad: bool, keep_others: bool, log: bool
 ) -> Groups:
     asked = assign(agents, group_map, keep_others)
     groups: Groups = {}
