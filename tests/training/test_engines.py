@@ -3,8 +3,10 @@
 import errno
 import os
 import traceback
+from functools import partial
 
 import onnx
+import onnxruntime
 import pytest
 import torch
 from tensordict.nn import TensorDictModule
@@ -113,6 +115,18 @@ def test_a_policys_samples_are_clamped_and_divided_by_three(path):
     actions = run(path, {"obs_0": torch.zeros(20_000, 1).numpy()})["continuous_actions"]
     assert actions.abs().max() == 1
     assert actions.std().item() == pytest.approx(1 / 3, abs=0.01)
+
+
+def test_metadata_is_kept_as_text_and_leaves_the_graph_alone(path):
+    spec, notes = AgentSpec([(1,)], 1), {"run": "café 1", "step": 5000, "return": -0.25}
+    policy, actor = Policy(spec), make_actor(spec)
+    for export in (partial(export_policy, policy), partial(export_onnx, actor, spec, None)):
+        export(path)
+        bare = onnx.load(path)
+        export(path, metadata=notes)
+        kept = onnxruntime.InferenceSession(str(path)).get_modelmeta().custom_metadata_map
+        assert kept == {"run": "café 1", "step": "5000", "return": "-0.25"}
+        assert onnx.load(path).graph == bare.graph
 
 
 def test_by_default_one_file_suits_all_engines_and_the_spec_alone_gives_it(path):

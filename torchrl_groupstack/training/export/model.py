@@ -3,6 +3,7 @@
 import io
 import os
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,7 @@ def export_onnx(
     opset: int = 9,
     engine: str | None = None,
     package_version: str | None = None,
+    metadata: Mapping[str, object] | None = None,
 ) -> None:
     """Write an actor as an ONNX model for the Model field of Unity's Behavior Parameters.
 
@@ -55,6 +57,8 @@ def export_onnx(
             `package_version`. If that is unknown too, a model that Barracuda cannot run is written
             with a warning.
         package_version: the ML-Agents package's version, in place of the one that the env saw.
+        metadata: notes to keep in the file, such as its run and step. Each goes into the model's
+            `metadata_props` as text.
 
     Raises:
         LayoutError: if the engine lacks one of the model's operators, the actor does not fit the
@@ -86,7 +90,7 @@ def export_onnx(
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
         view, spec, joined = view_actor(actor, env, group)
         engine = engines.choose_engine(engine, package_version or spec.package_version)
-        write_atomically(path, _convert(view, spec, joined, engine, opset))
+        _write(_convert(view, spec, joined, engine, opset), path, metadata)
 
 
 def export_policy(
@@ -95,6 +99,7 @@ def export_policy(
     *,
     engine: str | None = None,
     package_version: str | None = None,
+    metadata: Mapping[str, object] | None = None,
 ) -> None:
     """Write a `Policy` as an ONNX model for Unity. It needs no env and no player.
 
@@ -103,6 +108,7 @@ def export_policy(
         path: the file to write. Missing folders are made, and a failure leaves any old file.
         engine: as in `export_onnx`. It matters only with variable-length sensors.
         package_version: the ML-Agents package's version, in place of that in `policy.spec`.
+        metadata: as in `export_onnx`.
 
     Raises:
         LayoutError: if the policy gives NaN, or the engine is unknown.
@@ -121,7 +127,7 @@ def export_policy(
     _check_untransformed(policy.spec, "Train the Policy without them.")
     engine = engines.choose_engine(engine, package_version or policy.spec.package_version)
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
-        write_atomically(path, _convert(PolicyView(policy), policy.spec, False, engine, _OPSETS[0]))
+        _write(_convert(PolicyView(policy), policy.spec, False, engine, _OPSETS[0]), path, metadata)
 
 
 def _check_untransformed(spec: AgentSpec, remedy: str) -> None:
@@ -132,7 +138,7 @@ def _check_untransformed(spec: AgentSpec, remedy: str) -> None:
         )
 
 
-def _convert(view: View, spec: AgentSpec, joined: bool, engine: str | None, opset: int) -> bytes:
+def _convert(view: View, spec: AgentSpec, joined: bool, engine: str | None, opset: int) -> Any:
     with needs_extra("onnx"):
         import onnx
 
@@ -166,7 +172,14 @@ def _convert(view: View, spec: AgentSpec, joined: bool, engine: str | None, opse
             )
         if inputs is not zeros and not _agrees(found, inputs, policy):
             raise LayoutError(f"{_MISMATCH}. {_KEEP_IT_PLAIN}")
-    return model.SerializeToString()
+    return model
+
+
+def _write(model: Any, path: str | os.PathLike[str], metadata: Mapping[str, object] | None) -> None:
+    from onnx import helper
+
+    helper.set_model_props(model, {str(key): str(note) for key, note in (metadata or {}).items()})
+    write_atomically(path, model.SerializeToString())
 
 
 def _feed(policy: UnityModel, inputs: list[Tensor]) -> dict[str, np.ndarray]:
