@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 from tensordict import NestedKey
-from tensordict.nn import ProbabilisticTensorDictSequential
 from torch import Tensor
 from torchrl.envs import EnvBase
 
 from torchrl_groupstack.errors import LayoutError
+from torchrl_groupstack.training.export.modules import acting_modules
 from torchrl_groupstack.training.export.scaling import (
     Scaling,
     byte_images,
@@ -29,12 +29,8 @@ def view_actor(
     actor: Any, env: EnvBase | AgentSpec, group: str | None
 ) -> tuple[ActorView, AgentSpec, bool]:
     """Give the actor's view, the agent as Unity knows it, and whether its branches are joined."""
-    if not isinstance(actor, ProbabilisticTensorDictSequential):
-        raise LayoutError(
-            f"Cannot export a {type(actor).__name__}. Pass one group's actor, from make_actor or "
-            "ProbabilisticActor, by itself. A Q-value or deterministic actor has no export."
-        )
     who = "Cannot export the actor" if group is None else f"Cannot export {group!r}"
+    actor = acting_modules(actor, group, who)
     if isinstance(env, AgentSpec):
         if not isinstance(actor[-1], Sampler):
             raise LayoutError(f"{who}: an actor that make_actor did not build needs its env.")
@@ -46,7 +42,7 @@ def view_actor(
 
     shapes = spec.sensors | ({"action_mask": (sum(spec.branches),)} if spec.branches else {})
     sources = {name: key_in(home, name) for name in shapes} | {"memory": key_in(group, "memory")}
-    view = ActorView(actor, sources, []).eval().requires_grad_(False)
+    view = ActorView(actor, group, sources).eval().requires_grad_(False)
     shapes |= {"memory": (view.memory_size,)} if view.memory_size else {}
     given = {sources[name]: shape for name, shape in shapes.items()}
     view.steps = _follow(steps, given, actor.in_keys, who)
@@ -130,6 +126,11 @@ class _Trial:
             raise LayoutError(
                 f"{self.who}: its actor cannot read {spec.sensors} ({error}). {remedy}"
             ) from error
+        if not all(x.is_floating_point() for x in described.values()):
+            raise LayoutError(
+                f"{self.who}: its actor gives only its choice, so the model could not obey Unity's "
+                "mask. End it in a QValueModule, or draw from a Categorical."
+            )
         size, choices = (described[k].shape[-1] if k in described else 0 for k in ("loc", "logits"))
         branches = getattr(view.actor[-1], "branches", (choices,) if choices else ())
         if (size, branches) != (spec.continuous, spec.branches):
@@ -141,7 +142,7 @@ class _Trial:
         if size and view.bounds is None and getattr(view.actor[-1], "safe", False):
             raise LayoutError(
                 f"{self.who}: its actor relies on safe=True to clip its actions, and the model "
-                "would not. Use a TanhNormal."
+                "would not. Use a TanhNormal, a TanhDelta or a TanhModule."
             )
 
     def find_byte_images(self, keys: list[NestedKey]) -> None:
@@ -174,14 +175,15 @@ class _Trial:
             if not _agree(self.run(mixed)[:, seat], before[:, seat]):
                 raise LayoutError(
                     f"{self.who}: the action of seat {seat} depends on its team-mates' "
-                    "observations, and Unity gives a model one agent at a time. Train a "
-                    "decentralised actor; the critic may stay centralised."
+                    "observations, and Unity gives a model one agent at a time. Train the actor "
+                    "with centralized=False; the critic may stay centralised."
                 )
         alike = self.run({name: x[:, :1].expand_as(x) for name, x in team.items()})
         if not _agree(alike, alike[:, :1]):
             raise LayoutError(
                 f"{self.who}: its seats act differently on the same observation, and Unity runs "
-                "one model for all. Share the parameters, or make a group of each behaviour."
+                "one model for all. Train with share_params=True (model.shared_parameters=True in "
+                "TorchRL's scripts), or make a group of each behaviour."
             )
 
     def drop_seats(self) -> None:
@@ -189,13 +191,17 @@ class _Trial:
         team = self.noise()
         wanted, alone = self.run(team)[:, 0], {name: x[:, 0] for name, x in team.items()}
         for self.view.seats in (None, 1):
-            try:
-                found = _joined(self.view(alone))
-            except _CANNOT_RUN:
-                continue
-            if found.shape == wanted.shape and _agree(found, wanted):
+            # A batch that happens to be as long as the team could pass for it, so try two.
+            if all(self._gives(wanted[:rows], alone) for rows in (2, len(wanted))):
                 return
         (self.view.seats,) = self.seats
+
+    def _gives(self, wanted: Tensor, inputs: dict[str, Tensor]) -> bool:
+        try:
+            found = _joined(self.view({name: x[: len(wanted)] for name, x in inputs.items()}))
+        except _CANNOT_RUN:
+            return False
+        return found.shape == wanted.shape and _agree(found, wanted)
 
 
 def _joined(described: Described) -> Tensor:

@@ -98,13 +98,15 @@ class UnityModel(nn.Module):
             described = self.describe(inputs)
         outputs = []
         if self.spec.continuous:
-            loc = described["loc"]
-            noisy = loc + torch.randn_like(loc) * described["scale"]
+            loc = noisy = described["loc"]
+            if "scale" in described:
+                noisy = loc + torch.randn_like(loc) * described["scale"]
             outputs += [self.view.to_env(noisy), self.view.to_env(loc)]
         if self.spec.branches:
             branches = self.by_branch(described["logits"])
-            drawn = join([logits.softmax(1).multinomial(1) for logits in branches], 1)
-            best = join([logits.argmax(1, keepdim=True) for logits in branches], 1)
+            best = drawn = join([logits.argmax(1, keepdim=True) for logits in branches], 1)
+            if not self.view.greedy:
+                drawn = join([logits.softmax(1).multinomial(1) for logits in branches], 1)
             split = self.combinations.choices if self.combinations else lambda choices: choices
             outputs += [split(drawn), split(best)]
         if self.view.memory_size:

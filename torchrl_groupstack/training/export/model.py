@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from tensordict.nn import ProbabilisticTensorDictSequential
+from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 from torchrl.envs import EnvBase
 
@@ -28,7 +28,7 @@ _KEEP_IT_PLAIN = "The network must not branch on its input, nor depend on the ba
 
 
 def export_onnx(
-    actor: ProbabilisticTensorDictSequential,
+    actor: TensorDictModuleBase,
     env: EnvBase | AgentSpec,
     group: str | None,
     path: str | os.PathLike[str],
@@ -45,9 +45,9 @@ def export_onnx(
     is run against the actor before it is written, and a failure leaves any old file as it was.
 
     Args:
-        actor: from `make_actor`, or a `ProbabilisticActor` over the group's sensors with a
-            `TanhNormal`, `IndependentNormal`, `Categorical` or `MaskedCategorical`. It is not
-            changed.
+        actor: one from `make_actor`, or TorchRL's modules over the group's sensors: a
+            `ProbabilisticActor`, a Q-value actor, or any that write a continuous action.
+            Exploration modules and other groups' actors in it are left out. It is not changed.
         env: the env that the actor was trained on. It is not stepped, and may be closed. For an
             actor from `make_actor`, that env's `AgentSpec` serves too.
         group: the group that the actor acts for, or None if its keys are flat.

@@ -6,20 +6,22 @@ from typing import Any
 
 import torch
 from tensordict import NestedKey, TensorDict
-from tensordict.nn import ProbabilisticTensorDictSequential
+from tensordict.nn import TensorDictSequential
 from torch import Tensor, nn
-from torch.distributions import Categorical, Distribution, Independent, Normal
-from torchrl.modules import MultiAgentMLP, TanhNormal
+from torch.distributions import Categorical, Distribution, Independent, Normal, OneHotCategorical
+from torchrl.modules import Delta, QValueModule, TanhDelta, TanhNormal
 
 from torchrl_groupstack.errors import LayoutError
+from torchrl_groupstack.training.export.modules import DRAWS, action_key
 from torchrl_groupstack.training.export.scaling import Scaling
 from torchrl_groupstack.training.groups.actor import Heads, RecurrentHeads, Sampler
-from torchrl_groupstack.training.networks.distributions import to_unity
+from torchrl_groupstack.training.networks.distributions import FORBIDDEN, to_unity
 from torchrl_groupstack.training.networks.policy import Policy
 
 # The sensors by key, and where the agent has them `action_mask`, as 0 or 1, and `memory`.
 Inputs = Mapping[str, Tensor]
-# Whichever of `loc`, `scale`, `logits` and the next `memory` there are.
+# Whichever of `loc`, `scale`, `logits` and the next `memory` there are. A `loc` with no `scale` is
+# deterministic.
 Described = dict[str, Tensor]
 
 
@@ -27,6 +29,7 @@ class View(nn.Module):
     """A CPU copy of something that acts. Its `forward` takes `Inputs` and gives `Described`."""
 
     memory_size = 0
+    greedy = False  # Whether the logits are values, of which it always takes the best.
 
     def to_env(self, raw: Tensor) -> Tensor:
         """From a sample of the Gaussian to the action that Unity gets."""
@@ -54,7 +57,7 @@ class PolicyView(View):
 
 
 class ActorView(View):
-    """A TorchRL actor, behind the steps by which its env prepares what it reads.
+    """An actor's `acting_modules`, behind the steps by which its env prepares what it reads.
 
     Attributes:
         seats: how many seats `forward` shows each agent in, or None for no seat dimension.
@@ -62,20 +65,19 @@ class ActorView(View):
     """
 
     def __init__(
-        self,
-        actor: ProbabilisticTensorDictSequential,
-        sources: Mapping[str, NestedKey],
-        steps: Sequence[Scaling],
+        self, actor: TensorDictSequential, group: str | None, sources: Mapping[str, NestedKey]
     ) -> None:
         super().__init__()
-        self.actor: Any = _for_any_number_of_seats(deepcopy(actor).cpu())
-        self.sources, self.steps = sources, steps
+        self.actor: Any = actor
+        self.group, self.sources = group, sources
+        self.greedy = isinstance(actor[-1], QValueModule)
+        self.steps: Sequence[Scaling] = []
         self.seats: int | None = None
         self.byte_images: list[NestedKey] = []
         self.bounds: Tensor | None = None
         heads = getattr(actor[0], "module", None)
         # An actor from make_actor needs no tensordict, unless modules were added to it.
-        self.plain = isinstance(heads, Heads) and len(actor.module) == 2
+        self.plain = isinstance(heads, Heads) and [*map(type, actor.module[1:])] == [Sampler]
         recurrent = [part for part in self.actor.modules() if isinstance(part, RecurrentHeads)]
         if recurrent and not self.plain:
             raise LayoutError(
@@ -105,10 +107,21 @@ class ActorView(View):
         """Run the actor, on entries with or without a seat dimension."""
         if self.plain:
             return self._run_heads(entries)
-        if isinstance(self.actor[-1], Sampler):
-            written = self.actor.get_dist_params(TensorDict(entries))
-            return self._named([written[key] for key in self.actor[-1].in_keys])
-        return _describe(self.actor.get_dist(TensorDict(entries)))
+        last, data = self.actor[-1], self._run_body(entries)
+        if isinstance(last, Sampler):
+            return self._named([data[key] for key in last.in_keys])
+        if isinstance(last, DRAWS):
+            return _describe(last.get_dist(data))
+        if isinstance(last, QValueModule):
+            # However low a value is, it must stay above those that Unity's mask forbids.
+            return {"logits": last(data)[last.action_value_key].clamp(min=FORBIDDEN / 2)}
+        return {"loc": last(data)[action_key(last, self.group)]}
+
+    def _run_body(self, entries: dict[NestedKey, Tensor]) -> TensorDict:
+        data = TensorDict(entries)
+        for module in self.actor.module[:-1]:
+            data = module(data)
+        return data
 
     def _run_heads(self, entries: dict[NestedKey, Tensor]) -> Described:
         heads, keys, state = self.actor[0].module, self.actor[0].in_keys, {}
@@ -124,20 +137,28 @@ class ActorView(View):
 
     def find_bounds(self, entries: dict[NestedKey, Tensor]) -> None:
         """Note the range into which the actor squashes its actions, if it does."""
-        if isinstance(self.actor[-1], Sampler):
-            ends = self.actor[-1].bounds
-        else:
-            dist = self.actor.get_dist(TensorDict(entries))
-            squashes = isinstance(dist, TanhNormal)
-            ends = torch.broadcast_tensors(dist.low, dist.high, dist.loc)[:2] if squashes else None
-        if ends is not None:
-            rows = torch.stack(list(ends)).reshape(2, -1, ends[0].shape[-1])
-            if (rows != rows[:, :1]).any():
-                raise LayoutError(
-                    "Cannot export the actor: its seats have different action bounds, and Unity "
-                    "runs one model for all. Put them in separate groups."
-                )
-            self.bounds = rows[:, 0].clone()
+        last, ends = self.actor[-1], None
+        if isinstance(last, Sampler):
+            ends = last.bounds
+        elif isinstance(last, DRAWS):
+            dist = last.get_dist(self._run_body(entries))
+            if isinstance(dist, TanhNormal | TanhDelta):
+                low, high = torch.as_tensor(dist.low), torch.as_tensor(dist.high)
+                ends = torch.broadcast_tensors(low, high, _describe(dist)["loc"])[:2]
+        if ends is None:
+            return
+        rows = torch.stack(list(ends)).reshape(2, -1, ends[0].shape[-1])
+        if (rows != rows[:, :1]).any():
+            raise LayoutError(
+                "Cannot export the actor: its seats have different action bounds, and Unity runs "
+                "one model for all. Put them in separate groups."
+            )
+        self.bounds = rows[:, 0].clone()
+        # The scripts give each seat's bounds, which would bring the seats into the graph.
+        options = getattr(last, "distribution_kwargs", {})
+        for name, end in zip(("low", "high"), self.bounds, strict=True):
+            if name in options:
+                options[name] = end
 
     def to_env(self, raw: Tensor) -> Tensor:
         if self.bounds is None:
@@ -147,35 +168,17 @@ class ActorView(View):
 
 
 def _describe(dist: Distribution) -> Described:
-    if isinstance(dist, Categorical):
+    if isinstance(dist, Categorical | OneHotCategorical):
         return {"logits": dist.logits}
     if isinstance(dist, TanhNormal):
         return {"loc": dist.loc, "scale": dist.scale}
     if isinstance(dist, Independent) and isinstance(dist.base_dist, Normal):
         return {"loc": dist.base_dist.loc, "scale": dist.base_dist.scale}
+    if isinstance(dist, TanhDelta):
+        return {"loc": dist.base_dist.param}
+    if isinstance(dist, Delta):
+        return {"loc": dist.param}
     raise LayoutError(
         f"Cannot export an actor that draws from a {type(dist).__name__}. Use make_actor, or a "
-        "TanhNormal, IndependentNormal, Categorical or MaskedCategorical."
+        "TanhNormal, IndependentNormal, TanhDelta, Categorical or MaskedCategorical."
     )
-
-
-def _for_any_number_of_seats(module: nn.Module) -> nn.Module:
-    """Swap each shared `MultiAgentMLP` for the one network that it holds."""
-    # A subclass's own forward would be lost.
-    plain = isinstance(module, MultiAgentMLP) and type(module).forward is MultiAgentMLP.forward
-    if plain and module.share_params and not module.centralized:
-        return _Concatenating(MultiAgentMLP.get_stateful_net(module))
-    for name, child in list(module.named_children()):
-        swapped = _for_any_number_of_seats(child)
-        if swapped is not child:
-            setattr(module, name, swapped)
-    return module
-
-
-class _Concatenating(nn.Module):
-    def __init__(self, network: nn.Module) -> None:
-        super().__init__()
-        self.network = network
-
-    def forward(self, *inputs: Tensor) -> Tensor:
-        return self.network(inputs[0] if len(inputs) == 1 else torch.cat(inputs, -1))
