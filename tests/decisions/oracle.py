@@ -1,4 +1,4 @@
-"""Decisions and team-mates in plain Python, one row at a time, as Unity's trainer finds them."""
+"""Decisions and team-mates in plain Python, one row at a time."""
 
 from collections import defaultdict
 from typing import NamedTuple
@@ -25,29 +25,42 @@ def delimited(data, at=0):
 
 def mates(messages):
     """By each decision's serial: its mates' (serial, next serial, reward, done), sorted."""
-    found = {}
-    for was_reset, message in messages:
+    found, teams = {}, defaultdict(_Team)
+    for was_reset, message in [*messages, (True, {})]:
         if was_reset:
-            waiting, latest = defaultdict(dict), defaultdict(dict)
+            for team in teams.values():
+                team.settle(team.dead, found)
+            teams.clear()
         for behavior, rows in message.items():
-            _follow(rows, waiting[behavior], latest[behavior], found)
+            teams[behavior].follow(rows, found)
     return found
 
 
-def _follow(rows, waiting, latest, found):
-    for done in (True, False):
-        listed = [row for row in rows if row.done == done]
-        closed = [(waiting.pop(row.agent), row) for row in listed if row.agent in waiting]
-        for serial, row in closed:
-            latest[row.agent] = row.group, (serial, row.serial, row.reward, row.done)
-        for serial, row in closed:
-            found[serial] = sorted(
-                status
-                for agent, (group, status) in latest.items()
-                if group == row.group != 0 and agent != row.agent
+class _Team:
+    def __init__(self):
+        self.open, self.latest, self.dead = {}, [], []  # The lists hold (decision, outcome).
+
+    def follow(self, rows, found):
+        asking = [row for row in rows if not row.done]
+        self.dead += self.close([row for row in rows if row.done])
+        playing = {row.group for row in self.open.values()} - {0}
+        going_on = self.close(asking)
+        silent = playing - {row.group for row in asking} - {old.group for old, _ in going_on}
+        self.settle([pair for pair in self.dead if pair[1].group not in silent] + going_on, found)
+        self.open |= {row.agent: row for row in asking}
+
+    def close(self, rows):
+        pairs = [(self.open.pop(row.agent), row) for row in rows if row.agent in self.open]
+        outdated = [decision for decision, _ in pairs]
+        self.latest = [pair for pair in self.latest if pair[1] not in outdated] + pairs
+        return pairs
+
+    def settle(self, pairs, found):
+        for decision, outcome in pairs:
+            found[decision.serial] = sorted(
+                (before.serial, after.serial, after.reward, after.done)
+                for before, after in self.latest
+                if after.group == outcome.group != 0 and after.agent != outcome.agent
             )
-    for row in rows:
-        if row.done:
-            latest.pop(row.agent, None)
-        else:
-            waiting[row.agent] = row.serial
+        self.latest = [pair for pair in self.latest if not (pair[1].done and pair in pairs)]
+        self.dead = [pair for pair in self.dead if pair not in pairs]

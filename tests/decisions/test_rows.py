@@ -1,7 +1,6 @@
 """The rows equal the game's own ledger, and those of Unity's trainer."""
 
 import csv
-import hashlib
 from itertools import cycle
 
 import numpy as np
@@ -18,15 +17,6 @@ from torchrl_groupstack.errors import PlayerError
 from torchrl_groupstack.standin import SCENES, LocalEnvironment, Probe, Sensor, Team, write_build
 from torchrl_groupstack.standin.scenes import make_scene
 from torchrl_groupstack.standin.scenes.probe import VERBS
-
-# Of `repr(sorted(mates.items()))`, for what `AgentProcessor` of mlagents 1.1.0 gathers.
-UNITYS_MATES = {
-    "solo": "4dbbebe9e2d0e395",
-    "teams": "7d63cca02a7a42af",
-    "dungeon": "8b9d513a7961fabd",
-    "rates": "3fc88531e54d15ee",
-    "switch": "7e2034bd0c812392",
-}
 
 
 class Overheard(LocalEnvironment):
@@ -171,18 +161,20 @@ def test_any_schedule_equals_its_ledger(teams, events, options, branches, size, 
                 collector.reset()
             batches += collector.step()
     assert all(len(batch) >= size for _, batch in batches)
+    collector.reset()
     batches += collector.flush()
     check_against_ledger(batches, unity.ledger, stamped=True)
     assert found_mates(batches) == oracle.mates(unity.heard)
 
 
-@pytest.mark.parametrize("name", UNITYS_MATES)
-def test_a_trace_gives_the_rows_and_mates_of_unitys_trainer(traces, name):
+@pytest.mark.parametrize("name", ["solo", "teams", "dungeon", "rates", "switch"])
+def test_a_trace_gives_the_rows_of_unitys_trainer(traces, name):
     path, sizes = traces / f"{name}-1.trace", cycle([1, 40, 7, 500])
     unity, batches = Overheard(path), []
     collector = DecisionCollector(unity, decisions_per_batch=lambda _: next(sizes), mates=True)
     with pytest.raises(PlayerError, match="recording has ended"):
         batches.extend(collector)
+    collector.reset()
     batches += collector.flush()
     rows = as_rows(batches)
     check_trajectories(rows)
@@ -203,10 +195,47 @@ def test_a_trace_gives_the_rows_and_mates_of_unitys_trainer(traces, name):
     with path.with_suffix(".csv").open() as file:
         truth = [(line[0], *map(float, line[1:])) for line in list(csv.reader(file))[1:]]
     assert sorted(found) == sorted(truth)
-    mates = oracle.mates(unity.heard)
-    digest = hashlib.sha256(repr(sorted(mates.items())).encode()).hexdigest()
-    assert digest.startswith(UNITYS_MATES[name])
-    assert found_mates(batches) == mates
+    assert found_mates(batches) == oracle.mates(unity.heard)
+
+
+def first_ending(period, events):
+    """The outcome of body 0's first ending, in a team of three, and the game's ledger."""
+    team = Team(size=3, grouped=True, periods=(period,))
+    unity = LocalEnvironment(Probe([team], areas=1, events=events))
+    ((_, batch),) = play(DecisionCollector(unity, decisions_per_batch=1000, mates=True), 12)
+    ends = batch["next", "terminated"][:, 0] & (batch["agent_id"][:, 0] == 0)
+    return batch[ends][0], unity.ledger
+
+
+@pytest.mark.parametrize(("period", "tick"), [(1, 1), (1, 4), (5, 2), (5, 7)])
+def test_the_dead_see_the_outcomes_of_the_decisions_made_beside_their_last(period, tick):
+    row, ledger = first_ending(period, [(tick, "die", 0)])
+    message = {it.serial: it.message for it in ledger.decisions}
+    made = message[int(row["observation"][SERIAL])]
+    following = min(number for number in message.values() if number > made)
+    for side, expected in ((row, made), (row["next"], following)):
+        serials = side["mates", "observation"][:, SERIAL].tolist()
+        assert [message[serial] for serial in serials] == [expected] * 2
+    assert row["next", "info", "outlived"]
+
+
+@pytest.mark.parametrize(
+    ("events", "outlived", "missed"),
+    [
+        ([(6, "die", 0), (8, "pay_group", 1)], True, True),
+        ([(6, "pay_group", 1), (7, "die", 0)], True, False),
+        ([(6, "die", 0), (8, "pay_group", 1), (8, "end", 1), (8, "end", 2)], True, True),
+        ([(8, "die", 0), (8, "pay_group", 1), (8, "end", 1), (8, "end", 2)], True, True),
+        ([(6, "die", 0), (8, "end", 1), (8, "end", 2)], True, False),
+        ([(8, "pay_group", 1), (8, "end", 0), (8, "end", 1), (8, "end", 2)], False, False),
+    ],
+)
+def test_the_dead_are_told_what_their_group_earned_before_it_next_decided(events, outlived, missed):
+    row, ledger = first_ending(5, events)
+    paid, info = sum(payment.amount for payment in ledger.payments), row["next", "info"]
+    assert info["outlived"] == outlived
+    assert info["missed_group_reward"].item() == pytest.approx(paid if missed else 0)
+    assert (info["group_reward"] + info["missed_group_reward"]).item() == pytest.approx(paid)
 
 
 def test_a_slow_mate_stays_whole_over_many_batches():

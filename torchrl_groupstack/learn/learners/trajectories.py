@@ -48,8 +48,7 @@ class Trajectories:
         interrupted = _column(after["interrupted"])[last]
         outlived = np.zeros(len(last), bool)
         if "mates" in after:
-            playing = after["mates", "mask"] & ~after["mates", "done"][..., 0]
-            outlived = _column(playing.any(-1))[last]
+            outlived = _column(after["info", "outlived"])[last]
         runs = (
             _column(batch[TRAJ_IDS])[last],
             last - first + 1,

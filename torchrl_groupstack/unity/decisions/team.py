@@ -9,10 +9,9 @@ import torch
 
 from torchrl_groupstack._imports import needs_extra
 from torchrl_groupstack.unity.decisions.acting import Actor
-from torchrl_groupstack.unity.decisions.mates import Mates, others
+from torchrl_groupstack.unity.decisions.mates import MISSED_REWARD, OUTLIVED, Mates, others
 from torchrl_groupstack.unity.decisions.rows import (
     AGENT_ID,
-    GROUP_ID,
     IS_INIT,
     TRAJECTORY,
     AgentRows,
@@ -84,17 +83,22 @@ class Follower:
         table, waiting = self.table, self.open_in(player)
         rows = table.allocate(len(ending.agent_id) + len(asking.agent_id))
         ended, asked = rows[: len(ending.agent_id)], rows[len(ending.agent_id) :]
+        previous, playing = np.empty_like(rows), rows[:0]
         if len(ended):
             table.write_endings(ended, ending, launch)
-            self._settle(waiting.close(ending.agent_id), ended)
+            previous[: len(ended)] = waiting.close(ending.agent_id)
+            if self.mates:
+                playing = waiting.rows()
         if len(asked):
             table.write_decisions(asked, asking, launch)
-            previous = waiting.replace(asking.agent_id, asked)
-            self._settle(previous, asked)
-            self._continue(previous, asked)
+            previous[len(ended) :] = waiting.replace(asking.agent_id, asked)
+            self._continue(previous[len(ended) :], asked)
             self._asked[player] = asked, asking
-        if self.mates and len(ended):
-            self.mates.remove(ended)
+        if self.mates:
+            pairs = np.stack([previous, rows], axis=1)
+            self._keep(self.mates.take(player, pairs, len(ended), playing))
+        else:
+            self._keep([previous, rows])
 
     def act(self, *, record: bool) -> dict[int, ActionTuple]:
         """Run the policy once for all who asked, and give each player's share of the actions."""
@@ -119,7 +123,14 @@ class Follower:
         self._asked.pop(player, None)
         waiting = self._open.pop(player, None)
         if waiting and self.mates:
+            self._keep(self.mates.release(player))
             self.mates.remove(waiting.rows())
+
+    def release(self) -> None:
+        """Settle the endings that still wait to hear from their team-mates."""
+        if self.mates:
+            for player in self._open:
+                self._keep(self.mates.release(player))
 
     def drain(self) -> tuple[Ints, Ints, Ints | None, list[tuple[Key, ...]]]:
         """Give the held decisions by agent and time, their outcomes, mates, and sets of keys.
@@ -129,17 +140,19 @@ class Follower:
         columns = self.table.columns
         settled, self._settled, self.held = self._settled, [], 0
         decisions, outcomes = (np.concatenate([it[side] for it in settled]) for side in (0, 1))
-        order = columns[AGENT_ID][decisions, 0].argsort(kind="stable")
-        mates = others([it[2] for it in settled], decisions)[order] if self.mates else None
+        ids = columns[AGENT_ID][:, 0]
+        order = np.lexsort([columns[TRAJECTORY][decisions], ids[decisions]])
         used = set(columns[_KEY_SET][decisions].tolist())
         key_sets = [keys for keys, number in self._key_sets.items() if number in used]
+        mates = None
+        if self.mates:
+            mates = others([it[2] for it in settled], decisions, ids)[order]
+            key_sets = [(*keys, OUTLIVED, MISSED_REWARD) for keys in key_sets]
         return decisions[order], outcomes[order], mates, key_sets
 
-    def _settle(self, decisions: Ints, outcomes: Ints) -> None:
-        columns, parts = self.table.columns, [decisions, outcomes]
-        if self.mates:
-            parts.append(self.mates.update(decisions, outcomes, columns[GROUP_ID][outcomes, 0]))
-        (kept,) = columns[_KEY_SET][decisions].nonzero()
+    def _keep(self, parts: list[Ints]) -> None:
+        decisions = parts[0]
+        (kept,) = self.table.columns[_KEY_SET][decisions].nonzero()
         if len(kept):
             self._settled.append(parts if len(kept) == len(decisions) else [p[kept] for p in parts])
             self.held += len(kept)
