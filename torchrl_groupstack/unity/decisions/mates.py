@@ -4,7 +4,7 @@ import numpy as np
 
 from torchrl_groupstack.unity.decisions.rows import _ENDING, _GROUP_REWARD, GROUP_ID
 from torchrl_groupstack.unity.decisions.table import NOBODY, Table
-from torchrl_groupstack.unity.seated.seats import Ints
+from torchrl_groupstack.unity.game import Ints
 
 # These two are kept in the row of the decision that ended.
 OUTLIVED, MISSED_REWARD = ("next", "info", "outlived"), ("next", "info", "missed_group_reward")

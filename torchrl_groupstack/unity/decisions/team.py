@@ -2,12 +2,10 @@
 
 from collections.abc import Iterator
 from itertools import chain
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
-from torchrl_groupstack._imports import needs_extra
 from torchrl_groupstack.unity.decisions.acting import Actor
 from torchrl_groupstack.unity.decisions.mates import MISSED_REWARD, OUTLIVED, Mates, others
 from torchrl_groupstack.unity.decisions.rows import (
@@ -18,14 +16,14 @@ from torchrl_groupstack.unity.decisions.rows import (
 )
 from torchrl_groupstack.unity.decisions.table import NOBODY, Key
 from torchrl_groupstack.unity.decisions.waiting import OpenDecisions
+from torchrl_groupstack.unity.game import (
+    ActionTuple,
+    BehaviorSpec,
+    DecisionSteps,
+    Ints,
+    TerminalSteps,
+)
 from torchrl_groupstack.unity.names import parse_name
-from torchrl_groupstack.unity.seated.seats import Ints
-
-with needs_extra("unity"):
-    from mlagents_envs.base_env import ActionTuple
-
-if TYPE_CHECKING:
-    from mlagents_envs.base_env import BehaviorSpec, DecisionSteps, TerminalSteps
 
 # For each decision, the number of the set of keys that its policy wrote. 0 is not recorded.
 _KEY_SET = ("_key_set",)
@@ -52,7 +50,7 @@ class Follower:
     actor: Actor
 
     def __init__(
-        self, name: str, spec: "BehaviorSpec", pixel_dtype: torch.dtype, ids: TrajectoryIds
+        self, name: str, spec: BehaviorSpec, pixel_dtype: torch.dtype, ids: TrajectoryIds
     ) -> None:
         self.name = name
         self.behavior, self.team, *_ = parse_name(name)
@@ -76,9 +74,7 @@ class Follower:
             self._open[player] = OpenDecisions(self.name)
         return self._open[player]
 
-    def take(
-        self, player: int, launch: int, asking: "DecisionSteps", ending: "TerminalSteps"
-    ) -> None:
+    def take(self, player: int, launch: int, asking: DecisionSteps, ending: TerminalSteps) -> None:
         """Take in a message. Its endings come first, since an id can be in both lists."""
         table, waiting = self.table, self.open_in(player)
         rows = table.allocate(len(ending.agent_id) + len(asking.agent_id))

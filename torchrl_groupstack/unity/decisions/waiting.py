@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from torchrl_groupstack.errors import DataError
 from torchrl_groupstack.unity.decisions.table import NOBODY
-from torchrl_groupstack.unity.seated.seats import Ints
+from torchrl_groupstack.unity.game import Ints
 
 
 class OpenDecisions:
