@@ -48,7 +48,7 @@ class Recorder:
         self.decisions_per_update = settings.hyperparameters.buffer_size
 
     def learn(self, batch, step):
-        self.batches.append(batch)
+        self.batches.append(batch[:])
         self.steps.append(step)
         with torch.no_grad():
             self.policy.head.bias += 1
