@@ -326,6 +326,13 @@ def test_seats_with_different_bounds_are_refused(path):
         export_onnx(make_actor(env, "team"), env, "team", path)
 
 
+def test_a_bounded_action_beside_an_unbounded_one_is_refused(path):
+    high = torch.tensor([1.0, torch.finfo().max]).expand(2, 3, 2)
+    env = NoiseEnv(continuous=Bounded(-high, high, (2, 3, 2)))
+    with pytest.raises(LayoutError, match="bounded and others are not"):
+        export_onnx(make_actor(env, "team"), env, "team", path)
+
+
 def test_an_env_that_does_not_list_its_sensors_is_refused(path):
     env = NoiseEnv()
     del env.sensor_shapes

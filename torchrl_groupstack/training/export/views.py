@@ -148,6 +148,11 @@ class ActorView(View):
         if ends is None:
             return
         rows = torch.stack(list(ends)).reshape(2, -1, ends[0].shape[-1])
+        if rows.abs().max() >= torch.finfo(torch.float32).max:
+            raise LayoutError(
+                "Cannot export the actor: some of its actions are bounded and others are not. "
+                "Bound them all; Unity's run from -1 to 1."
+            )
         if (rows != rows[:, :1]).any():
             raise LayoutError(
                 "Cannot export the actor: its seats have different action bounds, and Unity runs "
