@@ -1,10 +1,12 @@
-"""StackAgents beside TorchRL's Stack, on real envs. Run: python benchmarks/stack.py
+"""StackAgents beside TorchRL's Stack, on real envs. Run: python benchmarks/stack.py [AGENTS ...]
 
-Each side has its own env, the two take turns, and all times are CPU time. "Calls alone" repeats the
-inverse and the forward call on the data of one real step. "Inside a step" times those two calls as
-the env plays, with cold caches and the freeing of its output. "Whole step" is `env.step`.
+Each side has its own env, the two take turns, and all times are CPU time. "Inside a step" is all
+that the transform adds as the env plays: the time of the outer env's `_step`, less the work of the
+env beneath. So the caches are cold, and freeing the per-agent data counts. "Whole step" is
+`env.step`.
 """
 
+import sys
 import time
 from functools import partial
 
@@ -24,8 +26,8 @@ from torchrl_groupstack import StackAgents, as_vmas
 from torchrl_groupstack.standin import LocalEnvironment, Probe, Sensor, Team
 
 ALL = MarlGroupMapType.ALL_IN_ONE_GROUP
-MEASURES = ("calls alone", "inside a step", "whole step")
-ROUNDS, AGENT_STEPS = 30, 256  # Each side takes about this many agent steps in a round.
+MEASURES = ("inside a step", "whole step")
+ROUNDS, AGENT_STEPS = 20, 256  # Each side takes about this many agent steps in a round.
 
 
 def unity(n, sizes=(8,), **team):
@@ -55,71 +57,68 @@ def stack_agents(env, **options):
     return TransformedEnv(env, StackAgents(ALL, **options), auto_unwrap=False)
 
 
-def cases():
-    """Yield each case's name, its number of agents, Stack's env and ours."""
-    for n in (12, 128, 1024):
-        yield "flat", n, stack(unity(n)), stack_agents(unity(n))
-        # Stack cannot pad, so it gets as many equal agents.
-        yield "padded", n, stack(unity(n)), stack_agents(unity(n, (6, 8)), pad=True)
-        yield "nested", n, stack(nested(n)), stack_agents(nested(n))
-        yield "as_vmas", n, stack(unity(n)), as_vmas(unity(n), ALL)
-    masked = partial(unity, 128, continuous=0, branches=(3, 3), masked=True)
-    yield "masked", 128, stack(masked()), stack_agents(masked())
-    yield "PettingZoo", 12, stack(particles(12)), stack_agents(particles(12))
+def cases(n):
+    """Yield each case's name, Stack's env and ours."""
+    yield "flat", stack(unity(n)), stack_agents(unity(n))
+    # Stack cannot pad, so it gets as many equal agents.
+    yield "padded", stack(unity(n)), stack_agents(unity(n, (6, 8)), pad=True)
+    yield "nested", stack(nested(n)), stack_agents(nested(n))
+    yield "as_vmas", stack(unity(n)), as_vmas(unity(n), ALL)
+    masked = partial(unity, n, continuous=0, branches=(3, 3), masked=True)
+    yield "masked", stack(masked()), stack_agents(masked())
+    yield "masked as_vmas", stack(masked()), as_vmas(masked(), ALL)
+    if n < 100:  # Each particle sees all the others, so many of them take minutes.
+        yield "PettingZoo", stack(particles(n)), stack_agents(particles(n))
 
 
 class Timed:
     """Plays an env, and notes the seconds per step of each measure in each round."""
 
     def __init__(self, env):
-        self.env, self.data, self.action = env, env.reset(), env.full_action_spec.rand()
+        self.env, self.data = env, env.reset()
         self.times = {measure: [] for measure in MEASURES}
-        self._inv, self._step, self._spent = env.transform.inv, env.transform._step, 0.0
-        env.transform.inv = partial(self._time, self._inv)
-        env.transform._step = partial(self._time, self._step)
-        self._output = env.base_env.step(self._inv(self.data.update(self.action)))["next"]
+        self._spent = 0.0
+        self._count(env, "_step", 1)
+        self._count(env.base_env, "_step", -1)
+        self._count(env.base_env, "_complete_done", -1)
 
-    def _time(self, call, *arguments):
+    def _count(self, env, method, sign):
+        vars(env)[method] = partial(self._time, getattr(env, method), sign)
+
+    def _time(self, call, sign, *arguments):
         start = time.process_time()
         result = call(*arguments)
-        self._spent += time.process_time() - start
+        self._spent += sign * (time.process_time() - start)
         return result
 
     def play(self, steps):
         self._spent = whole = 0.0
         for _ in range(steps):
+            self.data.update(self.env.full_action_spec.rand())
             start = time.process_time()
             stepped = self.env.step(self.data)
             whole += time.process_time() - start
-            self.data = self.env.step_mdp(stepped).update(self.action)
-        outputs = [self._output.copy() for _ in range(steps + 1)]  # Stack empties what it gets.
-        # Hold the agents' nodes, so that neither side frees them while it is timed.
-        held = [list(output.values(True)) for output in outputs]
-        self._step(self._inv(self.data), outputs.pop())
-        start = time.process_time()
-        for output in outputs:
-            self._step(self._inv(self.data), output)
-        alone = time.process_time() - start
-        held.clear()
-        for measure, seconds in zip(MEASURES, (alone, self._spent, whole), strict=True):
+            self.data = self.env.step_mdp(stepped)
+        for measure, seconds in zip(MEASURES, (self._spent, whole), strict=True):
             self.times[measure].append(seconds / steps)
 
 
-def main():
+def main(sizes):
     torch.set_num_threads(1)
-    print(" " * 18 + "".join(f"{measure:^35}" for measure in MEASURES))
-    print(f"{'agents':>18}" + f"{'Stack':>9}{'ours':>9}  {'ratio':15}" * len(MEASURES))
-    for name, n, *envs in cases():
-        sides = [Timed(env) for env in envs]
-        for _ in range(1 + ROUNDS):  # The first round warms up.
-            for side in sides:
-                side.play(max(AGENT_STEPS // n, 1))
-        line = f"{name:12}{n:6}"
-        for measure in MEASURES:
-            theirs, ours = (side.times[measure][1:] for side in sides)
-            line += f"{typical(theirs):>9}{typical(ours):>9}  {ratio(theirs, ours):15}"
-        print(line, flush=True)
+    print(" " * 21 + "".join(f"{measure:^35}" for measure in MEASURES))
+    print(f"{'agents':>21}" + f"{'Stack':>9}{'ours':>9}  {'ratio':15}" * len(MEASURES))
+    for n in sizes:
+        for name, *envs in cases(n):
+            sides = [Timed(env) for env in envs]
+            for _ in range(1 + ROUNDS):  # The first round warms up.
+                for side in sides:
+                    side.play(max(AGENT_STEPS // n, 1))
+            line = f"{name:15}{n:6}"
+            for measure in MEASURES:
+                theirs, ours = (side.times[measure][1:] for side in sides)
+                line += f"{typical(theirs):>9}{typical(ours):>9}  {ratio(theirs, ours):15}"
+            print(line, flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    main([int(word) for word in sys.argv[1:]] or [12, 128, 1024])
