@@ -1,10 +1,11 @@
 """Every private tensordict name that this library uses."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from tensordict import NonTensorStack, TensorDict, TensorDictBase
+from torch.compiler import is_compiling
 
 _BLANK = vars(TensorDict._new_unsafe({}, torch.Size()))
 
@@ -16,7 +17,7 @@ def assemble(
     names: Sequence[str | None] | None = None,
 ) -> TensorDict:
     """Build a TensorDict without checking shapes or devices, which costs more than a step."""
-    return TensorDict._new_unsafe(entries, batch_size, device, names, nested=False)
+    return assemble_many([dict(entries)], batch_size, device, names)[0]
 
 
 def assemble_many(
@@ -25,13 +26,15 @@ def assemble_many(
     device: torch.device | None,
     names: Sequence[str | None] | None = None,
 ) -> list[TensorDict]:
-    """Like `assemble` for each row, in half the time. Each TensorDict takes over its dict."""
-    if names is not None or torch.compiler.is_compiling():
-        return [assemble(row, batch_size, device, names and list(names)) for row in rows]
-    made = []
+    """Like `assemble` for each row. Each TensorDict takes over its dict."""
+    if names is not None or is_compiling():
+        make = TensorDict._new_unsafe
+        return [make(row, batch_size, device, names and list(names), nested=False) for row in rows]
+    made, blank = [], {**_BLANK, "_batch_size": batch_size, "_device": device}
     for row in rows:
         tensordict = object.__new__(TensorDict)
-        tensordict.__dict__ = dict(_BLANK, _tensordict=row, _batch_size=batch_size, _device=device)
+        tensordict.__dict__ = state = blank.copy()
+        state["_tensordict"] = row
         made.append(tensordict)
     return made
 
@@ -46,6 +49,14 @@ def is_node(value: Any) -> bool:
 def entries(tensordict: TensorDictBase) -> dict[str, Any]:
     """The first-level entries. A plain TensorDict gives its own dict: writes are unchecked."""
     return tensordict._tensordict if type(tensordict) is TensorDict else dict(tensordict.items())
+
+
+def entries_of(nodes: Iterable[TensorDictBase | None]) -> list[dict[str, Any]]:
+    """The `entries` of each node, with no call for each. None has no entries."""
+    return [
+        node._tensordict if type(node) is TensorDict else {} if node is None else entries(node)
+        for node in nodes
+    ]
 
 
 def dimension_names(tensordict: TensorDictBase) -> list[str | None] | None:

@@ -18,8 +18,10 @@ from torchrl.data import (
     Unbounded,
 )
 
-from tests.stacking.envs import ALL, assert_same, samples
+from tests.stacking.envs import ALL, assert_same, chain, samples
 from torchrl_groupstack import StackAgents, resolve_group_map
+from torchrl_groupstack.stacking.move import move
+from torchrl_groupstack.stacking.tensors import TensorOps
 from torchrl_groupstack.testing import check_round_trip
 
 FLOATS = [torch.float16, torch.float32, torch.float64]
@@ -123,6 +125,35 @@ def test_equal_agents_make_one_group_and_round_trip(env):
 @given(envs(unequal=True), st.booleans())
 def test_unequal_agents_round_trip(env, pad):
     check_properties(env, pad)
+
+
+def layout(data):
+    nodes = [((), data), *data.items(True)]
+    return {key: (type(value), value.shape, value.device) for key, value in nodes}
+
+
+def check_shortcut(data, route, reads=()):
+    """It must serve this data, and give just what the general move gives."""
+    before = layout(data)
+    quick, wanted = route.shortcut(data, reads), move(data, route, TensorOps(data, reads))
+    assert layout(quick) == layout(wanted)
+    assert_same(quick, wanted)
+    assert layout(data) == before
+    return quick
+
+
+@settings(max_examples=40)
+@given(st.booleans().flatmap(envs), st.booleans(), st.randoms())
+def test_the_shortcut_agrees_with_the_general_move(env, one_row, random):
+    if one_row:
+        env = chain(env, StackAgents(lambda name: f"row {name}"))
+    groups = resolve_group_map(env, ALL, pad=True)
+    groups = {name: random.sample(agents, len(agents)) for name, agents in groups.items()}
+    plan = StackAgents.from_env(env, groups, pad=True)._planned()
+    data = env.full_observation_spec.rand().update(env.full_action_spec.rand())
+    stacked = check_shortcut(data.exclude("done", "terminated"), plan.forward)
+    for reads in [(), {"action"}, {"action", "observation"}]:
+        check_shortcut(stacked, plan.inverse, reads)
 
 
 SMALL_SPECS = st.dictionaries(

@@ -1,8 +1,10 @@
 """What a plan compiles to: where each agent lies, and one column for each leaf of a group."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
+
+from torch import Tensor
 
 from torchrl_groupstack.grouping.kinds import Kind, Path, Shape
 from torchrl_groupstack.stacking.padding import Padding
@@ -35,6 +37,12 @@ class Column:
     @property
     def is_padded_choice(self) -> bool:
         return bool(self.padding and self.padding.whole.branches and "action" in self.parts)
+
+    @property
+    def real(self) -> Tensor:
+        """Marks a padded leaf's real elements, or the real choices of a discrete action."""
+        padding: Any = self.padding
+        return padding.choices.real if self.is_padded_choice else padding.real
 
 
 @dataclass(frozen=True)
@@ -102,6 +110,7 @@ class Route:
         shared: The old and new key of each node whose entries lie beside agents.
         renames: For each agent whose leaves change their names, the old and new keys.
         keyed: Where a group keeps its name, the keys that show it to be unstacked already.
+        shortcut: A quicker way for data that holds just what the plan expects, if there is one.
     """
 
     source: Sequence[AnyGroup]
@@ -109,6 +118,7 @@ class Route:
     shared: Sequence[tuple[Path, Path]]
     renames: Mapping[str, Sequence[tuple[Path, Path]]]
     keyed: Mapping[Path, Collection[str]]
+    shortcut: Callable[[Any, Collection[str]], Any] | None = None
 
     @property
     def source_roots(self) -> set[str]:
