@@ -178,7 +178,10 @@ def test_normalisation_pools_batches_and_skips_seats_that_were_not_asked():
     restored.get_dist_params(steps)
     deviation, mean = torch.std_mean(network.sensors[0][steps["team", "mask"]], 0, correction=0)
     torch.testing.assert_close(mean, torch.zeros(5), atol=1e-4, rtol=0)
-    torch.testing.assert_close(deviation, torch.ones(5), atol=1e-4, rtol=0)
+    seen = steps["team", "observation"][steps["team", "mask"]]
+    variance = seen.var(0, correction=0)
+    with_prior = (len(seen) * variance + 1) / (len(seen) + 1)
+    torch.testing.assert_close(deviation, (variance / with_prior).sqrt(), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("functional", [True, False])

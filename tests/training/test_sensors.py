@@ -59,6 +59,37 @@ def test_a_value_for_nothing_there_does_not_drown_its_column(nothing, caplog):
     assert caplog.text.count("('team', 'observation')") == caplog.text.count("columns [1, 2]") == 1
 
 
+@pytest.mark.parametrize("glitch", [300.0, -1e6, 1e17])
+@pytest.mark.parametrize(("batch", "rows"), [(0, 1), (1, 1), (60, 50)], ids=str)
+def test_a_glitch_leaves_the_statistics_as_they_would_be_without_it(glitch, batch, rows, caplog):
+    """In the very first batch, or for a whole batch once the statistics are known."""
+    normalizer, data = Normalizer(None, 2), 40 + 2 * torch.randn(62, 50, 2)
+    clean = data.clone()
+    data[batch, :rows, 0] = glitch
+    for part in data:
+        normalizer.update(part)
+    torch.testing.assert_close(normalizer.mean, clean.mean((0, 1)), atol=0.05, rtol=0)
+    torch.testing.assert_close(normalizer.variance, clean.var((0, 1)), atol=0, rtol=0.03)
+    assert caplog.text.count("columns [0]") == 1
+
+
+def test_the_statistics_follow_a_game_that_moves_far_for_good():
+    normalizer, data = Normalizer(None, 1), torch.randn(200, 50, 1)
+    data[100:] += 1000
+    expected = torch.var_mean(data)
+    data[150, 0] = 1e9
+    for part in data:
+        normalizer.update(part)
+    found = [normalizer.variance.item(), normalizer.mean.item()]
+    assert found == pytest.approx([each.item() for each in expected], rel=0.03)
+
+
+def test_a_column_that_has_not_moved_yet_is_not_magnified():
+    normalizer = Normalizer(None, 1)
+    normalizer.update(torch.full((99, 1), 7.0))
+    assert normalizer(torch.tensor([7.01])).item() == pytest.approx(0.1, rel=1e-3)
+
+
 def test_nan_is_blamed_on_its_source():
     steps, gae, loss = setup()
     steps["team", "observation"][0, 0, 1, 3] = torch.nan

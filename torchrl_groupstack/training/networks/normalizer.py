@@ -14,6 +14,8 @@ _LIMIT = 5.0  # in standard deviations
 _LARGEST_INPUT = 1e6  # Adam squares a gradient that squares this, which float32 still holds.
 _LARGEST_MEASUREMENT = 1e18  # Its square fits in float32.
 _INT_MAX = 2.0**31  # C#'s int.MaxValue, as a float
+_FAR, _LEAST_FAR = 10.0, 5.0  # A value is far beyond this many deviations, and this many units.
+_RARE = 0.02  # Far values are glitches while they are under this share of a column.
 
 
 def bounded(sensor: Tensor) -> Tensor:
@@ -24,8 +26,11 @@ def bounded(sensor: Tensor) -> Tensor:
 class Normalizer(nn.Module):
     """Standardises `observation`. Until its first update it only applies `bounded`.
 
-    Games write `float.MaxValue`, `int.MaxValue` or infinity for "nothing there". Such a value
-    would drown its column's real ones, so it stays out of the statistics and reads as the limit.
+    The variance starts as one sample of 1, so a column that has not moved yet is not magnified.
+
+    Games write `float.MaxValue`, `int.MaxValue` or infinity for "nothing there", and physics
+    glitches. One such value would drown its column's real ones for good, so it stays out of the
+    statistics and reads as the limit. Far values count once they are common.
 
     Args:
         group: the group that holds `observation`, or None where it is at the root.
@@ -37,6 +42,7 @@ class Normalizer(nn.Module):
     variance: Tensor
     limit: Tensor
     _warned = False
+    _left_out = torch.tensor(0)  # how many far values each column has refused
 
     def __init__(self, group: str | None, size: int) -> None:
         super().__init__()
@@ -62,34 +68,51 @@ class Normalizer(nn.Module):
             return
         rows = rows.to(self.mean)
         measured = self._measured(rows)
-        counts = measured.sum(0)
-        mean = (rows.where(measured, 0).sum(0, dtype=torch.float64) / counts.clamp_min(1)).to(rows)
-        variance = ((rows - mean).where(measured, 0).square() / counts.clamp_min(1)).sum(0)
-        self.count += len(rows)
-        share, shift = (counts > 0) * (len(rows) / self.count), mean - self.mean
-        self.variance.lerp_(variance, share.to(rows)).add_(share * (1 - share) * shift.square())
+        kept = self._without_glitches(rows, measured)
+        if not self._warned and not kept.all():
+            self._warned = True
+            log.warning(
+                f"The sensor {self.key('observation')} holds values such as "
+                f"{rows[~kept][0]:.3g}, in columns {_columns(~kept)}. They stay out of its "
+                f"statistics, and the network sees them as {_LIMIT:g} deviations from the mean."
+            )
+        counts = kept.sum(0).clamp_min(1)
+        mean = rows.where(kept, 0).sum(0) / counts
+        variance = ((rows - mean).where(kept, 0).square() / counts).sum(0)
+        # `count` serves every column, so measurements also stand for the rows that have none.
+        weight = kept.sum(0) / measured.sum(0).clamp_min(1) * len(rows)
+        share, shift = weight / (self.count + weight).clamp_min(1), mean - self.mean
+        variance += (1 - share) * shift.square()
+        self.variance.lerp_(variance, (weight / (self.count + weight + 1)).to(rows))
         self.mean += share * shift
+        self.count += len(rows)
         self.limit.fill_(_LIMIT)
 
     def _measured(self, rows: Tensor) -> Tensor:
-        size = rows.abs()
-        measured = (size < _LARGEST_MEASUREMENT) & (size != _INT_MAX)
-        if measured.all():
-            return measured
         if rows.isnan().any():
             raise DataError(
                 f"The sensor {self.key('observation')} holds NaN, in columns "
                 f"{_columns(rows.isnan())}. Mend the game or the transform that writes them. The "
                 "statistics are unchanged."
             )
-        if not self._warned:
-            self._warned = True
-            log.warning(
-                f"The sensor {self.key('observation')} holds values such as "
-                f"{rows[~measured][0]:.3g}, in columns {_columns(~measured)}. They stay out of its "
-                f"statistics, and the network sees them as {_LIMIT:g} deviations from the mean."
-            )
-        return measured
+        size = rows.abs()
+        return (size < _LARGEST_MEASUREMENT) & (size != _INT_MAX)
+
+    def _without_glitches(self, rows: Tensor, measured: Tensor) -> Tensor:
+        reach = (_FAR * self.variance.sqrt()).clamp_min(_LEAST_FAR)
+        far = measured & ((rows - self.mean).abs() > reach)
+        if not far.any():
+            return measured
+        left_out = self._left_out.to(rows.device)
+        common = (left_out + far.sum(0) > _RARE * (self.count + len(rows))) | (self.count == 0)
+        # Where the statistics are behind the game, only the batch itself can show a glitch.
+        values = rows[:, common].where(measured[:, common], torch.nan).cpu()
+        if values.numel():
+            distance = (values - values.nanmedian(0).values).abs()
+            usual = distance.nanquantile(1 - _RARE, 0, interpolation="lower")
+            far[:, common] &= (distance > (_FAR * usual).clamp_min(_LEAST_FAR)).to(far.device)
+        self._left_out = left_out + far.sum(0)
+        return measured & ~far
 
 
 def _columns(flags: Tensor) -> list[int]:
@@ -102,7 +125,8 @@ def update_normalization(module: nn.Module, data: TensorDictBase) -> None:
     Only seats whose `mask` is True count. Call it after learning from the batch, so that the
     stored log-probabilities still match the actor while you learn. From the first call on,
     observations are standardised and clipped to 5 deviations. Values that stand for "nothing
-    there" (`int.MaxValue`, or 1e18 and beyond, of either sign) stay out of the statistics.
+    there" (`int.MaxValue`, or 1e18 and beyond, of either sign) stay out of the statistics, and so
+    do rare ones beyond 10 deviations.
 
     Args:
         module: an actor from `make_actor`, a critic from `make_critic`, or a module such as a loss
