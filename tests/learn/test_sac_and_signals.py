@@ -7,11 +7,12 @@ import pytest
 import torch
 from tensordict import TensorDict
 
-from torchrl_groupstack.errors import DataError, LayoutError
+from torchrl_groupstack.errors import DataError
 from torchrl_groupstack.learn.config.loading import load_settings
 from torchrl_groupstack.learn.config.settings import BehaviorSettings
+from torchrl_groupstack.learn.learners.buffer import Buffer
+from torchrl_groupstack.learn.learners.learner import make_learner, make_policy
 from torchrl_groupstack.learn.learners.rewards import make_cloning
-from torchrl_groupstack.learn.learners.sac import Replay
 from torchrl_groupstack.learn.loop import train
 from torchrl_groupstack.learn.run import results
 from torchrl_groupstack.standin import LocalEnvironment, mean_returns, record_demo
@@ -145,26 +146,35 @@ def test_a_stored_sac_run_resumes_with_its_buffer_and_every_signal(demo, tmp_pat
         assert next(iter(parts[name].state.values()))["step"] == (trainee.step - 160) // period
 
 
-def test_a_full_buffer_drops_its_oldest_rows_also_after_loading():
-    def held(replay):
-        rows = replay.state_dict()["rows"]
-        return rows["number"][rows["real"]].tolist()
+def sac_learner(**options):
+    given = sac(network_settings=SMALL, max_steps=5000)
+    given["hyperparameters"] |= {"batch_size": 8, "steps_per_update": 10, **options}
+    settings = BehaviorSettings.model_validate(given)
+    policy = make_policy(settings, AgentSpec([(3,)], continuous=2))
+    return make_learner(policy, settings, torch.device("cpu"))
 
-    replay, smaller, rows = (
-        Replay(8, 2),
-        Replay(6, 2),
-        TensorDict(number=torch.arange(3), batch_size=3),
-    )
-    for start in (0, 3, 6):
-        replay.add(rows + start, rows["number"] == 2)
-    assert held(replay) == [3, 4, 5, 6, 7, 8]
-    smaller.load_state_dict(replay.state_dict())
-    smaller.add(rows[:1] + 9, torch.tensor([True]))
-    assert held(smaller) == [6, 7, 8, 9]
-    drawn = smaller.sample(200)
-    assert set(drawn["number"][drawn["real"]].tolist()) == {6, 7, 8, 9}
-    with pytest.raises(LayoutError, match=r"GiB.*Lower buffer_size"):
-        Replay(10**15, 1).add(rows, rows["number"] == 2)
+
+def updates_after(learner, rows, step):
+    """Hand over this many rows, and give the count of gradient steps so far."""
+    batch = learner.policy(TensorDict(observation=torch.randn(rows, 3), batch_size=[rows]))
+    flags = dict.fromkeys(["terminated", "interrupted", "done"], torch.ones(rows, 1).bool())
+    batch["next"] = {"observation": torch.randn(rows, 3), "reward": torch.ones(rows, 1), **flags}
+    learner.learn(Buffer.of(batch), step)
+    return max((int(state["step"]) for state in learner.optimizer.state.values()), default=0)
+
+
+def test_a_resumed_sac_fills_an_empty_buffer_first_but_not_one_that_was_saved():
+    learner, with_buffer = sac_learner(buffer_init_steps=100), sac_learner(buffer_init_steps=100)
+    assert [updates_after(learner, 60, step) for step in (1060, 1120, 1180)] == [0, 2, 8]
+    with_buffer.replay.load_state_dict(learner.replay.state_dict())
+    assert updates_after(with_buffer, 60, 1240) == 6
+
+
+def test_a_sac_run_that_would_end_untrained_learns_from_what_it_has():
+    learner = sac_learner(buffer_init_steps=10**6, learning_rate_schedule="linear")
+    learner.settings.max_steps = 100
+    assert [updates_after(learner, 50, step) for step in (50, 100)] == [0, 10]
+    assert learner.optimizer.param_groups[0]["lr"] == 5e-3
 
 
 def test_cloning_fades_over_its_steps_and_stays_off_after_a_resume(demo):

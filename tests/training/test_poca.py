@@ -68,6 +68,28 @@ def test_an_agent_alone_in_its_group_has_no_mates():
     torch.testing.assert_close(found["state_value"], found["baseline"])
 
 
+def test_the_layers_after_the_attention_start_as_small_as_unitys():
+    for layer in POCACritic(SPEC, hidden_units=256).layers[::2]:
+        assert layer.weight.std().item() == pytest.approx(0.125**0.5 / 256, rel=0.02)
+
+
+def test_stored_weights_bring_their_heads_and_their_scale_of_actions():
+    spec, rows = AgentSpec([(5,)], continuous=2), flat_rows([[True, True]] * 3)
+    rows["mates", "action"] = torch.randn(3, 2, 2)
+    wide = POCACritic(spec, hidden_units=256, widest_head=None)
+    assert wide.attention.query.weight.shape == (256, 256)
+    critic = POCACritic(spec, hidden_units=256, action_scale=3)
+    weights = list(critic.parameters())
+    critic.load_state_dict({k: v for k, v in wide.state_dict().items() if k != "action_scale"})
+    assert all(old is new for old, new in zip(weights, critic.parameters(), strict=True))
+    expected = wide(rows.clone())["baseline"]
+    assert torch.equal(critic(rows.clone())["baseline"], expected)
+
+    critic.load_state_dict(wide.state_dict() | {"action_scale": torch.tensor(4.0)})
+    rows["mates", "action"] /= 4
+    assert torch.equal(critic(rows)["baseline"], expected)
+
+
 def test_rows_without_mates_are_refused():
     with pytest.raises(DataError, match="mates=True"):
         POCACritic(SPEC)(flat_rows([[True]]).exclude("mates"))
@@ -76,12 +98,15 @@ def test_rows_without_mates_are_refused():
 def test_mates_rewards_count_and_a_return_ends_only_with_the_whole_team():
     mates = TensorDict(
         mask=torch.tensor([[True, True], [True, False], [True, True], [False, False]]),
-        done=torch.tensor([[True, False], [True, False], [True, True], [False, False]])[..., None],
+        terminated=torch.tensor([[True, False], [True, False], [True, True], [False, False]])[
+            ..., None
+        ],
         reward=torch.tensor([[2.0, 4.0]] * 4)[..., None],
         batch_size=[4, 2],
     )
     terminated = torch.tensor([[True], [True], [False], [True]])
     after = TensorDict(mates=mates, reward=torch.ones(4, 1), terminated=terminated, batch_size=[4])
+    after["info", "missed_group_reward"] = torch.tensor([[8.0], [0], [0], [0]])
     reward, ended = team_outcomes(TensorDict(next=after, batch_size=[4]))
-    assert reward.flatten().tolist() == [7, 3, 7, 1]
+    assert reward.flatten().tolist() == [15, 3, 7, 1]
     assert ended.flatten().tolist() == [False, True, False, True]

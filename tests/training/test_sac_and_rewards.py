@@ -78,6 +78,7 @@ def test_sacs_losses_on_masked_branches_equal_a_loop():
     out = loss(rows)
     torch.testing.assert_close(out["q1"], torch.stack(q1).mean())
     torch.testing.assert_close(out["policy"], -torch.stack(value).mean())
+    torch.testing.assert_close(out["values"].mean(), torch.stack(value).mean())
     # The second branch has one legal choice, so its entropy of 0 is no reason to raise alpha.
     (slope,) = torch.autograd.grad(out["loss"], critic.log_alpha)
     wanted = torch.stack(entropy).mean(0) - torch.tensor([0.2 * math.log(3), 0])
@@ -153,6 +154,20 @@ def test_gail_pays_for_the_experts_actions_only_if_it_sees_them(use_actions, use
     fit(gail, lambda: gail(rows)["loss"], 60)
     assert (gail.reward(demos).mean() > 1.5 * gail.reward(rows).mean()) == use_actions
     assert (gail.beta > 0) == use_vail
+
+
+def test_gails_penalty_takes_the_slope_over_every_sensor_and_not_the_action():
+    spec = AgentSpec([(2,), (1, 2, 2)], continuous=1)
+    row = TensorDict(observation=torch.rand(1, 2), pixels=torch.rand(1, 1, 2, 2), batch_size=[1])
+    row.update({"action": torch.zeros(1, 1), ("next", "terminated"): torch.tensor([[False]])})
+    gail = GAIL(spec, row, use_actions=True, vis_encode_type="fully_connected")
+    nudged = row.expand(12).clone()
+    nudges = torch.cat([torch.eye(6), -torch.eye(6)]) * 1e-3
+    nudged["observation"] += nudges[:, :2]
+    nudged["pixels"] += nudges[:, 2:].view(12, 1, 2, 2)
+    up, down = (1 - (-gail.reward(nudged)).exp()).chunk(2)
+    expected = 10 * (((up - down) / 2e-3).norm() - 1) ** 2
+    assert gail(row)["penalty"].item() == pytest.approx(expected.item(), abs=0.02)
 
 
 @pytest.mark.parametrize("squash", [False, True])

@@ -1,15 +1,18 @@
 """What the loop asks of a learner, and which one each `trainer_type` gets."""
 
+import logging
 from collections.abc import Mapping
 from importlib import import_module
 from typing import Any, Protocol
 
 import torch
-from tensordict import TensorDictBase
 
 from torchrl_groupstack.learn.config.settings import BehaviorSettings
+from torchrl_groupstack.learn.learners.buffer import Buffer
 from torchrl_groupstack.training.networks.policy import Policy
 from torchrl_groupstack.training.specs import AgentSpec
+
+log = logging.getLogger(__name__)
 
 LEARNERS = {"ppo": "ppo.PPOLearner", "poca": "ppo.PPOLearner", "sac": "sac.SACLearner"}
 
@@ -27,11 +30,12 @@ class Learner(Protocol):
 
     decisions_per_update: int
 
-    def learn(self, batch: TensorDictBase, step: int) -> dict[str, float]:
+    def learn(self, batch: Buffer, step: int) -> dict[str, float]:
         """Learn from more than `decisions_per_update` rows, and give statistics by Unity's tags.
 
         The batch has `DecisionCollector`'s keys. Its trajectories have at most `time_horizon`
-        rows, and `("next", "done")` marks the last of each. `step` counts them already.
+        rows, and `("next", "done")` marks the last of each. `step` counts them already. The
+        run's last batch, whose `step` has reached `max_steps`, may be of any size.
         """
 
     def parts(self) -> Mapping[str, Stateful]:
@@ -44,5 +48,8 @@ def make_policy(settings: BehaviorSettings, spec: AgentSpec) -> Policy:
 
 
 def make_learner(policy: Policy, settings: BehaviorSettings, device: torch.device) -> Learner:
+    if policy.deterministic:
+        log.warning("Learning needs actions that vary, so `deterministic` waits for --inference.")
+        policy.deterministic = False
     module, name = LEARNERS[settings.trainer_type].split(".")
     return getattr(import_module(f"{__package__}.{module}"), name)(policy, settings, device)

@@ -13,6 +13,7 @@ from torchrl_groupstack.learn.config.settings import (
     CloningSettings,
     CuriositySettings,
 )
+from torchrl_groupstack.learn.learners.buffer import Buffer
 from torchrl_groupstack.training.networks.policy import Policy
 from torchrl_groupstack.training.networks.sequences import cut_into_sequences
 from torchrl_groupstack.training.objectives.imitation import GAIL, cloning_loss
@@ -22,7 +23,7 @@ from torchrl_groupstack.unity.decisions.demos import read_shape_and_demos
 
 log = logging.getLogger("torchrl_groupstack")
 
-_ROWS_AT_ONCE = 1024
+_ROWS_TO_SCORE, _ROWS_TO_NORMALIZE = 256, 4096
 _TAGS = {
     ("curiosity", "forward"): "Losses/Curiosity Forward Loss",
     ("curiosity", "inverse"): "Losses/Curiosity Inverse Loss",
@@ -40,10 +41,10 @@ class Signal:
     """One entry of `reward_signals` that is learnt."""
 
     def __init__(
-        self, name: str, model: Curiosity | RND | GAIL, options: CuriositySettings
+        self, name: str, model: Curiosity | RND | GAIL, options: CuriositySettings, spec: AgentSpec
     ) -> None:
         self.name, self.model, self.options = name, model, options
-        self.gamma = options.gamma
+        self.gamma, self.sensors = options.gamma, list(spec.sensors)
         # If novelty stopped at an ending, it would mostly reward staying alive.
         self.stops_at_endings = name == "gail"
         weights = [weight for weight in model.parameters() if weight.requires_grad]
@@ -52,10 +53,15 @@ class Signal:
     def parts(self) -> dict[str, Any]:
         return {self.name: self.model, f"{self.name}_optimizer": self.optimizer}
 
-    def reward(self, batch: TensorDictBase) -> Tensor:
-        """Take new rows into the model's normalisation, and score them."""
-        self.model.update_normalization(batch)
-        return torch.cat([self.score(rows) for rows in batch.split(_ROWS_AT_ONCE)])
+    def reward(self, batch: Buffer) -> Tensor:
+        """Take new rows into the model's normalisation, and score them, as `[N, 1]` on the CPU."""
+        update_statistics(batch, self.model)
+        return self.inputs(batch).map(self.score, _ROWS_TO_SCORE)
+
+    def inputs(self, batch: Buffer) -> Buffer:
+        """Keep what the model reads."""
+        later = [("next", key) for key in self.sensors] if self.name == "curiosity" else []
+        return batch.select(*self.sensors, *later, "action", ("next", "terminated"))
 
     def score(self, rows: TensorDictBase) -> Tensor:
         reward = self.model.reward(rows) * self.options.strength
@@ -114,6 +120,15 @@ class Cloning:
         return {"Losses/Pretraining Loss": sum(losses) / max(len(losses), 1)}
 
 
+def update_statistics(batch: Buffer, *networks: Any) -> None:
+    """Add a batch's vector observations to the networks' running statistics."""
+    if ("observation",) in batch.columns:
+        for start in range(0, len(batch), _ROWS_TO_NORMALIZE):
+            rows = batch.select("observation")[start : start + _ROWS_TO_NORMALIZE]
+            for network in networks:
+                network.update_normalization(rows)
+
+
 def descend(optimizer: torch.optim.Optimizer, loss: Tensor, rate: float) -> None:
     optimizer.param_groups[0]["lr"] = rate
     optimizer.zero_grad()
@@ -137,7 +152,7 @@ def make_signals(
             model = GAIL(spec, demos, options.use_actions, options.use_vail, **network)
         else:
             model = (Curiosity if name == "curiosity" else RND)(spec, **network)
-        signals[name] = Signal(name, model.to(device), options)
+        signals[name] = Signal(name, model.to(device), options, spec)
     return signals
 
 

@@ -1,72 +1,25 @@
 """The learner for `trainer_type: sac`."""
 
+import math
 from collections import defaultdict
-from collections.abc import Mapping
 from typing import Any
 
 import torch
-from tensordict import TensorDict, TensorDictBase
-from torchrl.data import ReplayBuffer, TensorStorage
+from tensordict import TensorDictBase
 
-from torchrl_groupstack.errors import LayoutError
 from torchrl_groupstack.learn.config.settings import BehaviorSettings
-from torchrl_groupstack.learn.learners.rewards import descend, make_cloning, make_signals
+from torchrl_groupstack.learn.learners.buffer import Buffer
+from torchrl_groupstack.learn.learners.replay import Replay
+from torchrl_groupstack.learn.learners.rewards import (
+    descend,
+    make_cloning,
+    make_signals,
+    update_statistics,
+)
 from torchrl_groupstack.training.networks.policy import Policy
-from torchrl_groupstack.training.networks.sequences import cut_into_sequences
 from torchrl_groupstack.training.objectives.sac import HybridSACLoss
 
 _LEAST_RATE = 1e-10
-
-
-class Replay:
-    """TorchRL's replay buffer, holding sequences of `length` rows whose padding is not `real`."""
-
-    def __init__(self, rows: int, length: int) -> None:
-        self.length, self.capacity = length, max(rows // length, 1)
-        self.buffer = ReplayBuffer()  # Empty, until the first rows show what to make room for.
-        self._oldest = 0
-
-    def add(self, rows: TensorDictBase, done: torch.Tensor) -> None:
-        index, real = cut_into_sequences(done, self.length)
-        steps = torch.arange(self.length, device=index.device)
-        same = steps.clamp(max=index.shape[1] - 1)
-        self._extend(rows[index[:, same]].set("real", real[:, same] & (steps == same)))
-
-    def sample(self, rows: int) -> TensorDictBase:
-        drawn = self.buffer.sample(max(rows // self.length, 1))
-        return drawn if self.length == 1 else drawn[:, : int(drawn["real"].sum(1).max())]
-
-    def state_dict(self) -> dict[str, Any]:
-        """Give what is held, oldest first. TorchRL's own would also save the unfilled room."""
-        held = len(self.buffer)
-        rows = self.buffer[torch.arange(held).roll(-self._oldest)].to_dict() if held else {}
-        return {"length": self.length, "rows": rows}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if state["length"] != self.length:
-            raise ValueError(f"its sequence_length is {state['length']}, not {self.length}")
-        if state["rows"]:
-            self._extend(TensorDict(state["rows"], state["rows"]["real"].shape))
-
-    def _extend(self, sequences: TensorDictBase) -> None:
-        if not len(self.buffer):  # A LazyTensorStorage would do this too, but tell the console.
-            self.buffer = ReplayBuffer(storage=TensorStorage(self._room_for(sequences)))
-            self.buffer.empty()
-        self._oldest = int(self.buffer.extend(sequences[-self.capacity :].cpu())[-1]) + 1
-
-    def _room_for(self, sequences: TensorDictBase) -> TensorDictBase:
-        try:
-            return sequences.apply(
-                lambda rows: torch.empty(self.capacity, *rows.shape[1:], dtype=rows.dtype),
-                batch_size=[self.capacity, self.length],
-                device="cpu",
-            )
-        except RuntimeError as error:
-            size = sum(rows[0].nbytes for rows in sequences.values(True, True)) * self.capacity
-            raise LayoutError(
-                f"The replay buffer needs {size / 2**30:,.0f} GiB, which this machine cannot set "
-                "aside. Lower buffer_size."
-            ) from error
 
 
 class SACLearner:
@@ -80,12 +33,14 @@ class SACLearner:
         self.extrinsic = settings.reward_signals.extrinsic
         self.signals = make_signals(settings, policy.spec, device)
         self.cloning = make_cloning(settings, policy)
+        self.names = list(settings.reward_signals.given())
         gammas = [signal.gamma for signal in settings.reward_signals.given().values()]
         self.loss = HybridSACLoss(policy, gammas, options.init_entcoef, options.tau).to(device)
         weights = [weight for weight in self.loss.parameters() if weight.requires_grad]
         self.optimizer = torch.optim.Adam(weights, fused=True)
         memory = settings.network_settings.memory
         self.replay = Replay(options.buffer_size, memory.sequence_length if memory else 1)
+        self._filling_since = 0  # the step at which the buffer was last empty
 
     def parts(self) -> dict[str, Any]:
         parts = {"soft_critic": self.loss.critic, "sac_optimizer": self.optimizer}
@@ -93,30 +48,37 @@ class SACLearner:
             parts |= helper.parts()
         return parts | ({"replay": self.replay} if self.options.save_replay_buffer else {})
 
-    def learn(self, batch: TensorDictBase, step: int) -> dict[str, float]:
-        options, replay = self.options, self.replay
-        self.policy.update_normalization(batch)
+    def learn(self, batch: Buffer, step: int) -> dict[str, float]:
+        options, replay, before = self.options, self.replay, step - len(batch)
+        batch = batch.to(self.device)
+        update_statistics(batch, self.policy)
+        if not len(replay):
+            self._filling_since = before
         seen = [*self.policy.spec.sensors, "action_mask"]
         later = [("next", key) for key in (*seen, "reward", "terminated")]
-        replay.add(
-            batch.select(*seen, "action", "memory", *later, strict=False), batch["next", "done"]
-        )
+        replay.add(batch.select(*seen, "action", "memory", *later), batch.column("next", "done"))
 
         found: dict[str, list[float]] = defaultdict(list)
-        episodes = (batch["next", "terminated"] | batch["next", "interrupted"]).sum()
+        episodes = (batch.column("next", "terminated") | batch.column("next", "interrupted")).sum()
         for name, signal in self.signals.items():
             earned = signal.reward(batch).sum()
             if episodes:
                 found[f"Policy/{name.capitalize()} Reward"].append(float(earned / episodes))
 
-        def due(period: float) -> range:
-            """The updates that this batch has earned. None are owed for a buffer that is short."""
-            if len(replay.buffer) < min(options.batch_size // replay.length, replay.capacity):
-                return range(0)
-            counts = (step - len(batch), step)
-            return range(*(int(max(n - options.buffer_init_steps, 0) / period) for n in counts))
+        start = self._filling_since + options.buffer_init_steps
+        earned_from, earned_to = max(before - start, 0), max(step - start, 0)
+        if len(replay) < min(options.batch_size // replay.length, replay.capacity):
+            earned_from = earned_to  # No updates are owed for a buffer that is short.
 
-        results = [self._improve(step) for _ in due(options.steps_per_update)]
+        def due(period: float) -> range:
+            return range(int(earned_from / period), int(earned_to / period))
+
+        if step >= self.settings.max_steps and not (
+            self.optimizer.state or due(options.steps_per_update)
+        ):
+            # The run would end untrained, so all that it has gathered earns updates.
+            before, earned_from, earned_to = 0, 0, max(step, math.ceil(options.steps_per_update))
+        results = [self._improve(before) for _ in due(options.steps_per_update)]
         for _ in due(options.reward_signal_steps_per_update) if self.signals else ():
             rows = self._sample()
             rows = rows[rows["real"]]
@@ -151,7 +113,9 @@ class SACLearner:
         found = {
             f"Losses/{key.capitalize()} Loss": out[key].item() for key in ("policy", "q1", "q2")
         }
-        found |= {"Policy/Learning Rate": rate, "Policy/Entropy": out["entropy"].sum().item()}
+        found |= {"Policy/Learning Rate": rate, "Policy/Entropy": out["policy_entropy"].item()}
+        for name, value in zip(self.names, out["values"].tolist(), strict=True):
+            found[f"Policy/{name.capitalize()} Value"] = value
         alphas = out["alpha"].tolist()
         if self.policy.spec.continuous:
             found["Policy/Continuous Entropy Coeff"] = alphas.pop(0)

@@ -1,80 +1,86 @@
 """From the collector's small batches to episodes, and to the trajectories that a learner takes."""
 
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
-import torch
-from tensordict import TensorDictBase, pad
+from numpy.typing import NDArray
+from tensordict import TensorDictBase
 
-TRAJ_IDS = ("collector", "traj_ids")
+from torchrl_groupstack.learn.learners.buffer import Buffer, Key, Readings
+from torchrl_groupstack.unity.decisions.table import Table
 
 
 @dataclass
 class EpisodeTally:
     """One agent's episode."""
 
+    id: int = 0  # the collector's trajectory id
     decisions: int = 0
     reward: float = 0.0  # the agent's own
     group_reward: float = 0.0
+    mates_reward: float = 0.0  # the sum of its team-mates' own, where the learner gets `mates`
     # Known at the end:
     last_reward: float = 0.0  # own and group's, whose sign says who won
     interrupted: bool = False
-    with_group: bool = True  # no team-mate plays on
+    with_group: bool = True  # no team-mate played on
 
 
 class Trajectories:
     """Holds an agent's decisions until it has `horizon` of them or its episode ends.
 
     That is when Unity's trainer counts them as steps, and where it cuts an advantage short.
+
+    Attributes:
+        held: How many rows are `ready`, or would be if every episode ended now.
     """
 
     def __init__(self, horizon: int) -> None:
-        self.horizon = horizon
-        self.ready = 0  # rows of whole trajectories
-        self._batches: list[TensorDictBase] = []
-        self._waiting: dict[int, int] = {}  # rows of each episode's unfinished trajectory
-        self._heard: set[int] = set()  # episodes with a new row since `take`
+        self.horizon, self.held = horizon, 0
+        self._table, self._readings = Table(self._in_use), Readings()
+        self._ready: list[int] = []  # the table's rows of whole trajectories
+        self._cuts: list[int] = []  # the positions in that list at which they end
+        self._waiting: dict[int, list[int]] = {}  # the rows of each episode's unfinished one
+        self._heard: set[int] = set()  # episodes with a new row since `release_silent`
         self._episodes: dict[int, EpisodeTally] = {}
+
+    @property
+    def ready(self) -> int:
+        """How many rows belong to whole trajectories."""
+        return len(self._ready)
 
     def add(self, batch: TensorDictBase, mates: bool = True) -> list[EpisodeTally]:
         """Take in a batch, with or without its `mates`, and give the episodes that it ends."""
-        after = batch["next"]
-        last = np.flatnonzero(_column(after["done"]))
+        columns = self._readings.columns(
+            batch if mates else batch.exclude("mates", ("next", "mates"))
+        )
+        rows, zeros = self._store(columns, len(batch)), np.zeros((len(batch), 1))
+        last = np.flatnonzero(columns["next", "done"])
         first = np.concatenate([[0], last[:-1] + 1])
-        own, group = (
-            _column(after["info", key]).astype(np.float64)
-            for key in ("individual_reward", "group_reward")
-        )
-        interrupted = _column(after["interrupted"])[last]
-        outlived = np.zeros(len(last), bool)
-        if "mates" in after:
-            outlived = _column(after["info", "outlived"])[last]
-        runs = (
-            _column(batch[TRAJ_IDS])[last],
-            last - first + 1,
-            np.add.reduceat(own, first),
-            np.add.reduceat(group, first),
-            _column(after["terminated"])[last] | interrupted,
-        )
+        own, group = (columns["next", "info", key] for key in ("individual_reward", "group_reward"))
+        theirs = columns.get(("next", "mates", "reward"), zeros[:, None]).sum(1)
+        sums = np.add.reduceat(np.hstack([own, group, theirs], dtype=np.float64), first).tolist()
+        interrupted = columns["next", "interrupted"]
+        outlived = columns.get(("next", "info", "outlived"), zeros)
+        finished = (columns["next", "terminated"] | interrupted)[last, 0].tolist()
+        ids = columns["collector", "traj_ids"][last].tolist()
         ended = []
-        for i, (traj, rows, reward, group_reward, finished) in enumerate(
-            zip(*(column.tolist() for column in runs), strict=True)
-        ):
-            episode = self._episodes.pop(traj, None) or EpisodeTally()
-            episode.decisions += rows
-            episode.reward += reward
-            episode.group_reward += group_reward
-            held = self._waiting.pop(traj, 0) + rows
-            if finished:
-                episode.last_reward = float(own[last[i]] + group[last[i]])
-                episode.interrupted, episode.with_group = bool(interrupted[i]), not outlived[i]
+        for i, (start, end) in enumerate(zip(first.tolist(), last.tolist(), strict=True)):
+            episode = self._episodes.pop(ids[i], None) or EpisodeTally(ids[i])
+            episode.decisions += end + 1 - start
+            episode.reward += sums[i][0]
+            episode.group_reward += sums[i][1]
+            episode.mates_reward += sums[i][2]
+            self._extend(episode.id, rows[start : end + 1])
+            if finished[i]:
+                episode.last_reward = float(own[end, 0] + group[end, 0])
+                episode.interrupted = bool(interrupted[end, 0])
+                episode.with_group = not outlived[end, 0]
                 ended.append(episode)
-                self.ready += held
+                self._hand_over(self._waiting.pop(episode.id))
             else:
-                self._episodes[traj], self._waiting[traj] = episode, held % self.horizon
-                self._heard.add(traj)
-                self.ready += held - held % self.horizon
-        self._batches.append(batch if mates else batch.exclude("mates", ("next", "mates")))
+                self._episodes[episode.id] = episode
+                self._heard.add(episode.id)
         return ended
 
     def release_silent(self) -> None:
@@ -82,41 +88,51 @@ class Trajectories:
 
         A reset or a lost player leaves episodes that will never end.
         """
-        for traj in self._waiting.keys() - self._heard:
-            self.ready += self._waiting.pop(traj)
+        for episode in self._waiting.keys() - self._heard:
+            self._hand_over(self._waiting.pop(episode))
         self._heard.clear()
 
-    def take(self) -> TensorDictBase:
+    def take(self) -> Buffer:
         """Give the `ready` rows. `("next", "done")` marks each trajectory's last."""
-        rows: TensorDictBase = torch.cat(_equally_wide(self._batches))
-        ids = _column(rows[TRAJ_IDS])
-        order = np.argsort(ids, kind="stable")
-        episodes, starts, counts = np.unique(ids[order], return_index=True, return_counts=True)
-        waiting = [self._waiting.get(traj, 0) for traj in episodes.tolist()]
-        number = np.arange(len(ids)) - np.repeat(starts, counts) + 1  # of a row, in its episode
-        last = np.repeat(counts - waiting, counts)
-        whole = number <= last
-        cuts = (number % self.horizon == 0) | (number == last)
+        rows, columns = np.array(self._ready, np.int64), {}
+        for key, column in self._table.columns.items():
+            columns[key] = column.take(rows, axis=0)
+            if column.dtype == object:
+                column[rows] = None
+        done = np.zeros((len(rows), 1), bool)
+        done[self._cuts] = True
+        columns["next", "done"] = done
+        columns["next", "truncated"] = done & ~columns["next", "terminated"]
+        self._ready, self._cuts, self.held = [], [], self.held - len(rows)
+        self._readings.forget()
+        return Buffer(columns, self._readings.blanks)
 
-        batch = rows[torch.from_numpy(order[whole])]
-        terminated = batch["next", "terminated"]
-        done = torch.from_numpy(cuts[whole]).to(terminated.device).unsqueeze(-1)
-        batch["next", "done"], batch["next", "truncated"] = done, done & ~terminated
-        self._batches = [] if whole.all() else [rows[torch.from_numpy(order[~whole])]]
-        self.ready = 0
-        return batch
+    def _extend(self, episode: int, rows: list[int]) -> None:
+        waiting = self._waiting.setdefault(episode, [])
+        waiting += rows
+        whole = len(waiting) - len(waiting) % self.horizon
+        for start in range(0, whole, self.horizon):
+            self._hand_over(waiting[start : start + self.horizon])
+        del waiting[:whole]
 
+    def _hand_over(self, trajectory: list[int]) -> None:
+        if trajectory:
+            self._ready += trajectory
+            self._cuts.append(len(self._ready) - 1)
 
-def _column(values: torch.Tensor) -> np.ndarray:
-    return values.cpu().numpy().reshape(-1)
+    def _store(self, columns: dict[Key, NDArray], count: int) -> list[int]:
+        table, rows = self._table, self._table.allocate(count)
+        for key, values in columns.items():
+            old = table.columns.get(key)
+            if old is None or old.shape[1:] != values.shape[1:]:  # A group has grown.
+                table.add(key, values.shape[1:], values.dtype)
+                if values.dtype == object:
+                    table.columns[key].fill(self._readings.blanks[key[-1]].tobytes())
+                if old is not None:
+                    table.columns[key][:, : old.shape[1]] = old
+            table.columns[key][rows] = values
+        self.held += count
+        return rows.tolist()
 
-
-def _equally_wide(batches: list[TensorDictBase]) -> list[TensorDictBase]:
-    """Pad earlier batches to the latest one's number of team-mates, which only grows."""
-    if "mates" in batches[-1]:
-        width = batches[-1]["mates"].shape[1]
-        for batch in batches:
-            if missing := width - batch["mates"].shape[1]:
-                for key in ("mates", ("next", "mates")):
-                    batch[key] = pad(batch[key], [0, 0, 0, missing])
-    return batches
+    def _in_use(self) -> list[NDArray]:
+        return [np.fromiter(chain(self._ready, *self._waiting.values()), np.int64)]

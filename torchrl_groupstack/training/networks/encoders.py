@@ -14,7 +14,7 @@ from torchrl_groupstack.vmas.keys import Shape
 
 Readings = Mapping[str, Tensor]  # the sensors by key. A TensorDict serves too.
 
-_ENTITY_WIDTH = 128
+ENTITY_WIDTH = 128
 _PADDING = 0.01  # an entity whose squares sum to less is not there
 
 # name: (the least side of an image, each convolution's channels, kernel and stride)
@@ -83,7 +83,7 @@ class EntityAttention(nn.Module):
 
     def __init__(self, shapes: list[Shape], own_size: int) -> None:
         super().__init__()
-        width = _ENTITY_WIDTH
+        width = ENTITY_WIDTH
         self.own = nn.Sequential(attention_dense(own_size, width), nn.SiLU()) if own_size else None
         # A layer on "own, then row" is the sum of two, and the first is the same for every row.
         self.from_own = nn.ModuleList(attention_dense(width, width) for _ in shapes if own_size)
@@ -140,7 +140,7 @@ class SensorEncoder(nn.Module):
         self.entities = None
         if self.entity_keys:
             self.entities = EntityAttention([shapes[key] for key in self.entity_keys], self.size)
-            self.size += _ENTITY_WIDTH
+            self.size += ENTITY_WIDTH
         self.goals = _goals(spec, self.vector_size, hidden_units)
 
     def forward(self, sensors: Readings) -> Tensor:

@@ -1,5 +1,7 @@
 """The layers of Unity's networks, with the weights that its trainer starts from."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import layer_norm, linear
@@ -30,11 +32,11 @@ def value_head(inputs: int, outputs: int = 1) -> nn.Linear:
     return layer
 
 
-def hidden_layers(inputs: int, width: int, count: int) -> nn.Sequential:
+def hidden_layers(inputs: int, width: int, count: int, gain: float = 1.0) -> nn.Sequential:
     """`count` dense layers, but at least one, each followed by Swish."""
-    layers = nn.Sequential(dense(inputs, width), nn.SiLU())
+    layers = nn.Sequential(dense(inputs, width, gain), nn.SiLU())
     for _ in range(count - 1):
-        layers.extend([dense(width, width), nn.SiLU()])
+        layers.extend([dense(width, width, gain), nn.SiLU()])
     return layers
 
 
@@ -49,6 +51,17 @@ class Attention(nn.Module):
         inner = _HEADS * self.head
         self.query, self.key, self.value = (attention_dense(width, inner) for _ in range(3))
         self.output = attention_dense(inner, width)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
+        """Take the stored width of the heads. The parameters stay those that an optimiser has."""
+        inner, width = getattr(state.get(f"{prefix}query.weight"), "shape", (0, 0))
+        if width == self.width and inner != _HEADS * self.head:
+            self.head = inner // _HEADS
+            self.query.out_features = self.key.out_features = self.value.out_features = inner
+            self.output.in_features = inner
+            for name, weight in self.named_parameters():
+                weight.data, weight.grad = weight.new_zeros(state[prefix + name].shape), None
+        super()._load_from_state_dict(state, prefix, *others)
 
     def forward(self, rows: Tensor, present: Tensor) -> Tensor:
         """From `[*, n, width]` and `[*, n]` to `[*, width]`. Absent rows must be finite."""

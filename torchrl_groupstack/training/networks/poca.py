@@ -1,5 +1,7 @@
 """POCA's critic (Cohen et al. 2022, "On the Use and Misuse of Absorbing States in MARL")."""
 
+from typing import Any
+
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
@@ -17,10 +19,6 @@ from torchrl_groupstack.training.networks.layers import (
     value_head,
 )
 from torchrl_groupstack.training.specs import AgentSpec
-
-# Unity's heads are a quarter of `hidden_units`. At 512 units their products are two thirds of
-# POCA's whole cost, to weigh a handful of team-mates.
-_WIDEST_HEAD = 32
 
 
 class POCACritic(nn.Module):
@@ -43,6 +41,10 @@ class POCACritic(nn.Module):
         vis_encode_type: how images are encoded.
         memory_size: the length of an LSTM's state. With one, call `embed`, `memory` and
             `estimate` in turn.
+        widest_head: the most units in a head of the attention. None gives Unity's, a quarter of
+            `hidden_units`, which at 512 units triples the cost. Loading a `state_dict` sets it.
+        action_scale: what the team-mates' continuous actions are multiplied by. 3 gives a
+            `Policy`'s samples, which Unity's critic sees. Loading a `state_dict` sets it.
 
     Examples:
         >>> from torchrl_groupstack import make_unity_env
@@ -57,6 +59,7 @@ class POCACritic(nn.Module):
     """
 
     most_agents: Tensor
+    action_scale: Tensor
 
     def __init__(
         self,
@@ -69,6 +72,8 @@ class POCACritic(nn.Module):
         num_layers: int = 2,
         vis_encode_type: str = "simple",
         memory_size: int = 0,
+        widest_head: int | None = 32,
+        action_scale: float = 1.0,
     ) -> None:
         super().__init__()
         self.spec, self.group = spec, group
@@ -78,11 +83,13 @@ class POCACritic(nn.Module):
         action_size = spec.continuous + sum(spec.branches)
         self.seeing = attention_dense(self.encoder.size, hidden_units)
         self.acting = attention_dense(self.encoder.size + action_size, hidden_units)
-        self.attention = Attention(hidden_units, _WIDEST_HEAD)
-        self.layers = hidden_layers(hidden_units, hidden_units, num_layers)
+        self.attention = Attention(hidden_units, widest_head)
+        gain = (0.125 / hidden_units) ** 0.5
+        self.layers = hidden_layers(hidden_units, hidden_units, num_layers, gain)
         self.memory = Memory(hidden_units, memory_size) if memory_size else None
         self.head = value_head((memory_size // 2 or hidden_units) + 1, signals)
         self.register_buffer("most_agents", torch.tensor(1))
+        self.register_buffer("action_scale", torch.tensor(float(action_scale)))
         prefix, team = ((), ["mates"]) if group is None else ((group,), ["mask", "seat_state"])
         self.in_keys = [(*prefix, name) for name in (*spec.sensors, *team)]
         self.out_keys = [(*prefix, "state_value"), (*prefix, "baseline")]
@@ -106,17 +113,17 @@ class POCACritic(nn.Module):
                 "out as [areas, seats], give POCACritic the group's name."
             )
         own = silu(self.seeing(self.encoder(rows))).unsqueeze(-2)
-        theirs, here = self.encoder(mates), mates.get("mask")
+        theirs = self.encoder(mates)
         views = [self.seeing(theirs)]
         if (action := mates.get("action", None)) is not None:
             views.append(self.acting(torch.cat([theirs, self._encode(action, mates)], -1)))
         teams = torch.stack([torch.cat([own, silu(view)], -2) for view in views], -3)
-        here = torch.cat([here.new_ones(own.shape[:-1]), here], -1).unsqueeze(-2)
+        here = _present(rows).unsqueeze(-2)
         return self.layers(self.attention(teams, here.expand(teams.shape[:-1])))
 
     def estimate(self, features: Tensor, rows: TensorDictBase) -> Tensor:
         """From `[*, k, size]` to `[*, k, signals]`. The head also sees how many are present."""
-        count = 1 + rows.get(("mates", "mask")).sum(-1)
+        count = _present(rows).sum(-1)
         self.most_agents.clamp_(min=count.max())
         share = (2 * count / self.most_agents - 1)[..., None, None]
         return self.head(torch.cat([features, share.expand(*features.shape[:-1], 1)], -1))
@@ -124,9 +131,15 @@ class POCACritic(nn.Module):
     def update_normalization(self, rows: TensorDictBase) -> None:
         self.encoder.update_normalization(rows)
 
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
+        state.setdefault(f"{prefix}action_scale", torch.tensor(1.0))  # Early ones had no scale.
+        super()._load_from_state_dict(state, prefix, *others)
+
     def _encode(self, action: Tensor | TensorDictBase, mates: TensorDictBase) -> Tensor:
         continuous, choices = self.spec.split_action(action)
-        encoded = torch.cat([continuous, one_hot(choices, self.spec.branches)], -1)
+        encoded = torch.cat(
+            [continuous * self.action_scale, one_hot(choices, self.spec.branches)], -1
+        )
         decided = mates.get("decided", None)
         return encoded if decided is None else keep_rows(encoded, decided)
 
@@ -144,13 +157,29 @@ class POCACritic(nn.Module):
         return rows.set("mates", rows[..., others].set("mask", here & (count > 1)))
 
 
+def _present(rows: TensorDictBase) -> Tensor:
+    """Give `[*, 1 + m]`: whether the agent, and then each of its mates, is in the team."""
+    mates, alive = rows.get(("mates", "mask")), rows.get("alive", None)
+    return torch.cat([mates.new_ones(*mates.shape[:-1], 1) if alive is None else alive, mates], -1)
+
+
+def survivors(after: TensorDictBase) -> TensorDictBase:
+    """Give the collector's `next` as the critic should value it: without the dead.
+
+    It has only learnt the values of living teams, so a dead agent's last sight would mislead it.
+    """
+    dead = after.get(("mates", "terminated"), after.get(("mates", "done"), None))
+    alive = after.get(("mates", "mask")) & ~dead[..., 0]
+    return after.copy().update({"alive": ~after.get("terminated"), ("mates", "mask"): alive})
+
+
 def team_outcomes(batch: TensorDictBase) -> tuple[Tensor, Tensor]:
     """Give POCA's reward and `terminated` for `DecisionCollector`'s rows, each `[N, 1]`.
 
-    The reward adds the team-mates' own rewards. An agent that ends before its team is not
-    terminated: its return goes on from the value of those who are left.
+    The reward adds the team-mates' own rewards. An agent that ends before its team also gets
+    the group reward that it just missed, and its return goes on from the value of the `survivors`.
     """
-    mates = batch.get(("next", "mates"))
-    here = mates.get("mask").unsqueeze(-1)
-    reward = batch.get(("next", "reward")) + mates.get("reward").where(here, 0).sum(-2)
-    return reward, batch.get(("next", "terminated")) & (mates.get("done") | ~here).all(-2)
+    after = batch.get("next")
+    theirs = after.get(("mates", "reward")).where(after.get(("mates", "mask"))[..., None], 0)
+    reward = after.get("reward") + after.get(("info", "missed_group_reward")) + theirs.sum(-2)
+    return reward, ~_present(survivors(after)).any(-1, keepdim=True)

@@ -43,18 +43,19 @@ class EpisodeStates:
 
         Args:
             memory: the LSTM.
-            inputs: `[N, k, width]`. Each of a row's k inputs has a state of its own.
+            inputs: `[N, k, width]`. Each of a row's k inputs has a state of its own. Like the
+                results, it may lie on another device than the LSTM.
             rows, real: from `cut_into_sequences`.
             episodes: each row's episode, `[N]`.
         """
         after = inputs.new_empty(*inputs.shape[:2], memory.memory_size)
         before, blank = after[: len(rows)].clone(), torch.zeros_like(after[0])
-        ids = episodes[rows[:, 0]].tolist()
+        ids, device = episodes[rows[:, 0]].tolist(), next(memory.parameters()).device
         for turn in _turns(ids):
             before[turn] = torch.stack([self._latest.pop(ids[i], blank) for i in turn])
             steps = inputs[rows[turn]].transpose(1, 2).flatten(0, 1)
-            _, states = memory.states(steps, before[turn].flatten(0, 1))
-            states = states.unflatten(0, (len(turn), -1)).transpose(1, 2)
+            _, states = memory.states(steps.to(device), before[turn].flatten(0, 1).to(device))
+            states = states.to(after.device).unflatten(0, (len(turn), -1)).transpose(1, 2)
             after[rows[turn][real[turn]]] = states[real[turn]]
             for i, last in zip(turn, after[rows[turn, -1]], strict=True):
                 self._latest[ids[i]] = last.clone()

@@ -66,8 +66,9 @@ class HybridSACLoss(nn.Module):
 
     Call it on `DecisionCollector`'s rows, minimise `loss`, then call `update_targets`. It also
     gives that sum's parts `policy` (which is -V), `q1` and `q2`, and each `entropy` and `alpha`,
-    the continuous one first. A policy with memory needs `[B, T]` sequences, whose padding is False
-    in `real`. All networks start from the `memory` of the first row.
+    the continuous one first, each reward's `values`, and `policy_entropy` as PPO counts it. A
+    policy with memory needs `[B, T]` sequences, whose padding is False in `real`. All networks
+    start from the `memory` of the first row.
 
     Args:
         policy: made with `squash=True`. The Q functions take its settings and its normaliser.
@@ -142,14 +143,19 @@ class HybridSACLoss(nn.Module):
         judged = (
             self._judge(sensors, action, memory) if self.spec.continuous else values[0].detach()
         )
-        value = self._expected(judged, chances).mean(-1) + entropy @ (alpha * self.shares)
+        bonus = entropy @ (alpha * self.shares)
+        soft_values = self._expected(judged, chances) + bonus.unsqueeze(-1)
         tuning = (entropy.detach() - self._wanted_entropy(entropy, allowed)) @ log_alpha
 
-        terms = torch.cat([torch.stack([-value, *errors, tuning], -1), entropy.detach()], -1)
-        terms = terms[rows["real"]].mean(0) if "real" in rows else terms.mean((0, 1))
-        policy, q1, q2 = terms.detach()[:3]
-        parts = {"policy": policy, "q1": q1, "q2": q2, "alpha": alpha}
-        return {"loss": terms[:4].sum(), "entropy": terms.detach()[4:], **parts}
+        def mean(each: Tensor) -> Tensor:
+            return each[rows["real"]].mean(0) if "real" in rows else each.mean((0, 1))
+
+        terms = mean(torch.stack([-soft_values.mean(-1), *errors, tuning], -1))
+        with torch.no_grad():
+            parts = dict(zip(("policy", "q1", "q2"), terms.detach(), strict=False))
+            parts |= {"alpha": alpha, "entropy": mean(entropy), "values": mean(soft_values)}
+            parts["policy_entropy"] = mean(dist.entropy())
+        return {"loss": terms.sum(), **parts}
 
     @torch.no_grad()
     def update_targets(self) -> None:
