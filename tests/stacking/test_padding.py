@@ -182,3 +182,18 @@ def test_an_entry_called_valid():
     base = samples({"a": {"valid": Unbounded(2)}, "b": {"valid": Unbounded(3)}})
     with pytest.raises(LayoutError, match="Rename that entry"):
         StackAgents.from_env(base, pad=True)
+
+
+@pytest.mark.parametrize("batch", [(), (2,)])
+def test_vectors_are_padded_in_any_order_and_never_run_into_each_other(batch):
+    sizes = {"a0": 2, "a1": 4, "a2": 1, "a3": 2}
+    env = samples({name: {"x": Unbounded(size)} for name, size in sizes.items()}, batch=batch)
+    stack, data = StackAgents.from_env(env, pad=True), env.full_observation_spec.rand()
+    rows = [
+        torch.nn.functional.pad(data["team", name, "x"], (0, 4 - n)) for name, n in sizes.items()
+    ]
+    assert stack(data)["team", "x"].equal(torch.stack(rows, -2))
+
+    data["team", "a0", "x"], data["team", "a1", "x"] = torch.ones(2, *batch, 3)
+    with pytest.raises(DataError, match="for a0, but its spec says"):
+        stack(data)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import cached_property, reduce
 from itertools import accumulate
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -40,9 +41,15 @@ class Padding:
             branches = (marks.split(whole.branches, -1) for marks in (self.real, self._blank))
             for real, blank in zip(*branches, strict=True):
                 blank[..., 0] = ~real.any(-1)
+        are_vectors = len(whole.shape) == 1 and not (
+            whole.is_one_hot or self._absent or self.real.all()
+        )
+        self._vectors = _Vectors(kinds, whole) if are_vectors else None
 
     def pad(self, values: Sequence[Any], dim: int, blank: Tensor | None = None) -> Tensor:
         """Stack the rows at `dim`, with `blank` (by default zeros) where they have no element."""
+        if self._vectors and dim == 0 and blank is None and self._vectors.takes(values):
+            return self._vectors.pad(values)
         if any(values[row] is not None for row in self._absent):
             raise ValueError("A row that should be absent has a value.")
         padded: Any = None
@@ -95,3 +102,25 @@ class Padding:
         spans = zip(accumulate(self.whole.branches, initial=0), kind.branches, strict=False)
         choices = [choice for start, size in spans for choice in range(start, start + size)]
         return (..., *map(torch.tensor, np.ix_(rows, *map(range, kind.shape[:-1]), choices)))
+
+
+class _Vectors:
+    """Pads vectors that have no batch, as Unity's are, with one `cat` instead of six operations."""
+
+    def __init__(self, kinds: Sequence[Any], whole: Kind) -> None:
+        self._sizes, self._dtype = [kind.shape[0] for kind in kinds], whole.dtype
+        self._shape, (width,) = (len(kinds), *whole.shape), whole.shape
+        short = sorted(set(self._sizes) - {width})
+        self._zeros = [torch.zeros(width - size, dtype=whole.dtype, device="cpu") for size in short]
+        order = []  # Places in the rows followed by the zeros.
+        for row, size in enumerate(self._sizes):
+            order += [row] if size == width else [row, len(kinds) + short.index(size)]
+        self._in_order = itemgetter(*order)
+
+    def takes(self, values: Sequence[Tensor]) -> bool:
+        """`cat` itself refuses a row of another rank."""
+        is_like = values[0].is_cpu and values[0].dtype == self._dtype
+        return is_like and list(map(Tensor.numel, values)) == self._sizes
+
+    def pad(self, values: Sequence[Tensor]) -> Tensor:
+        return torch.cat(self._in_order([*values, *self._zeros])).view(self._shape)
