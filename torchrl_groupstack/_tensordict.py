@@ -51,7 +51,7 @@ def entries(tensordict: TensorDictBase) -> dict[str, Any]:
     return tensordict._tensordict if type(tensordict) is TensorDict else dict(tensordict.items())
 
 
-def entries_of(nodes: Iterable[TensorDictBase | None]) -> list[dict[str, Any]]:
+def entries_of(nodes: Iterable[Any]) -> list[dict[str, Any]]:
     """The `entries` of each node, with no call for each. None has no entries."""
     return [
         node._tensordict if type(node) is TensorDict else {} if node is None else entries(node)

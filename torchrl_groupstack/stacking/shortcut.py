@@ -60,7 +60,8 @@ class _Shortcut:
         self._places = sorted(range(len(stacked)), key=lambda i: place[stacked[i]])
 
     def stack(self, data: TensorDictBase, reads: Collection[str]) -> TensorDict | None:
-        root, ops, nodes = dict(entries(data)), self._ops(data, reads), []
+        root, ops = dict(entries(data)), self._ops(data, reads)
+        nodes: list[Any] = []
         try:
             for parent, keys in self._homes.items():
                 home = root if parent is None else dict(entries(root.pop(parent)))
