@@ -28,6 +28,5 @@ $(BIN)/python:
 .venv/has-%: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) torch
 	$(INSTALL) --editable ".[$*]"
-	$(BIN)/python -c "import onnx" 2>/dev/null || $(INSTALL) --no-deps onnx==1.18.0  # Python 3.13
 	test $* != dev || $(INSTALL) --no-deps benchmarl==1.5.2  # It pins an older TorchRL.
 	touch $@

@@ -18,7 +18,6 @@ from timing import interleave, ratio, typical
 from torchrl.envs import Stack, UnityMLAgentsWrapper
 
 from torchrl_groupstack import UnityGroupEnv
-from torchrl_groupstack.unity import _mlagents
 
 NAME = "Canned?team=0"
 SENSOR = base_env.ObservationSpec((8,), (0,), base_env.ObservationType.DEFAULT, "sensor")
@@ -31,11 +30,11 @@ class Canned(UnityEnvironment):
     """Cycles through ready messages. Setting actions and getting steps are mlagents-envs' own."""
 
     def __init__(self, messages):
-        self._env_specs = {}
+        self._env_specs = {NAME: SPEC}
         self._messages = itertools.cycle(messages)
 
     def step(self):
-        _mlagents.store(self, {NAME: SPEC}, {NAME: next(self._messages)})
+        self._env_state, self._env_actions = {NAME: next(self._messages)}, {}
 
     reset = step
 

@@ -161,7 +161,6 @@ def test_any_schedule_equals_its_ledger(teams, events, options, branches, size, 
                 collector.reset()
             batches += collector.step()
     assert all(len(batch) >= size for _, batch in batches)
-    collector.reset()
     batches += collector.flush()
     check_against_ledger(batches, unity.ledger, stamped=True)
     assert found_mates(batches) == oracle.mates(unity.heard)
@@ -174,7 +173,6 @@ def test_a_trace_gives_the_rows_of_unitys_trainer(traces, name):
     collector = DecisionCollector(unity, decisions_per_batch=lambda _: next(sizes), mates=True)
     with pytest.raises(PlayerError, match="recording has ended"):
         batches.extend(collector)
-    collector.reset()
     batches += collector.flush()
     rows = as_rows(batches)
     check_trajectories(rows)

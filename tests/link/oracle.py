@@ -7,6 +7,7 @@ from mlagents_envs.communicator_objects.unity_message_pb2 import UnityMessagePro
 from mlagents_envs.rpc_utils import behavior_spec_from_proto, steps_from_proto
 
 from torchrl_groupstack.unity.link.decoder import Decoder, open_envelope
+from torchrl_groupstack.unity.mlagents import their_spec
 
 # Each release of mlagents-envs decodes PNGs in one layout only.
 STOCK_IS_CHANNELS_FIRST = not mlagents_envs.__version__.startswith("0.")
@@ -68,7 +69,7 @@ class Both:
         output = decode(data, self.ours)
         self.specs.update(output.new_specs)
         steps, side_channel = self.stock.decode(data)
-        assert self.specs == self.stock.specs
+        assert {name: their_spec(it) for name, it in self.specs.items()} == self.stock.specs
         assert output.side_channel == side_channel
         assert_same_steps(output.steps, steps)
         return output
@@ -78,9 +79,9 @@ def assert_same_steps(ours, theirs):
     assert ours.keys() == theirs.keys()
     for name in ours:
         for left, right in zip(ours[name], theirs[name], strict=True):
-            assert type(left) is type(right)
+            assert type(left).__name__ == type(right).__name__
             assert_same(left.group_id, np.array(right.group_id, np.int32))
-            own = "action_mask" if isinstance(left, DecisionSteps) else "interrupted"
+            own = "action_mask" if hasattr(left, "action_mask") else "interrupted"
             for field in ("obs", "reward", "agent_id", "group_reward", own):
                 assert_same(getattr(left, field), getattr(right, field))
 

@@ -1,16 +1,21 @@
 """Samplers, engine settings and statistics."""
 
+import uuid
+
 import numpy as np
 import pytest
+from mlagents_envs.side_channel import OutgoingMessage
 from mlagents_envs.side_channel.engine_configuration_channel import EngineConfigurationChannel
 from mlagents_envs.side_channel.environment_parameters_channel import EnvironmentParametersChannel
+from mlagents_envs.side_channel.raw_bytes_channel import RawBytesChannel
+from mlagents_envs.side_channel.side_channel_manager import SideChannelManager
 from mlagents_envs.side_channel.stats_side_channel import StatsAggregationMethod, StatsSideChannel
 
 from torchrl_groupstack.errors import DataError
 from torchrl_groupstack.unity import statistics
 from torchrl_groupstack.unity.parameters import check_parameters
 from torchrl_groupstack.unity.players.channels import Channels
-from torchrl_groupstack.unity.players.launcher import trainer_defaults
+from torchrl_groupstack.unity.players.player import Player
 
 
 def sampler(kind, **arguments):
@@ -18,7 +23,7 @@ def sampler(kind, **arguments):
 
 
 def channels(*given, **parameters):
-    return Channels(given, complete=True, engine={}, parameters=parameters)
+    return Channels(given, engine={}, parameters=parameters)
 
 
 @pytest.mark.parametrize(
@@ -76,11 +81,42 @@ def test_bad_parameters(value, words):
 
 
 def test_the_trainers_settings_are_for_launched_players_and_give_way():
-    assert trainer_defaults(None, {"seed": 1}) == {"seed": 1}
-    options = trainer_defaults(None, {"file_name": "game", "time_scale": 1, "base_port": None})
-    assert (options["time_scale"], options["width"], options["base_port"]) == (1, 84, "auto")
-    own = trainer_defaults("game", {"side_channels": [EngineConfigurationChannel()]})
-    assert own.keys() == {"side_channels", "base_port"}
+    def told(source, **options):
+        channels = Player(source, **options).channels
+        channels.configure(0, 0)
+        return channels.drain()
+
+    stock = EngineConfigurationChannel()
+    stock.set_configuration_parameters(84, 84, 5, 1.5, -1, 60)
+    assert (
+        told("game", time_scale=1.5) == SideChannelManager([stock]).generate_side_channel_messages()
+    )
+    assert told(None) == told("game", side_channels=[EngineConfigurationChannel()]) == b""
+
+
+def test_a_time_scale_under_one_is_sent_and_explained(caplog):
+    Channels((), engine={"time_scale": 0.5}, parameters={})
+    assert "takes time_scale=0.5 for 1" in caplog.text
+
+
+def test_what_comes_in_is_read_or_reported(caplog):
+    stats, unknown = StatsSideChannel(), RawBytesChannel(uuid.UUID(int=7))
+    for value in (2, 5):
+        message = OutgoingMessage()
+        message.write_string("Goals")
+        message.write_float32(value)
+        message.write_int32(StatsAggregationMethod.SUM.value)
+        stats.queue_message_to_send(message)
+        unknown.send_raw_data(b"hi")
+    data = bytes(SideChannelManager([stats, unknown]).generate_side_channel_messages())
+    for given in ([], [unknown]):
+        ours = channels(*given)
+        ours.deliver(data)
+        assert ours.pop_stats() == {"Goals": 7}
+    assert caplog.text.count(str(unknown.channel_id)) == 1
+    assert unknown.get_and_clear_received_messages() == [b"hi", b"hi"]
+    with pytest.raises(DataError, match="cut short"):
+        channels().deliver(data[:-1])
 
 
 def recorded(*values):

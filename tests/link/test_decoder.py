@@ -24,6 +24,7 @@ from tests.link.messages import (
 )
 from tests.link.oracle import Both, decode
 from torchrl_groupstack.unity.link.behavior import BehaviorDecoder
+from torchrl_groupstack.unity.mlagents import their_steps
 
 TRACES = ["solo", "teams", "dungeon", "rates", "switch"]
 # Rows, the first sensor's shape, and whether PNGs are channels first.
@@ -153,7 +154,7 @@ def test_values_by_hand():
         ],
         branches=(2, 3),
     )
-    decisions, terminals = decode(data).steps[NAME]
+    decisions, terminals = their_steps(*decode(data).steps[NAME])
     assert decisions.agent_id.tolist() == [-7, 0]
     assert decisions.obs[0].tolist() == [[1, 2], [5, 6]]
     assert decisions.reward.tolist() == [0.5, 0]

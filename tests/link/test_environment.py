@@ -11,6 +11,7 @@ import pytest
 from mlagents_envs.base_env import ActionTuple
 from mlagents_envs.environment import UnityEnvironment
 from mlagents_envs.exception import UnityActionException
+from mlagents_envs.side_channel import DefaultTrainingAnalyticsSideChannel
 from mlagents_envs.side_channel.environment_parameters_channel import EnvironmentParametersChannel
 from mlagents_envs.side_channel.stats_side_channel import StatsSideChannel
 
@@ -34,7 +35,9 @@ def play(kind, port, messages):
     puppet, shown = Puppet(port, *messages), []
     np.random.seed(0)
     parameters = EnvironmentParametersChannel()
-    env = kind(base_port=port, seed=11, num_areas=3, side_channels=[parameters])
+    # Given this channel, the stock class sends no analytics of its own. Ours never does.
+    channels = [parameters, DefaultTrainingAnalyticsSideChannel()]
+    env = kind(base_port=port, seed=11, num_areas=3, side_channels=channels)
     try:
         env.step()  # The first step is a reset.
         for turn in range(1, len(messages)):
@@ -103,7 +106,7 @@ def test_a_build_with_side_channels(tmp_path, free_port, nothing_left, monkeypat
     with FastUnityEnvironment(
         Path(build).relative_to(tmp_path), 1, free_port - 1, **options
     ) as env:
-        process = env._process
+        process = env._connection.process
         assert (env.port, env.pid, env.timeout_wait) == (free_port, process.pid, 60)
         assert "-nographics" in process.args
         parameters.set_float_parameter("wind", 2.5)

@@ -58,10 +58,12 @@ def images(source, **options):
         ("3.0.0", None, DRAWN, None),
         ("3.0.0-exp.1", None, DRAWN, None),
         ("2.3.0-exp.3", None, SCRAMBLED, None),
-        ("4.0.0", None, SCRAMBLED, "package 4.0.0 does so has not been checked"),
+        ("4.0.0", None, DRAWN, None),
+        ("4.0.1", None, SCRAMBLED, None),
+        ("4.1.0", None, SCRAMBLED, None),
         ("", None, SCRAMBLED, "does not say which package"),
-        ("4.0.0", "3.0.0", DRAWN, None),
-        ("3.0.0", "4.0.0", SCRAMBLED, None),
+        ("4.0.1", "3.0.0", DRAWN, None),
+        ("4.0.0", "4.0.1", SCRAMBLED, None),
     ],
 )
 @pytest.mark.parametrize("way", ["launched", "ready", "wrapped"])
@@ -101,12 +103,13 @@ def test_a_stock_environment_needs_the_argument_and_says_so(free_port, given, ex
     assert ["package_version='3.0.0'" in each for each in doubts] == [True] * (given is None)
 
 
+@pytest.mark.parametrize("version", ["3.0.0", "4.0.0", "4.0.1"])
 @pytest.mark.parametrize("hidden", [False, True])
-def test_an_env_gives_the_stand_ins_true_pixels(hidden):
+def test_an_env_gives_the_stand_ins_true_pixels(hidden, version):
     eyes = [Sensor((3, 4, 5), "Raw"), *[Sensor((3, 4, 5), "Png", png=True)] * (not hidden)]
     scene = Probe(teams=[Team(sensors=[Sensor((6,)), *eyes])], areas=2, max_step=10)
-    unity = LocalEnvironment(scene, package_version="3.0.0")
-    source, options = (Hiding(unity), {"package_version": "3.0.0"}) if hidden else (unity, {})
+    unity = LocalEnvironment(scene, package_version=version)
+    source, options = (Hiding(unity), {"package_version": version}) if hidden else (unity, {})
     with UnityGroupEnv(source, **options) as env:
         after = env.rollout(5, break_when_any_done=False)["next", "agents"]
     serials = after["observation"][..., 2].flatten().long().numpy()

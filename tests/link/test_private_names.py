@@ -1,4 +1,4 @@
-"""These fail when mlagents-envs moves a private name that `unity/_mlagents.py` relies on."""
+"""These fail when mlagents-envs moves a private name that `unity/mlagents.py` relies on."""
 
 import inspect
 import re
@@ -11,21 +11,20 @@ from mlagents_envs.registry.remote_registry_entry import RemoteRegistryEntry
 from mlagents_envs.registry.unity_env_registry import UnityEnvRegistry
 
 from torchrl_groupstack.errors import PlayerError
-from torchrl_groupstack.unity import FastUnityEnvironment, _mlagents
+from torchrl_groupstack.unity import mlagents
 
 STOCK = inspect.getsource(UnityEnvironment)
 
 
 def test_every_name_we_read_or_write_is_still_used():
-    names = set(re.findall(r'env(?:\.|, ")(_\w+)', inspect.getsource(_mlagents)))
-    assert "_process" in names
-    assert {name for name in names if not re.search(rf"self\.{name}\b", STOCK)} == set()
+    for name in ("_update_state", "_side_channel_manager"):
+        assert re.search(rf"self\.{name}\b", STOCK)
 
 
-def test_we_override_just_the_hooks_and_they_are_still_called():
-    private = {name for name in vars(FastUnityEnvironment) if re.match("_[a-z]", name)}
-    assert private & {*vars(UnityEnvironment)} - {"_abc_impl"} == {*_mlagents.HOOKS}
-    assert all(f"self.{hook}(" in STOCK for hook in _mlagents.HOOKS)
+def test_every_public_method_is_replaced():
+    public = {name for name in vars(UnityEnvironment) if re.match("[a-z]", name)}
+    assert "step" in public
+    assert public <= vars(mlagents.GameEnvironment).keys()
 
 
 @pytest.fixture
@@ -43,7 +42,7 @@ def test_a_registered_build(local_registry, monkeypatch, system):
     monkeypatch.setattr(registry.binary_utils, "get_local_binary_path", lambda *given: given)
     with monkeypatch.context() as patch:
         patch.setattr(sys, "platform", system)
-        found = _mlagents.registered_build("Ball")
+        found = mlagents.registered_build("Ball")
     assert found == (("Ball", f"file:{system}"), ["--scene", "Ball"])
 
 
@@ -57,4 +56,4 @@ def test_a_registered_build_that_cannot_be_had(local_registry, monkeypatch, name
 
     monkeypatch.setattr(registry.binary_utils, "get_local_binary_path", download)
     with pytest.raises(PlayerError, match=problem):
-        _mlagents.registered_build(name)
+        mlagents.registered_build(name)

@@ -146,7 +146,7 @@ def test_a_reply_that_unity_cannot_take_is_no_reason_to_restart(arena):
 def test_a_ready_env_is_one_player_that_is_never_restarted():
     unity = LocalEnvironment("solo", areas=2, crash_after=20)
     driver = Driver(PlayerPool(unity))
-    with pytest.raises(PlayerError, match="Lost the Unity player"):
+    with pytest.raises(PlayerError, match="Lost the stand-in player"):
         driver.until(lambda: False)
     assert len(unity.ledger.transitions) > 20
     for row in unity.ledger.transitions:

@@ -3,9 +3,10 @@
 from typing import NamedTuple
 
 import numpy as np
+from mlagents_envs.base_env import ActionTuple
 
 from torchrl_groupstack.standin import LocalEnvironment
-from torchrl_groupstack.standin.policies import act, random_policy
+from torchrl_groupstack.standin.policies import random_policy
 
 
 class Row(NamedTuple):
@@ -54,9 +55,16 @@ def read(env):
     return rows
 
 
+def act(env, policy):
+    for name in env.behavior_specs:
+        if len(decisions := env.get_steps(name)[0]):
+            forbidden = decisions.action_mask and np.hstack(decisions.action_mask)
+            env.set_actions(name, ActionTuple(*policy(name, decisions.obs, forbidden)))
+
+
 def play(env, steps, resets=(), policy=None):
     """The messages of a run. The command that fetches each message in `resets` is a reset."""
-    policy = policy or random_policy(env, 0)
+    policy = policy or random_policy(lambda: env.behavior_specs, 0)
     messages = []
     for index in range(steps):
         if index == 0 or index in resets:

@@ -16,8 +16,8 @@ from PIL import Image
 
 from tests.standin.rows import play, run
 from torchrl_groupstack.standin import LocalEnvironment, Probe, Sensor, Team, wire, write_build
-from torchrl_groupstack.standin.game import Game
 from torchrl_groupstack.standin.messages import Command
+from torchrl_groupstack.standin.runtime import Runtime
 
 
 def probe(sensor):
@@ -25,7 +25,7 @@ def probe(sensor):
 
 
 def written(sensor, **options):
-    game = Game(probe(sensor), **options)
+    game = Runtime(probe(sensor), **options)
     game.start(0, 1)
     message = UnityMessageProto.FromString(wire.encode(game.exchange(Command(reset=True))))
     return message.unity_output.rl_output.agentInfos["Probe?team=0"].value[0].observations[0]

@@ -9,6 +9,7 @@ from tests.unity.canned import BEHAVIOR, Row, ends, flags, rows, seen, start, st
 from torchrl_groupstack import UnityGroupEnv
 from torchrl_groupstack.errors import LayoutError
 from torchrl_groupstack.standin import LocalEnvironment, wire, write_build
+from torchrl_groupstack.unity.link import schema
 
 BRAIN = BrainParametersProto(
     brain_name=BEHAVIOR, action_spec={"num_discrete_actions": 1, "discrete_branch_sizes": [3]}
@@ -31,10 +32,10 @@ def replay(request, tmp_path, free_port):
     envs = []
 
     def make(*messages):
-        turns = [wire.hello(), wire.OK, wire.OK, wire.OK]
+        turns = [wire.hello(), schema.OK, schema.OK, schema.OK]
         for index, message in enumerate(messages):
             brains = [] if index else [BRAIN]
-            turns += [wire.envelope({BEHAVIOR: list(map(encode, message))}, brains), wire.OK]
+            turns += [wire.envelope({BEHAVIOR: list(map(encode, message))}, brains), schema.OK]
         path = tmp_path / "odd.trace"
         path.write_bytes(b"".join(wire.varint(len(turn)) + turn for turn in turns))
         if request.param == "link":

@@ -17,6 +17,7 @@ from tests.unity.canned import Canned, Row, ends, rows, start, step
 from torchrl_groupstack import UnityGroupEnv
 from torchrl_groupstack.errors import DataError, LayoutError, PlayerError
 from torchrl_groupstack.standin import Ledger, LocalEnvironment, launch, write_build
+from torchrl_groupstack.unity.players.channels import TRAINER_ENGINE
 from torchrl_groupstack.unity.players.player import Player
 
 
@@ -58,7 +59,7 @@ def test_a_build_gets_its_arguments_and_plays_by_its_ledger(tmp_path, port):
         stats = env.pop_stats()
     assert env.is_closed
     ledger = Ledger.load(book)
-    assert settings(ledger) == [("seed", 11), ("time_scale", 20), ("level", 1), ("level", 2)]
+    assert settings(ledger) == [("seed", 11), *TRAINER_ENGINE.items(), ("level", 1), ("level", 2)]
     assert stats["Parameter/level"] == 2
     assert stats["Probe/Endings"] >= data["next", "done"].sum() > 0
     assert env.pop_stats() == {}
@@ -114,7 +115,11 @@ def test_a_player_can_be_started_again_with_its_settings_and_new_ids(tmp_path, p
         list(player.reset())
         player.close()
         launches.append(player.launch)
-        assert settings(Ledger.load(tmp_path / "ledger"))[1:] == [("time_scale", 20), ("level", 4)]
+        told = settings(Ledger.load(tmp_path / "ledger"))
+        assert told[1:] == [
+            *TRAINER_ENGINE.items(),
+            ("level", 4),
+        ]
     assert launches == [1, 65537]
 
 
@@ -162,7 +167,7 @@ def test_a_player_that_fails(tmp_path, port, fault, error, words):
 @pytest.mark.parametrize("fault", ["crash_after", "silent_after"])
 def test_the_errors_of_a_ready_env_become_ours(fault):
     env = UnityGroupEnv(LocalEnvironment("solo", **{fault: 3}))
-    with pytest.raises(PlayerError, match="Lost the Unity player"):
+    with pytest.raises(PlayerError, match="Lost the stand-in player"):
         env.rollout(5, break_when_any_done=False)
 
 
@@ -250,8 +255,7 @@ def test_a_misshapen_action_is_refused_before_anything_is_sent(continuous, actio
         ({"areas": "all"}, "areas='all'"),
         ({"spare_seats": -1}, "spare_seats=-1"),
         ({"warmup_steps": 1.5}, "warmup_steps=1.5"),
-        ({"time_scale": 0}, "time_scale=0"),
-        ({"time_scale": 0.5}, "time_scale=0.5 must be finite and 1 or more"),
+        ({"time_scale": -1}, "time_scale=-1 must be finite and not negative"),
         ({"time_scale": float("inf")}, "time_scale=inf"),
         ({"timeout_wait": float("nan")}, "timeout_wait=nan"),
         ({"worker_id": -1}, "worker_id=-1"),

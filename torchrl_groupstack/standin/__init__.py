@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from torchrl_groupstack.standin.recorder import record_demo
     from torchrl_groupstack.standin.returns import mean_returns
     from torchrl_groupstack.standin.scene import Scene
-    from torchrl_groupstack.standin.scenes import LEARNABLE, PROBES, SCENES
+    from torchrl_groupstack.standin.scenes import LEARNABLE, PROBES, SCENES, make_scene
     from torchrl_groupstack.standin.scenes.probe import Probe, Team
 
 __all__ = [
@@ -28,6 +28,7 @@ __all__ = [
     "Sensor",
     "Team",
     "launch",
+    "make_scene",
     "mean_returns",
     "record_demo",
     "write_build",
@@ -48,6 +49,7 @@ __getattr__ = lazy_names(
         "Sensor": ".messages",
         "Team": ".scenes.probe",
         "launch": ".launching",
+        "make_scene": ".scenes",
         "mean_returns": ".returns",
         "record_demo": ".recorder",
         "write_build": ".launching",

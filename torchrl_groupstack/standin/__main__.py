@@ -16,7 +16,7 @@ EDITOR_PORT = 5004
 def parse(arguments: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="python -m torchrl_groupstack.standin",
-        description="Play a scene to mlagents-envs, as a Unity build or the editor would.",
+        description="Play a scene to a trainer, as a Unity build or the editor would.",
         allow_abbrev=False,
         add_help=False,
     )
@@ -51,14 +51,14 @@ def main(arguments: list[str]) -> int:
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     try:
         # Imported here, so that a missing extra is reported like any other error.
-        from torchrl_groupstack.standin.game import Game
         from torchrl_groupstack.standin.player import play
+        from torchrl_groupstack.standin.runtime import Runtime
 
         scene = given.scene
         if scene == "-":  # from `launch` or `write_build`, which were given a scene object
             sys.path[:0] = pickle.load(sys.stdin.buffer)
             scene = pickle.load(sys.stdin.buffer)
-        play(Game(scene, **given.options), given.mlagents_port, given.wait, given.parent)
+        play(Runtime(scene, **given.options), given.mlagents_port, given.wait, given.parent)
     except KeyboardInterrupt:
         return 130
     except Exception as error:

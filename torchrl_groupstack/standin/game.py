@@ -1,144 +1,126 @@
-"""A scene or a recording with its side channels, ledger and faults: a player but for the link."""
+"""The stand-in inside the caller's process, as a `Game`."""
 
-import os
-import time
-from copy import deepcopy
-from dataclasses import dataclass, fields
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
-from torchrl_groupstack.errors import LayoutError
-from torchrl_groupstack.standin.academy import Academy
-from torchrl_groupstack.standin.channels import PlayerChannels
-from torchrl_groupstack.standin.ledger import Ledger, Setting
-from torchrl_groupstack.standin.messages import Command, Crash, Freeze, Message, Sensor, Silence
-from torchrl_groupstack.standin.replay import READERS, Playback
-from torchrl_groupstack.standin.scene import Scene
-from torchrl_groupstack.standin.scenes import make_scene
+from torchrl_groupstack.standin import messages
+from torchrl_groupstack.standin.messages import Behavior, Command, Crash, Quit, Rows, Silence
+from torchrl_groupstack.standin.runtime import Runtime
+from torchrl_groupstack.unity.game import (
+    Actions,
+    ActionSpec,
+    BehaviorSpec,
+    DecisionSteps,
+    Message,
+    ObservationSpec,
+    ObservationType,
+    SideChannels,
+    Steps,
+    TerminalSteps,
+    complete,
+)
+from torchrl_groupstack.unity.link import failures
 
-Source = str | os.PathLike | Scene
+# The new behaviours' specs, the rows, and the side channels' bytes.
+Decoded = tuple[dict[str, BehaviorSpec], Message, bytes]
 
-
-@dataclass(frozen=True)
-class Faults:
-    """What goes wrong, after how many good messages, and how long each message takes."""
-
-    nan_after: int | None = None
-    crash_after: int | None = None
-    silent_after: int | None = None
-    freeze_after: int | None = None
-    step_seconds: float | tuple[float, float] = 0.0
-
-    def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            shapes = [(), (2,)] if name == "step_seconds" else [()]
-            given = np.asarray(0 if value is None else value)
-            if given.dtype.kind not in "iuf" or given.shape not in shapes or (given < 0).any():
-                raise LayoutError(f"Cannot use {name}={value!r}. Pass a number of 0 or more.")
-
-    def strike(self, sent: int, rng: np.random.Generator) -> None:
-        if self.step_seconds:
-            time.sleep(rng.uniform(*np.broadcast_to(self.step_seconds, 2)))
-        stops = {Crash: self.crash_after, Silence: self.silent_after, Freeze: self.freeze_after}
-        for stop, after in stops.items():
-            if after is not None and sent >= after:
-                raise stop(f"{stop.__name__} after {sent} messages, as the options ask.")
+_LOSSES = {
+    Quit: failures.PlayerStoppedError,
+    Crash: failures.PlayerFailedError,
+    Silence: failures.PlayerSilentError,
+}
 
 
-class Game:
-    """Turns commands into messages, once `start` has been given the handshake's values."""
+class LocalGame:
+    """Plays a started runtime. A scene's arrays are not encoded; a recording needs `decode`."""
 
     def __init__(
         self,
-        source: Source,
-        *,
-        ledger: bool | str | os.PathLike = False,
-        shuffle: bool = False,
-        statistics: bool = False,
-        package_version: str | None = "3.0.0",
-        **options: Any,
+        runtime: Runtime,
+        channels: SideChannels,
+        decode: Callable[[bytes], Decoded] | None = None,
     ) -> None:
-        names = [fault.name for fault in fields(Faults) if fault.name in options]
-        self._faults = Faults(**{name: options.pop(name) for name in names})
-        self.source = _open(source, options)
-        if isinstance(self.source, Playback) and (shuffle or self._faults.nan_after is not None):
-            raise LayoutError("A recording is sent unchanged. Use shuffle or nan_after on a scene.")
-        if not isinstance(package_version, str | None):
-            raise LayoutError(f"Pass package_version as text like '3.0.0', not {package_version}.")
-        self.package_version = package_version or ""
-        self.ledger = Ledger()
-        self._keeps_books, self._shuffle = bool(ledger), shuffle
-        path = "" if isinstance(ledger, bool) or not ledger else os.fspath(ledger)
-        self._ledger_path = path.replace("{pid}", str(os.getpid()))
-        self._channels = PlayerChannels(statistics)
-        self.engine, self.parameters = self._channels.engine, self._channels.parameters
-        self.sent = 0
+        self.specs: dict[str, BehaviorSpec] = {}
+        self.runtime, self.is_open = runtime, True
+        self._channels, self._decode = channels, decode
+        self._command = Command(reset=True)
+        self._last: Message = {}
 
-    @property
-    def position(self) -> int:
-        """The index of the last message sent; for a replay, its index in the recording."""
-        return self.source.position if isinstance(self.source, Playback) else self.sent - 1
+    def send_reset(self) -> None:
+        self._command = Command(True, {}, self._channels.drain())
 
-    def start(self, seed: int, num_areas: int) -> None:
-        self._rng = np.random.default_rng([seed % 2**32, 2])
-        self.ledger.settings.append(Setting(0, "seed", seed))
-        self._engine: Academy | Playback
-        if isinstance(self.source, Playback):
-            self._engine = self.source
-            return
-        # Python sends 1 when the user asked for nothing.
-        if num_areas > 1:
-            self.source.areas = num_areas
-        books = self.ledger if self._keeps_books else None
-        self.source.academy = Academy(self.source, seed, self._channels, books, self._shuffle)
-        self._engine = self.source.academy
-        self.source.awake()
+    def send(self, actions: Actions) -> None:
+        actions = complete(actions, self.specs, self._last)
+        self._command = Command(False, dict(actions), self._channels.drain())
 
-    def exchange(self, command: Command) -> Message | bytes:
-        self._faults.strike(self.sent, self._rng)
-        for name, value in self._channels.receive(command.side_channel):
-            self.ledger.settings.append(Setting(self.sent, name, value))
-        message = self._engine.exchange(command)
-        if isinstance(message, Message):
-            if self.package_version.startswith("3."):
-                _put_channels_last(message)
-            if self._faults.nan_after is not None and self.sent >= self._faults.nan_after:
-                _spoil(message)
-        self.sent += 1
-        if self._ledger_path:
-            self.ledger.append_to(self._ledger_path)
-        return message
-
-
-def _open(source: Source, options: dict[str, Any]) -> Scene | Playback:
-    if isinstance(source, Scene):
-        if options:
-            raise LayoutError(f"Pass {sorted(options)} to the scene itself, or name the scene.")
+    def receive(self, timeout: float | None = None) -> Message:
+        if not self.is_open:
+            raise failures.closed()
         try:
-            return deepcopy(source)
-        except TypeError as error:
-            raise LayoutError(f"Cannot copy the scene: {error}. Make that in awake().") from error
-    if not isinstance(source, str | os.PathLike):
-        raise LayoutError(f"Cannot play {source!r}. Pass a name, a path or an instance of Scene.")
-    if (path := Path(source)).suffix not in READERS:
-        return make_scene(str(source), **options)
-    if unknown := sorted(options.keys() - {"loop"}):
-        raise LayoutError(f"A recording has no option {unknown[0]!r}. It takes loop=True.")
-    return Playback(path, **options)
+            sent = self.runtime.exchange(self._command)
+        except (Quit, Crash, Silence) as stop:
+            loss = next(loss for kind, loss in _LOSSES.items() if isinstance(stop, kind))
+            raise loss(f"Lost the stand-in player. {stop}") from None
+        if isinstance(sent, bytes):
+            assert self._decode is not None
+            new, steps, side_channel = self._decode(sent)
+        else:
+            new, steps, side_channel = self._convert(sent)
+        self.specs.update(new)
+        self._last = {
+            name: steps.get(name) or (DecisionSteps.empty(spec), TerminalSteps.empty(spec))
+            for name, spec in self.specs.items()
+        }
+        if side_channel:
+            self._channels.deliver(side_channel)
+        return self._last
+
+    def close(self) -> None:
+        self.is_open = False
+
+    def _convert(self, sent: messages.Message) -> Decoded:
+        new = {behavior.name: _spec(behavior) for behavior in sent.new}
+        specs = self.specs | new
+        steps = {each.name: _steps(specs[each.name], rows) for each, rows in sent.rows.items()}
+        return new, steps, sent.side_channel
 
 
-def _put_channels_last(message: Message) -> None:
-    for behavior, batches in message.rows.items():
-        for rows in batches:
-            rows.observations = [*map(Sensor.as_package_3, behavior.sensors, rows.observations)]
+def _spec(behavior: Behavior) -> BehaviorSpec:
+    sensors = [
+        ObservationSpec(
+            it.shape, it.dimension_properties, ObservationType(it.goal), it.name, it.png
+        )
+        for it in behavior.sensors
+    ]
+    return BehaviorSpec(sensors, ActionSpec(behavior.continuous, behavior.branches))
 
 
-def _spoil(message: Message) -> None:
-    """Put a NaN into the first vector sensor of the first behaviour's last row."""
-    rows = next(iter(message.rows.values()))[-1]
-    vectors = [values for values in rows.observations if values.ndim == 2 and values.size]
-    if not vectors:
-        raise LayoutError("nan_after needs a scene with a vector sensor.")
-    vectors[0][-1, -1] = np.nan
+def _steps(spec: BehaviorSpec, batches: list[Rows]) -> Steps:
+    endings, last = [rows for rows in batches if rows.done], batches[-1]
+    return (
+        DecisionSteps.empty(spec) if last.done else _decisions(spec.action_spec, last),
+        _endings(endings) if endings else TerminalSteps.empty(spec),
+    )
+
+
+def _decisions(actions: ActionSpec, rows: Rows) -> DecisionSteps:
+    masks = None
+    if branches := actions.discrete_branches:
+        forbidden = np.zeros((len(rows.agent_id), sum(branches)), bool)
+        forbidden[:] = False if rows.forbidden is None else rows.forbidden
+        masks = np.split(forbidden, np.cumsum(branches[:-1], dtype=int), axis=1)
+    return DecisionSteps(
+        rows.observations, rows.reward, rows.agent_id, rows.group_id, rows.group_reward, masks
+    )
+
+
+def _endings(batches: list[Rows]) -> TerminalSteps:
+    return TerminalSteps(
+        [np.concatenate(parts) for parts in zip(*(r.observations for r in batches), strict=True)],
+        np.concatenate([rows.reward for rows in batches]),
+        np.concatenate([rows.agent_id for rows in batches]),
+        np.concatenate([rows.group_id for rows in batches]),
+        np.concatenate([rows.group_reward for rows in batches]),
+        np.concatenate([np.full(len(rows.agent_id), rows.interrupted) for rows in batches]),
+    )

@@ -15,11 +15,11 @@ import numpy as np
 
 from torchrl_groupstack._imports import needs_extra
 from torchrl_groupstack.errors import LayoutError, PlayerError
-from torchrl_groupstack.standin.game import Game, Source
 from torchrl_groupstack.standin.replay import Playback
+from torchrl_groupstack.standin.runtime import Runtime, Source
 from torchrl_groupstack.standin.scene import Scene
 
-with needs_extra("unity"):
+with needs_extra("link"):
     import cloudpickle
 
 
@@ -51,7 +51,7 @@ def launch(scene: Source, port: int, **options: Any) -> subprocess.Popen:
         >>> player.wait()
         0
     """
-    command = [*_command(scene, options), "--mlagents-port", str(port)]
+    command = [*player_command(scene, options), "--mlagents-port", str(port)]
     if os.name != "nt":  # where a venv's python.exe starts the real one as its own child
         command += ["--parent", str(os.getpid())]
     # In a group of its own, like a build, so that Ctrl-C reaches Python alone.
@@ -66,7 +66,7 @@ def launch(scene: Source, port: int, **options: Any) -> subprocess.Popen:
 def write_build(
     scene: Source, folder: str | os.PathLike, *, name: str = "player", **options: Any
 ) -> str:
-    """Write a script that mlagents-envs launches as it would a Unity build, on Linux or macOS.
+    """Write a script that is launched as a Unity build would be, on Linux or macOS.
 
     Args:
         scene: A scene's name, a scene (which is pickled), or the path of a `.demo` or `.trace`.
@@ -85,7 +85,7 @@ def write_build(
     """
     if os.name == "nt":
         raise PlayerError("On Windows mlagents-envs launches only .exe files. Use launch().")
-    command = shlex.join(_command(scene, options))
+    command = shlex.join(player_command(scene, options))
     script = build = Path(folder).absolute() / name
     if sys.platform == "darwin":
         script = Path(f"{build}.app") / "Contents" / "MacOS" / name
@@ -99,12 +99,12 @@ def write_build(
     return str(build)
 
 
-def _command(scene: Source, options: dict[str, Any]) -> list[str]:
-    # A bad name or option raises here, not in a process that nobody is watching.
+def player_command(scene: Source, options: dict[str, Any]) -> list[str]:
+    """Give the command. A bad name or option raises here, not in a process that nobody watches."""
     if isinstance(scene, Scene):
-        Game(scene, **options)
+        Runtime(scene, **options)
         scene = "-"
-    elif isinstance(Game(scene, **options).source, Playback):
+    elif isinstance(Runtime(scene, **options).source, Playback):
         scene = os.path.abspath(scene)
     text = json.dumps(options, default=_plain)
     return [sys.executable, "-m", "torchrl_groupstack.standin", str(scene), "--options", text]

@@ -9,12 +9,12 @@ from collections.abc import Callable
 from torchrl_groupstack._imports import needs_extra
 from torchrl_groupstack.errors import PlayerError
 from torchrl_groupstack.standin import wire
-from torchrl_groupstack.standin.game import Game
 from torchrl_groupstack.standin.messages import Freeze, Quit, Silence
+from torchrl_groupstack.standin.runtime import Runtime
+from torchrl_groupstack.unity.link import schema
 
-with needs_extra("unity"):
+with needs_extra("link"):
     import grpc
-    from mlagents_envs.communicator_objects.unity_message_pb2 import UnityMessageProto
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ CHANNEL_OPTIONS = (
 LONGEST_FREEZE = 600.0
 
 
-def play(game: Game, port: int, wait: float, parent: int) -> None:
+def play(runtime: Runtime, port: int, wait: float, parent: int) -> None:
     """Dial a loopback port for up to `wait` seconds, and play until Python closes or goes."""
     with grpc.insecure_channel(f"127.0.0.1:{port}", CHANNEL_OPTIONS) as channel:
         ready = grpc.channel_ready_future(channel)
@@ -41,7 +41,7 @@ def play(game: Game, port: int, wait: float, parent: int) -> None:
             )
         log.info("Connected to port %d.", port)
         try:
-            _converse(game, channel.unary_unary(EXCHANGE))
+            _converse(runtime, channel.unary_unary(EXCHANGE))
         except grpc.RpcError as error:
             if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
                 raise PlayerError(f"One side refused a message: {error.details()}") from None
@@ -54,23 +54,23 @@ def play(game: Game, port: int, wait: float, parent: int) -> None:
             _wait_for_hang_up(channel)
 
 
-def _converse(game: Game, exchange: Callable[[bytes], bytes]) -> None:
-    reply = UnityMessageProto.FromString(exchange(wire.hello(game.package_version)))
+def _converse(runtime: Runtime, exchange: Callable[[bytes], bytes]) -> None:
+    reply = schema.UnityMessage.FromString(exchange(wire.hello(runtime.package_version)))
     if reply.header.status != 200:
         return
     handshake = reply.unity_input.rl_initialization_input
     log.info("Seed %d, num_areas %d.", handshake.seed, handshake.num_areas)
-    game.start(handshake.seed, handshake.num_areas)
-    command = wire.decode(exchange(wire.OK))
+    runtime.start(handshake.seed, handshake.num_areas)
+    command = wire.decode(exchange(schema.OK))
     try:
         while command is not None:
-            message = game.exchange(command)
+            message = runtime.exchange(command)
             data = message if isinstance(message, bytes) else wire.encode(message)
             command = wire.decode(exchange(data))
-        log.info("Python closed the connection after %d messages.", game.sent)
+        log.info("Python closed the connection after %d messages.", runtime.sent)
     except Quit as stop:
         log.info("%s", stop)
-        exchange(wire.GOODBYE)
+        exchange(schema.GOODBYE)
 
 
 def _wait_for(condition: Callable[[], bool], seconds: float, parent: int) -> bool:

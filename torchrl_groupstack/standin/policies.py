@@ -8,33 +8,21 @@ import numpy as np
 
 from torchrl_groupstack._imports import needs_extra
 from torchrl_groupstack.errors import DataError, LayoutError
-from torchrl_groupstack.standin.local import LocalEnvironment
+from torchrl_groupstack.standin.game import LocalGame
+from torchrl_groupstack.standin.runtime import Runtime
 from torchrl_groupstack.standin.scene import Actions, Scene, best_allowed
-
-with needs_extra("unity"):
-    from mlagents_envs.base_env import ActionTuple
+from torchrl_groupstack.unity.game import ActionTuple, BehaviorSpec, Message
 
 Policy = Callable[[str, list[np.ndarray], np.ndarray | None], Actions]
 PolicyChoice = str | os.PathLike | Policy
 PolicyChoices = PolicyChoice | Mapping[str, PolicyChoice]
 
 
-def act(env: Any, policy: Policy) -> dict[str, Actions]:
-    """Set the actions of every agent that an mlagents-envs env is asking for, and give them."""
-    chosen = {}
-    for name in env.behavior_specs:
-        if len(decisions := env.get_steps(name)[0]):
-            forbidden = decisions.action_mask and np.concatenate(decisions.action_mask, axis=1)
-            chosen[name] = policy(name, decisions.obs, forbidden)
-            env.set_actions(name, ActionTuple(*chosen[name]))
-    return chosen
-
-
-def random_policy(env: Any, seed: int) -> Policy:
+def random_policy(specs: Callable[[], Mapping[str, BehaviorSpec]], seed: int) -> Policy:
     rng = np.random.default_rng([seed % 2**32, 3])
 
     def choose(name: str, observations: list[np.ndarray], forbidden: np.ndarray | None) -> Actions:
-        spec, count = env.behavior_specs[name].action_spec, len(observations[0])
+        spec, count = specs()[name].action_spec, len(observations[0])
         scores = rng.random((count, sum(spec.discrete_branches)))
         continuous = rng.uniform(-1, 1, (count, spec.continuous_size))
         return continuous, best_allowed(scores, spec.discrete_branches, forbidden)
@@ -43,21 +31,31 @@ def random_policy(env: Any, seed: int) -> Policy:
 
 
 class Lineup:
-    """Plays a scene, with a policy for each behaviour."""
+    """Plays a scene, with a policy for each behaviour. `message` is the one to answer."""
 
     def __init__(
-        self, env: LocalEnvironment, choices: PolicyChoices, seed: int, deterministic: bool
+        self,
+        scene: str | Scene,
+        choices: PolicyChoices,
+        seed: int,
+        deterministic: bool,
+        num_areas: int = 1,
+        **options: Any,
     ) -> None:
-        if not isinstance(scene := env.game.source, Scene):
+        runtime = Runtime(scene, **{"package_version": None, **options})
+        if not isinstance(runtime.source, Scene):
             raise LayoutError("A recording ignores actions, so it cannot be played. Pass a scene.")
-        self._env, self.scene = env, scene
-        known = {"random": random_policy(env, seed), "scripted": scene.scripted}
+        runtime.start(seed, num_areas)
+        self.scene, self.ledger = runtime.source, runtime.ledger
+        self.game = LocalGame(runtime, _NoChannels())
+        chance = random_policy(lambda: self.game.specs, seed)
+        known = {"random": chance, "scripted": self.scene.scripted}
         self._policies: dict[str | None, Policy] = {}
         for name, choice in choices.items() if isinstance(choices, Mapping) else [(None, choices)]:
             if callable(choice):
                 self._policies[name] = choice
             elif str(choice).endswith(".onnx"):
-                self._policies[name] = ModelRunner(env, choice, seed, deterministic)
+                self._policies[name] = ModelRunner(self, choice, seed, deterministic)
             elif isinstance(choice, str) and choice in known:
                 self._policies[name] = known[choice]
             else:
@@ -65,13 +63,25 @@ class Lineup:
                     f"There is no policy {choice!r}. Choose from {list(known)}, "
                     "or pass a function or an .onnx file."
                 )
+        self.game.send_reset()
+        self.message: Message = self.game.receive()
 
-    def act(self) -> dict[str, Actions]:
-        """Answer the last message."""
-        for name in self._env.behavior_specs:
+    def choose(self) -> dict[str, ActionTuple]:
+        """Give the actions of every agent that asks."""
+        chosen = {}
+        for name, (decisions, _) in self.message.items():
             if isinstance(policy := self._policy(name), ModelRunner):
                 policy.forget(name)
-        return act(self._env, lambda name, *seen: self._policy(name)(name, *seen))
+            if len(decisions):
+                masks = decisions.action_mask
+                forbidden = np.hstack(masks) if masks else None
+                floats, choices = policy(name, decisions.obs, forbidden)
+                chosen[name] = ActionTuple(np.asarray(floats, "f4"), np.asarray(choices, "i4"))
+        return chosen
+
+    def step(self, actions: Mapping[str, ActionTuple]) -> None:
+        self.game.send(actions)
+        self.message = self.game.receive()
 
     def check_names(self) -> None:
         """Refuse a policy for no behaviour. Agents can switch to new ones, so call this last."""
@@ -87,16 +97,24 @@ class Lineup:
         raise LayoutError(f"No policy plays {name!r}. Add it to {list(self._policies)}.")
 
 
+class _NoChannels:
+    def drain(self) -> bytes:
+        return b""
+
+    def deliver(self, data: bytes) -> None:
+        """Nobody reads a yardstick's statistics."""
+
+
 class ModelRunner:
     """Runs an ONNX policy as Unity does: memory follows the agent's id, and an ending clears it."""
 
     def __init__(
-        self, env: LocalEnvironment, path: str | os.PathLike, seed: int, deterministic: bool
+        self, lineup: Lineup, path: str | os.PathLike, seed: int, deterministic: bool
     ) -> None:
         with needs_extra("onnx"):
             import onnxruntime
 
-        self._env, self._path = env, os.fspath(path)
+        self._lineup, self._path = lineup, os.fspath(path)
         self._prefix = "deterministic_" * deterministic
         onnxruntime.set_seed(seed % 2**31)
         options = onnxruntime.SessionOptions()
@@ -109,23 +127,23 @@ class ModelRunner:
         self._memories: dict[tuple[str, int], np.ndarray] = {}
 
     def forget(self, name: str) -> None:
-        for agent_id in self._env.get_steps(name)[1].agent_id.tolist():
+        for agent_id in self._lineup.message[name][1].agent_id.tolist():
             self._memories.pop((name, agent_id), None)
 
     def __call__(
         self, name: str, observations: list[np.ndarray], forbidden: np.ndarray | None
     ) -> Actions:
-        spec = self._env.behavior_specs[name]
-        agents = [(name, agent_id) for agent_id in self._env.get_steps(name)[0].agent_id.tolist()]
+        spec = self._lineup.game.specs[name]
+        agents = [(name, agent_id) for agent_id in self._lineup.message[name][0].agent_id.tolist()]
         feed = {f"obs_{index}": values for index, values in enumerate(observations)}
         for key, sensor in zip(list(feed), spec.observation_specs, strict=True):
-            if tuple(each.value for each in sensor.dimension_property) == (2, 2, 1):
+            if sensor.dimension_property == (2, 2, 1):
                 feed[key] = feed[key].transpose(0, 3, 1, 2)  # a model's images are CHW
         if forbidden is not None:
             feed["action_masks"] = (~forbidden).astype(np.float32)
         sizes = {
             "continuous": spec.action_spec.continuous_size,
-            "discrete": spec.action_spec.discrete_size,
+            "discrete": len(spec.action_spec.discrete_branches),
         }
         outputs = {kind: f"{self._prefix}{kind}_actions" for kind, size in sizes.items() if size}
         if "recurrent_in" in self._inputs:

@@ -6,18 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchrl_groupstack._imports import needs_extra
 from torchrl_groupstack.errors import LayoutError
 from torchrl_groupstack.standin import wire
-from torchrl_groupstack.standin.local import LocalEnvironment
 from torchrl_groupstack.standin.messages import Behavior, Rows
 from torchrl_groupstack.standin.policies import Lineup, PolicyChoices
 from torchrl_groupstack.standin.replay import DEMO_HEADER
 from torchrl_groupstack.standin.scene import Scene
-
-with needs_extra("unity"):
-    from mlagents_envs.communicator_objects.agent_action_pb2 import AgentActionProto
-    from mlagents_envs.communicator_objects.demonstration_meta_pb2 import DemonstrationMetaProto
+from torchrl_groupstack.unity.link import schema
 
 # Recording gives up after this many messages in which none of its episodes ended.
 PATIENCE = 2_000
@@ -56,6 +51,7 @@ def record_demo(
 
     Examples:
         >>> import os, tempfile
+        >>> from torchrl_groupstack.standin import LocalEnvironment
         >>> with tempfile.TemporaryDirectory() as folder:
         ...     record_demo("ball", os.path.join(folder, "ball.demo"), episodes=2)
         ...     replay = LocalEnvironment(os.path.join(folder, "ball.demo"))
@@ -67,22 +63,18 @@ def record_demo(
         raise LayoutError(f"Cannot record episodes={episodes!r}. Pass a positive integer.")
     if "package_version" in options:
         raise LayoutError("A demonstration is written as by package 3. Drop package_version.")
-    env = LocalEnvironment(scene, seed=seed, **{"ledger": False, **options})
-    lineup = Lineup(env, policy, seed, deterministic=False)
-    env.reset()
+    lineup = Lineup(scene, policy, seed, False, **options)
     known = lineup.scene.academy.behaviors
     named = [b for b in known if behavior in (None, b.name, b.name.partition("?team=")[0])]
     if not named:
         raise LayoutError(f"There is no behaviour {behavior!r} in {[b.name for b in known]}.")
-    data = _demo(named[0], _play(env, lineup, named[0], episodes))
+    data = _demo(named[0], _play(lineup, named[0], episodes))
     lineup.check_names()
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     Path(path).write_bytes(data)
 
 
-def _play(
-    env: LocalEnvironment, lineup: Lineup, behavior: Behavior, count: int
-) -> list[list[RecordedRow]]:
+def _play(lineup: Lineup, behavior: Behavior, count: int) -> list[list[RecordedRow]]:
     episodes: list[list[RecordedRow]] = []
     playing: dict[int, list[RecordedRow]] = {}
     waited = 0
@@ -91,9 +83,9 @@ def _play(
             raise LayoutError(
                 f"No episode of {behavior.name!r} ended in {PATIENCE} steps. Give it a max_step."
             )
-        actions = lineup.act().get(behavior.name, ((), ()))
-        if behavior.name in env.behavior_specs:
-            decisions, endings = env.get_steps(behavior.name)
+        chosen = lineup.choose()
+        if behavior.name in lineup.message:
+            decisions, endings = lineup.message[behavior.name]
             for index, agent_id in enumerate(endings.agent_id.tolist()):
                 if agent_id in playing:
                     playing.pop(agent_id).append(RecordedRow(_row(behavior, endings, index), None))
@@ -102,10 +94,10 @@ def _play(
                 if agent_id not in playing and len(episodes) < count:
                     episodes.append(playing.setdefault(agent_id, []))
                 if agent_id in playing:
-                    action = _action(*(part[index] for part in actions))
+                    action = _action(*(part[index] for part in chosen[behavior.name]))
                     playing[agent_id].append(RecordedRow(_row(behavior, decisions, index), action))
         if playing or len(episodes) < count:
-            env.step()
+            lineup.step(chosen)
     return episodes
 
 
@@ -123,7 +115,7 @@ def _row(behavior: Behavior, steps: Any, index: int) -> Rows:
 
 
 def _action(continuous: np.ndarray, discrete: np.ndarray) -> bytes:
-    return AgentActionProto(
+    return schema.AgentAction(
         continuous_actions=map(float, continuous), discrete_actions=map(int, discrete)
     ).SerializeToString()
 
@@ -136,7 +128,7 @@ def _demo(behavior: Behavior, episodes: list[list[RecordedRow]]) -> bytes:
             [info] = wire.agent_infos(behavior, row)
             pairs.append(wire.nested(1, info) + wire.nested(2, before))
             before, reward = action or b"", reward + row.reward.item()
-    header = DemonstrationMetaProto(
+    header = schema.DemonstrationMeta(
         api_version=1,
         demonstration_name="Stand-in",
         number_steps=len(pairs),

@@ -7,7 +7,6 @@ import numpy as np
 
 from torchrl_groupstack.errors import LayoutError
 from torchrl_groupstack.standin.ledger import Ledger
-from torchrl_groupstack.standin.local import LocalEnvironment
 from torchrl_groupstack.standin.policies import Lineup, PolicyChoices
 from torchrl_groupstack.standin.scene import Scene
 
@@ -45,16 +44,13 @@ def mean_returns(
         >>> match["Soccer?team=0"] == -match["Soccer?team=1"] > 0.5
         True
     """
-    env = LocalEnvironment(scene, seed=seed, **options)
-    lineup = Lineup(env, policy, seed, deterministic)
-    env.reset()
+    lineup = Lineup(scene, policy, seed, deterministic, **{"ledger": True, **options})
     for _ in range(steps):
-        lineup.act()
-        env.step()
+        lineup.step(lineup.choose())
     lineup.check_names()
-    if not env.ledger.episodes:
+    if not lineup.ledger.episodes:
         raise LayoutError(f"No episode ended in {steps} steps. Pass more steps.")
-    return _means(env.ledger)
+    return _means(lineup.ledger)
 
 
 def _means(ledger: Ledger) -> dict[str, float]:

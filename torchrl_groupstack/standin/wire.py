@@ -1,7 +1,6 @@
 """Unity's protobuf messages as bytes.
 
-The per-step ones are written and read by hand, since the protobuf that installs beside
-mlagents-envs is pure Python and would make the player the slowest part of a step.
+The per-step ones are written and read here, apart from the link, so that each checks the other.
 """
 
 import io
@@ -15,15 +14,11 @@ import numpy as np
 from torchrl_groupstack._imports import needs_extra
 from torchrl_groupstack.errors import DataError
 from torchrl_groupstack.standin.messages import Behavior, Command, Message, Rows, Sensor
+from torchrl_groupstack.unity.link import schema
 
-with needs_extra("unity"):
-    from mlagents_envs.communicator_objects.brain_parameters_pb2 import BrainParametersProto
-    from mlagents_envs.communicator_objects.observation_pb2 import ObservationProto
-    from mlagents_envs.communicator_objects.unity_message_pb2 import UnityMessageProto
+with needs_extra("link"):
     from PIL import Image
 
-OK = UnityMessageProto(header={"status": 200}).SerializeToString()
-GOODBYE = UnityMessageProto(header={"status": 400}).SerializeToString()
 RESET, QUIT = 1, 2
 FLOAT = struct.Struct("<Bf")
 
@@ -79,12 +74,12 @@ def fields(data: bytes) -> Iterator[tuple[int, Any]]:
 
 def hello(package_version: str = "3.0.0") -> bytes:
     """Write the player's first message, which claims every capability."""
-    message = UnityMessageProto(header={"status": 200})
+    message = schema.UnityMessage(header={"status": 200})
     output = message.unity_output.rl_initialization_output
-    output.name, output.communication_version = "Stand-in", "1.5.0"
+    output.name, output.communication_version = "Stand-in", schema.API_VERSION
     output.package_version = package_version
-    for capability in output.capabilities.DESCRIPTOR.fields:
-        setattr(output.capabilities, capability.name, True)
+    for capability in schema.CAPABILITIES:
+        setattr(output.capabilities, capability, True)
     return message.SerializeToString()
 
 
@@ -97,7 +92,7 @@ def envelope(rows: dict[str, list[bytes]], brains: list[bytes], side_channel: by
     output = nested(1, b"".join(entries) + (nested(3, side_channel) if side_channel else b""))
     if brains:
         output += nested(2, b"".join(nested(5, each) for each in brains))
-    return OK + nested(2, output)
+    return schema.OK + nested(2, output)
 
 
 def encode(message: Message) -> bytes:
@@ -149,7 +144,7 @@ def brain(behavior: Behavior) -> bytes:
         "num_discrete_actions": len(behavior.branches),
         "discrete_branch_sizes": behavior.branches,
     }
-    proto = BrainParametersProto(brain_name=behavior.name, is_training=True, action_spec=actions)
+    proto = schema.BrainParameters(brain_name=behavior.name, is_training=True, action_spec=actions)
     return proto.SerializeToString()
 
 
@@ -192,8 +187,8 @@ def _description(sensor: Sensor) -> tuple[bytes, bytes]:
     # One channel is sent as a grey RGB image, and the mapping says to average the three.
     mapping = [0, 0, 0] if channels == 1 else [*range(channels), *[-1] * (-channels % 3)]
     mapped = sensor.png and channels != 3 and not sensor.grid
-    head = ObservationProto(shape=sensor.shape, compression_type=int(sensor.png))
-    tail = ObservationProto(
+    head = schema.Observation(shape=sensor.shape, compression_type=int(sensor.png))
+    tail = schema.Observation(
         compressed_channel_mapping=mapping if mapped else [],
         dimension_properties=sensor.dimension_properties,
         observation_type=int(sensor.goal),

@@ -30,6 +30,7 @@ class ObservationSpec(NamedTuple):
     dimension_property: tuple[int, ...]
     observation_type: ObservationType = ObservationType.DEFAULT
     name: str = ""
+    is_bytes: bool = False  # Whether the game is known to draw it in 256 levels, as in a PNG.
 
 
 class ActionTuple(NamedTuple):
@@ -98,8 +99,8 @@ Actions = Mapping[str, ActionTuple]
 class Game(Protocol):
     """Alternates between one of the two sends and `receive`, and starts with `send_reset`.
 
-    A send never waits, so one thread can keep many games busy. A message's arrays belong to the
-    caller. A game that is lost or closed raises a `PlayerError`.
+    A send never waits, so one thread can keep many games busy. Neither side changes a message's
+    arrays afterwards. A game that is lost or closed raises a `PlayerError`.
     """
 
     @property

@@ -1,17 +1,14 @@
 """Environment parameters: numbers, or samplers in the form that Unity's YAML gives them."""
 
+import struct
 from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from torchrl_groupstack.errors import DataError
-
-if TYPE_CHECKING:
-    from mlagents_envs.side_channel.environment_parameters_channel import (
-        EnvironmentParametersChannel,
-    )
+from torchrl_groupstack.unity.link.frames import sized
 
 Parameters = Mapping[str, float | Mapping[str, Any]]
 
@@ -21,6 +18,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "gaussian": {"mean": 1.0, "st_dev": 1.0},
     "multirangeuniform": {"intervals": [[0.0, 1.0]]},
 }
+_SAMPLERS = ("uniform", "gaussian", "multirangeuniform")  # As Unity numbers them.
 _LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -31,13 +29,16 @@ class Parameter(NamedTuple):
     arguments: dict[str, Any]
     seed: int | None = None
 
-    def queue(self, channel: "EnvironmentParametersChannel", name: str, seed: int) -> None:
+    def encode(self, name: str, seed: int) -> bytes:
+        """Write the side-channel message that sets it."""
+        start, values = sized(name.encode()), list(self.arguments.values())
         if self.kind == "constant":
-            channel.set_float_parameter(name, self.arguments["value"])
-        else:
-            getattr(channel, f"set_{self.kind}_sampler_parameters")(
-                name, **self.arguments, seed=seed
-            )
+            return start + struct.pack("<if", 0, *values)
+        start += struct.pack("<iii", 1, seed, _SAMPLERS.index(self.kind))
+        if self.kind == "multirangeuniform":
+            values = [end for interval in values[0] for end in interval]
+            start += struct.pack("<i", len(values))
+        return start + struct.pack(f"<{len(values)}f", *values)
 
 
 def check_parameters(parameters: Parameters) -> dict[str, Parameter]:

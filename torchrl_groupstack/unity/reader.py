@@ -8,26 +8,33 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from torchrl_groupstack._imports import needs_extra
 from torchrl_groupstack.errors import DataError, LayoutError
-from torchrl_groupstack.unity.seated.layout import AgentShape, channels_last
-from torchrl_groupstack.unity.seated.seats import Flags, Floats, Ints
-
-with needs_extra("unity"):
-    from mlagents_envs.base_env import ActionTuple, BehaviorSpec, DecisionSteps, TerminalSteps
+from torchrl_groupstack.unity.agents import AgentShape, channels_last
+from torchrl_groupstack.unity.game import (
+    ActionTuple,
+    BehaviorSpec,
+    DecisionSteps,
+    Flags,
+    Floats,
+    Ints,
+    TerminalSteps,
+)
 
 Steps: TypeAlias = DecisionSteps | TerminalSteps
+PixelDtype: TypeAlias = torch.dtype | str
 
 
 class RowReader:
     """Knows one behaviour's spec, and nothing of seats. Its errors name the agent."""
 
-    def __init__(self, name: str, spec: BehaviorSpec, pixel_dtype: torch.dtype) -> None:
+    def __init__(self, name: str, spec: BehaviorSpec, pixel_dtype: PixelDtype) -> None:
         self.name, self.body = name, AgentShape.of(spec)
         self._branches = np.array(self.body.branches)
         self._channels_last = channels_last(spec)
         images = [position for position, shape in enumerate(self.body.sensors) if len(shape) == 3]
-        self._as_bytes = images if pixel_dtype == torch.uint8 else []
+        if pixel_dtype == "auto":
+            images = [position for position in images if spec.observation_specs[position].is_bytes]
+        self.as_bytes = [] if pixel_dtype == torch.float32 else images
 
     def observations(self, steps: Steps) -> list[NDArray]:
         """Give each sensor's values, with images as CHW and of the `pixel_dtype`."""
@@ -39,7 +46,7 @@ class RowReader:
                     f"{self._who(steps, ~np.isfinite(value))} sent NaN or infinity in "
                     f"{source}. Look in the game for a division by zero, or physics that blew up."
                 )
-        for position in self._as_bytes:
+        for position in self.as_bytes:
             values[position] = self._bytes(steps, position)
         for position in self._channels_last:
             values[position] = values[position].transpose(0, 3, 1, 2)
@@ -76,12 +83,19 @@ class RowReader:
         return f"Agent {steps.agent_id[np.argwhere(wrong)[0, 0]]} of behaviour {self.name!r}"
 
 
-def check_pixel_dtype(pixel_dtype: object) -> None:
-    if pixel_dtype not in (torch.float32, torch.uint8):
+def check_pixel_dtype(pixel_dtype: torch.dtype | str) -> torch.dtype:
+    """Give the dtype, which may come by its name."""
+    offered = {"float32": torch.float32, "uint8": torch.uint8}
+    if (name := str(pixel_dtype).removeprefix("torch.")) not in offered:
         raise LayoutError(
             f"pixel_dtype={pixel_dtype!r} is not offered. Pass torch.float32 for values from 0 to "
             "1, or torch.uint8 for 0 to 255."
         )
+    return offered[name]
+
+
+def pixel_dtype_or_auto(pixel_dtype: PixelDtype) -> PixelDtype:
+    return "auto" if pixel_dtype == "auto" else check_pixel_dtype(pixel_dtype)
 
 
 def allowed_choices(forbidden: Flags, branches: Sequence[int]) -> Flags:

@@ -12,6 +12,7 @@ from torchrl.data import Composite
 
 from torchrl_groupstack._tensordict import entries
 from torchrl_groupstack.errors import DataError, LayoutError
+from torchrl_groupstack.unity.agents import draw
 from torchrl_groupstack.unity.decisions.rows import (
     AGENT_ID,
     GROUP_ID,
@@ -21,8 +22,7 @@ from torchrl_groupstack.unity.decisions.rows import (
     leaves,
 )
 from torchrl_groupstack.unity.decisions.table import Key
-from torchrl_groupstack.unity.seated.legal import draw
-from torchrl_groupstack.unity.seated.seats import Floats, Ints
+from torchrl_groupstack.unity.game import Floats, Ints
 from torchrl_groupstack.vmas.keys import Device
 
 Module = Callable[[TensorDict], TensorDictBase | Mapping[str, Any] | None]
@@ -41,13 +41,25 @@ class Actor:
         self, table: AgentRows, module: Module | None, specs: Composite, device: Device
     ) -> None:
         self._table, self._device = table, device
-        self._module = partial(_act_at_random, table) if module is None else module
+        self.module = partial(_act_at_random, table) if module is None else module
         self._inputs = [*table.seen, IS_INIT, AGENT_ID, GROUP_ID]
         self._taken = {key[0] for key in table.columns if key[0] != "action"}.union(_OURS)
         self._state: list[Key] = []
         for key, spec in leaves(specs).items():
             if key not in table.columns:
                 self._add_column(("next", *key), _to_numpy(spec.zero()[None]))
+
+    def load(self, weights: TensorDictBase) -> None:
+        """Copy weights into the policy. A plain function holds none of its own."""
+        if not isinstance(self.module, torch.nn.Module):
+            return
+        own = TensorDict.from_module(self.module).data
+        if uneven := set(own.keys(True, True)) ^ set(weights.keys(True, True)):
+            raise LayoutError(
+                f"The weights do not fit the policy of {self._table.name!r}: only one of them has "
+                f"{min(map(str, uneven))}. Collect with the module that is trained, or a copy."
+            )
+        own.update_(weights.data)
 
     def hand_on(self, previous: Ints, rows: Ints) -> None:
         """Start these rows from the state that their agents' previous decisions left."""
@@ -71,7 +83,7 @@ class Actor:
         return *actions, (*written, *state)
 
     def _call(self, data: TensorDict) -> dict[Key, Any]:
-        result = self._module(data)
+        result = self.module(data)
         written = _flatten(data, (), {})
         if result is None or result is data:
             return written

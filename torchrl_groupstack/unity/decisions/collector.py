@@ -1,40 +1,50 @@
 """`DecisionCollector`: the loop between the players, the policies and the batches."""
 
 import logging
+import warnings
 import weakref
 from collections import Counter, deque
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
-from tensordict import TensorDict
+from tensordict import TensorDict, TensorDictBase
 from torchrl.data import Composite
 from torchrl.envs.utils import ExplorationType, set_exploration_type
 
-from torchrl_groupstack.errors import LayoutError, PlayerError
+from torchrl_groupstack.errors import DataError, LayoutError, PlayerError
 from torchrl_groupstack.unity.advice import MAY_WAIT, PATIENCE, Advice
+from torchrl_groupstack.unity.agents import goal_sensors
 from torchrl_groupstack.unity.decisions.acting import Actor, Module
 from torchrl_groupstack.unity.decisions.batches import Batcher, BatchSize, checked
 from torchrl_groupstack.unity.decisions.team import Follower, TrajectoryIds
+from torchrl_groupstack.unity.game import ActionTuple, BehaviorSpec, Message
 from torchrl_groupstack.unity.link.failures import PlayerSilentError
+from torchrl_groupstack.unity.parameters import Parameters
 from torchrl_groupstack.unity.players.pool import PlayerPool
-from torchrl_groupstack.unity.reader import check_pixel_dtype
-from torchrl_groupstack.unity.seated.layout import goal_sensors
-
-if TYPE_CHECKING:
-    from mlagents_envs.base_env import ActionTuple, BehaviorSpec
-
-    from torchrl_groupstack.unity.parameters import Parameters
-    from torchrl_groupstack.unity.players.player import Message, Source
-    from torchrl_groupstack.unity.statistics import Statistic
+from torchrl_groupstack.unity.players.sources import Source
+from torchrl_groupstack.unity.reader import PixelDtype, pixel_dtype_or_auto
+from torchrl_groupstack.unity.statistics import Statistic
 
 log = logging.getLogger("torchrl_groupstack")
 
 _LAYOUT_OPTIONS = ("areas", "group_map", "spare_seats", "warmup_steps", "agent_flags", "max_steps")
+_STATE_VERSION = 1
+_MOST_ROUNDS_WITHOUT = 2000  # After that many, a `behavior` that never asked is taken for a slip.
+
+
+class _NamedBatch(tuple):
+    """A `(behavior, batch)` that says what to do when it is taken for the batch."""
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(
+            f"The collector gives (behavior, batch), which has no {name!r}. For bare batches, as "
+            f"TorchRL's trainers need, pass DecisionCollector(..., behavior={self[0]!r})."
+        )
 
 
 class DecisionCollector:
-    """Plays a Unity scene, and follows each agent from one decision to its next.
+    """Plays a game, and follows each agent from one decision to its next.
 
     There are no areas, seats or warm-up, so behaviours and agents may come and go at any time.
     Iterating gives `(behavior, batch)` without end. A batch is flat: one row for each decision
@@ -42,8 +52,9 @@ class DecisionCollector:
     on the last row of each such run. Any error while playing, Ctrl-C included, closes the players.
 
     Args:
-        source: A build's path, a command as a list of words, a ready `mlagents_envs` `BaseEnv`
-            (closed with the collector), or `None` for the editor.
+        source: A build's path, a command as a list of words, or `None` for the editor; a stand-in
+            `Scene`, a TorchRL env, or a function that makes either; or a ready mlagents-envs
+            `BaseEnv`. An env is closed with the collector.
         policy: Called as `policy(behavior, team, specs)` when a team first asks for a decision.
             It returns a module, or any function, that takes a TensorDict of the agents that asked
             and writes `action` into it, or returns a dict with it. All that it writes reaches
@@ -53,14 +64,17 @@ class DecisionCollector:
             `None`, as the policy or as its result, gives random legal actions.
         decisions_per_batch: The least number of rows in a batch. A function of the behaviour
             is asked anew for each batch.
-        players: How many copies of a build to run. None waits for another.
+        behavior: Record this behaviour alone, and when iterated give bare batches, as TorchRL's
+            trainers need.
+        players: How many copies of the game to run. No build waits for another.
         mates: Whether batches have each row's team-mates, or a function of the behaviour.
         record: A function of `(behavior, team)`, asked before each call of the policy. Where it
             gives False, those decisions reach no batch.
         reset_when_done: Reset a player once all its agents' episodes have ended, for a game that
             waits for that.
         exploration_type: Set while a policy runs, as by TorchRL's collectors.
-        pixel_dtype: `torch.uint8` keeps images as 0 to 255, in a quarter of the memory.
+        pixel_dtype: `torch.uint8` keeps images as 0 to 255, in a quarter of the memory. `"auto"`
+            does so only for those that the game is known to send as bytes, such as PNGs.
         device: Where the policy's input and the batches go.
         **options: Those of `make_unity_env` that launch a player, such as `seed`, `no_graphics`,
             `environment_parameters`, `package_version` and `max_restarts` (here 10).
@@ -68,44 +82,51 @@ class DecisionCollector:
     Attributes:
         specs: For each behaviour so far, one agent's sensors, action mask and action.
         sensor_shapes: Each behaviour's sensors, in Unity's order, with images as CHW.
+        sensor_names: Their names, which may be empty.
         goal_sensors: The positions of the goal sensors among those.
         decisions: How many decisions each `(behavior, team)` has made, recorded or not.
 
     Examples:
-        >>> from torchrl_groupstack.standin import LocalEnvironment
-        >>> with DecisionCollector(LocalEnvironment("ball"), decisions_per_batch=60) as collector:
+        >>> from torchrl_groupstack.standin import make_scene
+        >>> with DecisionCollector(make_scene("ball"), decisions_per_batch=60) as collector:
         ...     behavior, batch = next(collector)
         >>> behavior, batch["observation"].shape, int(batch["next", "done"].sum())
         ('3DBall', torch.Size([60, 8]), 12)
     """
 
+    init_random_frames = 0  # TorchRL's trainers ask.
+
     def __init__(
         self,
-        source: "Source" = None,
+        source: Source = None,
         policy: Callable[[str, int, Composite], Module | None] | None = None,
         *,
         decisions_per_batch: BatchSize,
+        behavior: str | None = None,
         players: int = 1,
         mates: bool | Callable[[str], bool] = False,
         record: Callable[[str, int], bool] | None = None,
         reset_when_done: bool = False,
-        exploration_type: ExplorationType = ExplorationType.RANDOM,
-        pixel_dtype: torch.dtype = torch.float32,
+        exploration_type: ExplorationType | str = ExplorationType.RANDOM,
+        pixel_dtype: PixelDtype = torch.float32,
         device: torch.device | str | int | None = None,
         **options: Any,
     ) -> None:
         _check(policy, record, options)
-        check_pixel_dtype(pixel_dtype)
         if not callable(decisions_per_batch):
             checked(decisions_per_batch)
         self.specs: dict[str, Composite] = {}
         self.sensor_shapes: dict[str, list[tuple[int, ...]]] = {}
+        self.sensor_names: dict[str, list[str]] = {}
         self.goal_sensors: dict[str, list[int]] = {}
         self.decisions: Counter[tuple[str, int]] = Counter()
         self.device = None if device is None else torch.device(device)
         self._policy, self._size, self._mates = policy, decisions_per_batch, mates
         self._record, self._reset_when_done = record, reset_when_done
-        self._exploration, self._pixel_dtype = ExplorationType(exploration_type), pixel_dtype
+        self._exploration = _exploration(exploration_type)
+        self._pixel_dtype = pixel_dtype_or_auto(pixel_dtype)
+        self._behavior, self._seed, self._rounds = behavior, options.get("seed"), 0
+        self._weights: TensorDictBase | None = None
         self._teams: dict[str, Follower] = {}
         self._batchers: dict[str, Batcher] = {}
         self._trajectory_ids = TrajectoryIds()
@@ -131,10 +152,11 @@ class DecisionCollector:
     def __iter__(self) -> "DecisionCollector":
         return self
 
-    def __next__(self) -> tuple[str, TensorDict]:
+    def __next__(self) -> Any:
         while not self._full:
             self._play()
-        return self._full.popleft()
+        named = self._full.popleft()
+        return _NamedBatch(named) if self._behavior is None else named[1]
 
     def step(self) -> list[tuple[str, TensorDict]]:
         """Answer the players that wait and take in the next messages, and give any full batches.
@@ -146,6 +168,8 @@ class DecisionCollector:
 
     def flush(self) -> list[tuple[str, TensorDict]]:
         """Give every outcome that no batch has had yet. This also works after `close`."""
+        for team in self._teams.values():
+            team.release()
         self._full.extend((name, it.batch()) for name, it in self._batchers.items() if it.held)
         return self._hand_over()
 
@@ -155,7 +179,7 @@ class DecisionCollector:
             self._forget(player)
             self._to_reset.add(player)
 
-    def set_environment_parameters(self, parameters: "Parameters") -> None:
+    def set_environment_parameters(self, parameters: Parameters) -> None:
         """Set numbers or samplers in every player, from its next step or reset on."""
         self._pool.set_parameters(parameters)
 
@@ -163,13 +187,45 @@ class DecisionCollector:
         """Give what the games' `StatsRecorder`s have recorded since the last call, as the env's."""
         return self._pool.pop_stats(histograms)
 
-    def pop_statistics(self) -> dict[str, "Statistic"]:
+    def pop_statistics(self) -> dict[str, Statistic]:
         """As `pop_stats`, but each statistic has its `kind`, `value`, `total` and `count`."""
         return self._pool.pop_statistics()
 
     def close(self) -> None:
         """Stop the players. Closing twice is harmless."""
         self._close()
+
+    def shutdown(self) -> None:
+        """`close`, as TorchRL's trainers call it."""
+        self.close()
+
+    def update_policy_weights_(
+        self, weights: TensorDictBase | torch.nn.Module | None = None
+    ) -> None:
+        """Copy weights into the recorded teams' modules. One that is itself trained needs none."""
+        if isinstance(weights, torch.nn.Module):
+            weights = TensorDict.from_module(weights)
+        self._weights = weights
+        for team in self._teams.values():
+            self._load_weights(team)
+
+    def set_seed(self, seed: int, static_seed: bool = False) -> int:
+        """For TorchRL's trainers. A game takes its seed at launch, so this can only warn."""
+        if seed != self._seed:
+            text = f"The game is running already. To seed it, pass DecisionCollector(seed={seed})."
+            warnings.warn(text, stacklevel=2)
+        return seed
+
+    def state_dict(self) -> dict[str, int]:
+        """What keeps trajectory ids unique across a resume. A game's state cannot be saved."""
+        return {"version": _STATE_VERSION, "trajectories": self._trajectory_ids.drawn}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Go on from a `state_dict`."""
+        if state_dict.get("version") != _STATE_VERSION:
+            raise DataError(f"This is not a DecisionCollector's state of version {_STATE_VERSION}.")
+        ids = self._trajectory_ids
+        ids.drawn = max(ids.drawn, int(state_dict["trajectories"]))
 
     def __enter__(self) -> "DecisionCollector":
         return self
@@ -196,6 +252,7 @@ class DecisionCollector:
                 self._unanswered.append(player)
                 if player not in self._to_reset:
                     self._take(player, message)
+            self._check_behavior()
             for behavior, batcher in self._batchers.items():
                 if batcher.is_full():
                     self._full.append((behavior, batcher.batch()))
@@ -205,7 +262,24 @@ class DecisionCollector:
                 raise PlayerSilentError(f"{error} {MAY_WAIT}") from error
             raise
 
-    def _news(self) -> list[tuple[int, "Message | None"]]:
+    def _check_behavior(self) -> None:
+        if self._behavior is not None and self._behavior not in self.specs:
+            self._rounds += 1
+            if self._rounds > _MOST_ROUNDS_WITHOUT:
+                raise LayoutError(
+                    f"No agent of behavior={self._behavior!r} asked in {_MOST_ROUNDS_WITHOUT:,} "
+                    f"steps. Choose from {list(self.specs)}."
+                )
+
+    def _is_recorded(self, team: Follower) -> bool:
+        is_wanted = self._behavior in (None, team.behavior)
+        return is_wanted and (self._record is None or self._record(team.behavior, team.team))
+
+    def _load_weights(self, team: Follower) -> None:
+        if self._weights is not None and self._is_recorded(team):
+            team.actor.load(self._weights)
+
+    def _news(self) -> list[tuple[int, Message | None]]:
         if self._all_ended:  # The editor has no timeout, so nothing else would say why it waits.
             if news := self._pool.wait(PATIENCE):
                 return news
@@ -217,7 +291,7 @@ class DecisionCollector:
         self._unanswered = []
         for name, team in self._teams.items():
             if asking := team.asking:
-                record = self._record is None or self._record(team.behavior, team.team)
+                record = self._is_recorded(team)
                 with torch.no_grad(), set_exploration_type(self._exploration):
                     shares = team.act(record=record)
                 self.decisions[team.behavior, team.team] += asking
@@ -231,7 +305,7 @@ class DecisionCollector:
             else:
                 self._pool.step(player, answer)
 
-    def _take(self, player: int, message: "Message") -> None:
+    def _take(self, player: int, message: Message) -> None:
         unity = self._pool.players[player]
         if self._ends_everyone(player, message):
             (self._to_reset if self._reset_when_done else self._all_ended).add(player)
@@ -245,7 +319,7 @@ class DecisionCollector:
             if (len(asking.agent_id) or len(ending.agent_id)) and name in self._teams:
                 self._teams[name].take(player, unity.launch, asking, ending)
 
-    def _ends_everyone(self, player: int, message: "Message") -> bool:
+    def _ends_everyone(self, player: int, message: Message) -> bool:
         had_agents = False
         for name, team in self._teams.items():
             if waiting := team.open_in(player):
@@ -254,11 +328,12 @@ class DecisionCollector:
                 had_agents = True
         return had_agents
 
-    def _meet(self, name: str, spec: "BehaviorSpec") -> None:
+    def _meet(self, name: str, spec: BehaviorSpec) -> None:
         team = Follower(name, spec, self._pixel_dtype, self._trajectory_ids)
         behavior, table = team.behavior, team.table
         self.specs[behavior], specs = table.specs(self.device), table.specs(self.device)
         self.sensor_shapes[behavior] = list(table.body.sensors)
+        self.sensor_names[behavior] = [sensor.name for sensor in spec.observation_specs]
         self.goal_sensors[behavior] = list(goal_sensors(spec))
         module = None if self._policy is None else self._policy(behavior, team.team, specs)
         if not (module is None or callable(module)):
@@ -271,6 +346,7 @@ class DecisionCollector:
             self._batchers[behavior] = Batcher(behavior, self._size, mates, self.device)
         self._batchers[behavior].add(team)
         team.actor = Actor(table, module, specs, self.device)
+        self._load_weights(team)
         self._teams[name] = team
 
     def _lose(self, player: int) -> None:
@@ -283,6 +359,13 @@ class DecisionCollector:
     def _forget(self, player: int) -> None:
         for team in self._teams.values():
             team.forget(player)
+
+
+def _exploration(given: ExplorationType | str) -> ExplorationType:
+    names = ExplorationType.__members__
+    if (name := str(getattr(given, "name", given)).upper()) not in names:
+        raise LayoutError(f"exploration_type={given!r} is not offered. Choose from {list(names)}.")
+    return names[name]
 
 
 def _check(policy: object, record: object, options: dict[str, Any]) -> None:

@@ -3,14 +3,15 @@
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from tensordict import TensorDict
 
-from torchrl_groupstack._imports import needs_extra
 from torchrl_groupstack.errors import DataError, GroupStackError
+from torchrl_groupstack.unity.agents import AgentShape
 from torchrl_groupstack.unity.decisions.rows import (
     AGENT_ID,
     IS_INIT,
@@ -19,23 +20,12 @@ from torchrl_groupstack.unity.decisions.rows import (
     Arrays,
     as_batch,
 )
-from torchrl_groupstack.unity.link import rows, wire
+from torchrl_groupstack.unity.game import Flags, Ints
+from torchrl_groupstack.unity.link import rows, schema, wire
+from torchrl_groupstack.unity.link.connection import DEFAULT_MESSAGE_BYTES
 from torchrl_groupstack.unity.link.decoder import Decoder, Envelope
-from torchrl_groupstack.unity.link.environment import DEFAULT_MESSAGE_BYTES
 from torchrl_groupstack.unity.link.pixel_order import PixelOrder
-from torchrl_groupstack.unity.reader import check_pixel_dtype
-from torchrl_groupstack.unity.seated.layout import AgentShape
-from torchrl_groupstack.unity.seated.seats import Flags, Ints
-
-with needs_extra("unity"):
-    from google.protobuf.message import DecodeError
-    from mlagents_envs.communicator_objects.agent_action_pb2 import AgentActionProto
-    from mlagents_envs.communicator_objects.agent_info_pb2 import AgentInfoProto
-    from mlagents_envs.communicator_objects.brain_parameters_pb2 import BrainParametersProto
-    from mlagents_envs.communicator_objects.demonstration_meta_pb2 import DemonstrationMetaProto
-    from mlagents_envs.communicator_objects.unity_rl_initialization_output_pb2 import (
-        UnityRLInitializationOutputProto,
-    )
+from torchrl_groupstack.unity.reader import PixelDtype, pixel_dtype_or_auto
 
 _HEADER_BYTES = 33  # Unity keeps this much room for the header, which it rewrites on closing.
 _VERSIONS = (0, 1)
@@ -47,7 +37,7 @@ _NOT_A_DEMO = "It is not a demonstration. Pass a .demo file that a Demonstration
 def read_demos(
     path: str | os.PathLike,
     *,
-    pixel_dtype: torch.dtype = torch.float32,
+    pixel_dtype: PixelDtype = torch.float32,
     package_version: str | None = None,
 ) -> TensorDict:
     """Read a `.demo` file, or a folder of them, as one batch of `DecisionCollector`.
@@ -58,7 +48,7 @@ def read_demos(
 
     Args:
         path: A file, or a folder whose `.demo` files are read in the order of their names.
-        pixel_dtype: `torch.uint8` keeps images as 0 to 255.
+        pixel_dtype: `torch.uint8` keeps images as 0 to 255, and `"auto"` those that were PNGs.
         package_version: The version of the ML-Agents package that made the recording, which a
             file does not state. It matters for uncompressed images alone.
 
@@ -79,10 +69,10 @@ def read_demos(
 
 
 def read_shape_and_demos(
-    path: str | os.PathLike, pixel_dtype: torch.dtype, package_version: str | None
+    path: str | os.PathLike, pixel_dtype: PixelDtype, package_version: str | None
 ) -> tuple[AgentShape, TensorDict]:
     """Also give each sensor's and branch's size, which the rows do not show."""
-    check_pixel_dtype(pixel_dtype)
+    pixel_dtype = pixel_dtype_or_auto(pixel_dtype)
     order, files = PixelOrder(package_version), _files(Path(path))
     parts: list[Arrays] = []
     bodies: list[AgentShape] = []
@@ -94,6 +84,11 @@ def read_shape_and_demos(
             raise DataError(f"Cannot read the demonstration {file}: {reason}") from error
         if parts:
             part[TRAJECTORY] += parts[-1][TRAJECTORY][-1] + 1
+            if any(it.dtype != parts[0].get(key, it).dtype for key, it in part.items()):
+                raise DataError(
+                    f"Only one of the demonstrations {file} and {files[0]} holds PNGs. Record "
+                    "them with the same Compression, or pass pixel_dtype=torch.float32."
+                )
             if body != bodies[0]:
                 raise DataError(
                     f"The demonstration {file} has {body}, but {files[0]} has {bodies[0]}. "
@@ -117,7 +112,7 @@ def _files(path: Path) -> list[Path]:
 
 
 def _read(
-    data: memoryview, number: int, pixel_dtype: torch.dtype, order: PixelOrder
+    data: memoryview, number: int, pixel_dtype: PixelDtype, order: PixelOrder
 ) -> tuple[AgentShape, Arrays]:
     brain, records, is_original = _split(data)
     pairs = list(map(_row_and_action, records))
@@ -151,14 +146,14 @@ def _ending_and_start(info: memoryview) -> list[memoryview]:
     if not _is_done(info):
         return [info]
     try:
-        start = AgentInfoProto.FromString(bytes(info))
-    except (DecodeError, UnicodeError) as error:
+        start = schema.AgentInfo.FromString(bytes(info))
+    except schema.UNREADABLE as error:
         raise DataError(f"A row in it is damaged ({error}). Record it again.") from error
     start.done, start.max_step_reached, start.reward = False, False, 0
     return [info, memoryview(start.SerializeToString())]
 
 
-def _split(data: memoryview) -> tuple[BrainParametersProto, list[memoryview], bool]:
+def _split(data: memoryview) -> tuple[Any, list[memoryview], bool]:
     """Give the behaviour's parameters, the records, and whether Unity's recorder wrote the file.
 
     The recorder leaves a copy of the header at the end.
@@ -171,10 +166,10 @@ def _split(data: memoryview) -> tuple[BrainParametersProto, list[memoryview], bo
         raise DataError(_NOT_A_DEMO)
     try:
         head = next(_delimited(data, 0))
-        header = DemonstrationMetaProto.FromString(bytes(head))
+        header = schema.DemonstrationMeta.FromString(bytes(head))
         messages = _delimited(data, _HEADER_BYTES)
-        brain = BrainParametersProto.FromString(bytes(next(messages)))
-    except (DecodeError, UnicodeError) as error:
+        brain = schema.BrainParameters.FromString(bytes(next(messages)))
+    except schema.UNREADABLE as error:
         raise DataError(_NOT_A_DEMO) from error
     if header.api_version not in _VERSIONS:
         raise DataError(f"Its format is version {header.api_version}, and only 0 and 1 are known.")
@@ -205,16 +200,16 @@ def _row_and_action(record: memoryview) -> tuple[memoryview, memoryview]:
 
 
 def _decode(
-    brain: BrainParametersProto,
+    brain: Any,
     infos: tuple[memoryview, ...],
     done: Flags,
     number: int,
-    pixel_dtype: torch.dtype,
+    pixel_dtype: PixelDtype,
     order: PixelOrder,
 ) -> tuple[AgentRows, Ints]:
     """Pass the rows through the link's decoder, as if a player had sent a few at a time."""
     decoder, name = Decoder(DEFAULT_MESSAGE_BYTES, order), brain.brain_name
-    specs = UnityRLInitializationOutputProto(brain_parameters=[brain]).SerializeToString()
+    specs = schema.InitializationOutput(brain_parameters=[brain]).SerializeToString()
     for start in range(0, len(infos), _ROWS_AT_ONCE):
         part = slice(start, start + _ROWS_AT_ONCE)
         listed = b"".join(wire.sized(rows.ROW, bytes(info)) for info in infos[part])
@@ -235,8 +230,8 @@ def _actions(encoded: list[memoryview], body: AgentShape) -> dict[str, NDArray]:
     size, listed = body.continuous + len(body.branches), []
     for data in encoded:
         try:
-            action = AgentActionProto.FromString(bytes(data))
-        except DecodeError as error:
+            action = schema.AgentAction.FromString(bytes(data))
+        except schema.UNREADABLE as error:
             raise DataError(f"An action in it is damaged ({error}). Record it again.") from error
         values = [*action.continuous_actions, *action.discrete_actions]
         listed.append(values or list(action.vector_actions_deprecated))

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from torchrl_groupstack.unity.decisions.rows import _ENDING, _GROUP_REWARD, GROUP_ID
+from torchrl_groupstack.unity.decisions.rows import ENDING, GROUP_ID, GROUP_REWARD
 from torchrl_groupstack.unity.decisions.table import NOBODY, Table
 from torchrl_groupstack.unity.game import Ints
 
@@ -84,8 +84,8 @@ class Mates:
         members = np.concatenate([dead[:, None], groups], axis=1)
         decided, heard = np.moveaxis(columns[_MESSAGE][members], -1, 0)
         paid, goes_on = (
-            columns[_GROUP_REWARD][members[..., 1]],
-            columns[_ENDING][members[..., 1]] == 0,
+            columns[GROUP_REWARD][members[..., 1]],
+            columns[ENDING][members[..., 1]] == 0,
         )
         # Endings in one message have no order, but one that came before the pay holds less of it.
         last = np.lexsort([abs(paid), goes_on, heard, decided == decided[:, :1]])[:, -1]

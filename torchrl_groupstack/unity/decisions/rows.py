@@ -1,40 +1,37 @@
 """One behaviour's rows in a table, and the flat batch that is gathered from them."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from tensordict import TensorDict
-from torchrl.data import Composite
+from torchrl.data import Bounded, Composite
 
 from torchrl_groupstack._tensordict import assemble
+from torchrl_groupstack.unity.agents import unique_agent_ids, unique_group_ids
 from torchrl_groupstack.unity.decisions.table import NOBODY, Key, Table
+from torchrl_groupstack.unity.game import BehaviorSpec, DecisionSteps, Ints, TerminalSteps
 from torchrl_groupstack.unity.names import parse_name
-from torchrl_groupstack.unity.reader import RowReader, Steps, allowed_choices
-from torchrl_groupstack.unity.seated.seats import Ints, unique_agent_ids, unique_group_ids
-from torchrl_groupstack.unity.seated.tensors import retype_pixels
+from torchrl_groupstack.unity.reader import PixelDtype, RowReader, Steps, allowed_choices
 from torchrl_groupstack.vmas import keys
 from torchrl_groupstack.vmas.keys import Device
-
-if TYPE_CHECKING:
-    from mlagents_envs.base_env import BehaviorSpec, DecisionSteps, TerminalSteps
 
 Arrays = dict[Key, NDArray]
 
 MASK, AGENT_ID, GROUP_ID, IS_INIT = ("action_mask",), ("agent_id",), ("group_id",), ("is_init",)
 TRAJECTORY = ("collector", "traj_ids")
-_REWARD, _GROUP_REWARD, _ENDING = ("_reward",), ("_group_reward",), ("_ending",)
+REWARD, GROUP_REWARD, ENDING = ("_reward",), ("_group_reward",), ("_ending",)
 _TERMINATED, _INTERRUPTED = 1, 2
 _BOOKKEEPING: dict[Key, tuple[keys.Shape, type]] = {
     AGENT_ID: ((1,), np.int64),
     GROUP_ID: ((1,), np.int64),
     IS_INIT: ((1,), bool),
     TRAJECTORY: ((), np.int64),
-    _REWARD: ((), np.float32),
-    _GROUP_REWARD: ((), np.float32),
-    _ENDING: ((), np.int8),
+    REWARD: ((), np.float32),
+    GROUP_REWARD: ((), np.float32),
+    ENDING: ((), np.int8),
 }
 _NUMPY = {torch.float32: np.float32, torch.uint8: np.uint8, torch.bool: bool, torch.int64: np.int64}
 
@@ -51,14 +48,14 @@ class AgentRows(Table):
     def __init__(
         self,
         name: str,
-        spec: "BehaviorSpec",
-        pixel_dtype: torch.dtype,
+        spec: BehaviorSpec,
+        pixel_dtype: PixelDtype,
         in_use: Callable[[], Iterable[Ints]] = tuple,
     ) -> None:
         super().__init__(in_use)
         self.reader = RowReader(name, spec, pixel_dtype)
         self.name, self.body = name, self.reader.body
-        self._team, self._pixel_dtype = parse_name(name).team, pixel_dtype
+        self._team = parse_name(name).team
         self._places: list[tuple[Key, slice]] = []
         widths: dict[Key, int] = {}
         for kind, shape in zip(keys.sensor_keys(self.body.sensors), self.body.sensors, strict=True):
@@ -82,20 +79,22 @@ class AgentRows(Table):
         specs = self.body.action_spec((), device)
         for (key,) in self.seen:
             specs[key] = every[key]
-        retype_pixels(specs, self._pixel_dtype)
+        for position in self.reader.as_bytes:
+            key = self._places[position][0][0]
+            specs[key] = Bounded(0, 255, specs[key].shape, dtype=torch.uint8, device=device)
         return specs
 
-    def write_decisions(self, rows: Ints, steps: "DecisionSteps", launch: int) -> None:
+    def write_decisions(self, rows: Ints, steps: DecisionSteps, launch: int) -> None:
         self._write(rows, steps, launch)
-        self.columns[_ENDING][rows] = 0
+        self.columns[ENDING][rows] = 0
         if self.body.branches and steps.action_mask:
             forbidden = np.concatenate(steps.action_mask, axis=1)
             if forbidden.any():
                 self.columns[MASK][rows] = allowed_choices(forbidden, self.body.branches)
 
-    def write_endings(self, rows: Ints, steps: "TerminalSteps", launch: int) -> None:
+    def write_endings(self, rows: Ints, steps: TerminalSteps, launch: int) -> None:
         self._write(rows, steps, launch)
-        self.columns[_ENDING][rows] = np.where(steps.interrupted, _INTERRUPTED, _TERMINATED)
+        self.columns[ENDING][rows] = np.where(steps.interrupted, _INTERRUPTED, _TERMINATED)
 
     def take(self, wanted: Iterable[Key], rows: Ints, under: Key = ()) -> Arrays:
         return {(*under, *key): self.columns[key].take(rows, axis=0) for key in wanted}
@@ -104,7 +103,7 @@ class AgentRows(Table):
         """Gather a batch, in which a run ends where an outcome is not the next row's decision."""
         count = len(decisions)
         ending, own, shared = (
-            self.columns[key].take(outcomes)[:, None] for key in (_ENDING, _REWARD, _GROUP_REWARD)
+            self.columns[key].take(outcomes)[:, None] for key in (ENDING, REWARD, GROUP_REWARD)
         )
         done = np.ones((count, 1), bool)
         done[:-1, 0] = outcomes[:-1] != decisions[1:]
@@ -126,7 +125,8 @@ class AgentRows(Table):
     def mates(self, pairs: Ints) -> Arrays:
         """Gather team-mates, from `[N, m]` pairs of a decision and its outcome."""
         decisions, outcomes = pairs[..., 0], pairs[..., 1]
-        reward, mask = self.columns[_REWARD][outcomes][..., None], decisions != NOBODY
+        reward, mask = self.columns[REWARD][outcomes][..., None], decisions != NOBODY
+        ending = self.columns[ENDING][outcomes][..., None]
         return {
             **self.take([*self.sensors, *self.actions.values(), AGENT_ID], decisions, ("mates",)),
             ("mates", "reward"): reward,
@@ -134,14 +134,15 @@ class AgentRows(Table):
             **self.take(self.sensors, outcomes, ("next", "mates")),
             ("next", "mates", "reward"): reward.copy(),
             ("next", "mates", "mask"): mask.copy(),
-            ("next", "mates", "done"): self.columns[_ENDING][outcomes][..., None] != 0,
+            ("next", "mates", "done"): ending != 0,
+            ("next", "mates", "terminated"): ending == _TERMINATED,
         }
 
     def _write(self, rows: Ints, steps: Steps, launch: int) -> None:
         columns = self.columns
         for (key, place), values in zip(self._places, self.reader.observations(steps), strict=True):
             columns[key][rows, place] = values
-        columns[_REWARD][rows], columns[_GROUP_REWARD][rows] = steps.reward, steps.group_reward
+        columns[REWARD][rows], columns[GROUP_REWARD][rows] = steps.reward, steps.group_reward
         columns[AGENT_ID][rows, 0] = unique_agent_ids(steps.agent_id, launch)
         columns[GROUP_ID][rows, 0] = unique_group_ids(steps.group_id, launch)
         if self.body.branches:

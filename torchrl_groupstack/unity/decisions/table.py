@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from torchrl_groupstack.unity.seated.seats import Ints
+from torchrl_groupstack.unity.game import Ints
 
 Key = tuple[str, ...]
 NOBODY = 0  # A row that stays zero: an episode's first state, and the padding of `mates`.

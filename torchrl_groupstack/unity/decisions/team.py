@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from itertools import chain
 
 import numpy as np
-import torch
 
 from torchrl_groupstack.unity.decisions.acting import Actor
 from torchrl_groupstack.unity.decisions.mates import MISSED_REWARD, OUTLIVED, Mates, others
@@ -24,6 +23,7 @@ from torchrl_groupstack.unity.game import (
     TerminalSteps,
 )
 from torchrl_groupstack.unity.names import parse_name
+from torchrl_groupstack.unity.reader import PixelDtype
 
 # For each decision, the number of the set of keys that its policy wrote. 0 is not recorded.
 _KEY_SET = ("_key_set",)
@@ -33,11 +33,11 @@ class TrajectoryIds:
     """Hands out numbers that no other episode of a collector has."""
 
     def __init__(self) -> None:
-        self._next = 0
+        self.drawn = 0
 
     def draw(self, count: int) -> Ints:
-        self._next += count
-        return np.arange(self._next - count, self._next)
+        self.drawn += count
+        return np.arange(self.drawn - count, self.drawn)
 
 
 class Follower:
@@ -50,7 +50,7 @@ class Follower:
     actor: Actor
 
     def __init__(
-        self, name: str, spec: BehaviorSpec, pixel_dtype: torch.dtype, ids: TrajectoryIds
+        self, name: str, spec: BehaviorSpec, pixel_dtype: PixelDtype, ids: TrajectoryIds
     ) -> None:
         self.name = name
         self.behavior, self.team, *_ = parse_name(name)

@@ -7,16 +7,17 @@ from operator import itemgetter
 
 import numpy as np
 
-from torchrl_groupstack._imports import needs_extra
 from torchrl_groupstack.errors import DataError
+from torchrl_groupstack.unity.game import (
+    BehaviorSpec,
+    DecisionSteps,
+    ObservationSpec,
+    Steps,
+    TerminalSteps,
+)
 from torchrl_groupstack.unity.link import rows, template, wire
 from torchrl_groupstack.unity.link.images import Pixels, decode_pngs, spare_channels
 from torchrl_groupstack.unity.link.pixel_order import Ordered, PixelOrder, channels_first
-
-with needs_extra("unity"):
-    from mlagents_envs.base_env import BehaviorSpec, DecisionSteps, ObservationSpec, TerminalSteps
-
-Steps = tuple[DecisionSteps, TerminalSteps]
 
 _FLOAT = np.dtype("<f4")
 _ROW_OVERHEAD = 64  # In values of four bytes: about what a row's Python objects take.

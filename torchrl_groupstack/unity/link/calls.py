@@ -10,7 +10,7 @@ from torchrl_groupstack._imports import needs_extra
 from torchrl_groupstack.unity.link.failures import MessageTooLargeError
 from torchrl_groupstack.unity.link.wire import corrupt
 
-with needs_extra("unity"):
+with needs_extra("link"):
     from h2 import events
     from h2.config import H2Configuration
     from h2.connection import H2Connection

@@ -8,13 +8,14 @@ from contextlib import ExitStack
 from subprocess import Popen
 
 from torchrl_groupstack.errors import LayoutError
-from torchrl_groupstack.unity.link import encoder, process
+from torchrl_groupstack.unity.link import encoder, process, schema
 from torchrl_groupstack.unity.link.decoder import Envelope, open_envelope
 from torchrl_groupstack.unity.link.failures import (
     PlayerFailedError,
     PlayerSilentError,
     PlayerStoppedError,
     ReplyTooLargeError,
+    closed,
 )
 from torchrl_groupstack.unity.link.server import Server, serve_any
 
@@ -56,7 +57,7 @@ class Connection:
 
     def check_open(self) -> None:
         if self._closed:
-            raise PlayerFailedError("This environment is closed. Make a new one.")
+            raise closed()
         if self._owner != os.getpid():
             raise PlayerFailedError(
                 "This environment belongs to the process that made it. Make one in each worker."
@@ -95,7 +96,7 @@ class Connection:
     def say_goodbye(self) -> None:
         """Tell the player to quit, without waiting."""
         if not self._closed and self._owner == os.getpid():
-            self._server.say_goodbye(encoder.GOODBYE)
+            self._server.say_goodbye(schema.GOODBYE)
 
     def close(self, timeout: float | None = None) -> None:
         was_closed, self._closed = self._closed, True
@@ -106,7 +107,7 @@ class Connection:
             at_last.callback(server.close, GRACE_AFTER_FAILURE)
             at_last.callback(process.dismiss, self._watchdog)
             at_last.callback(process.kill, self.process)
-            server.say_goodbye(encoder.GOODBYE)
+            server.say_goodbye(schema.GOODBYE)
             process.ending(self.process, _GRACE if timeout is None else timeout)
             if timeout is None and server.hung_up:  # It has heard, and may be saving its files.
                 process.ending(self.process, _TIME_TO_QUIT)

@@ -4,21 +4,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from torchrl_groupstack._imports import needs_extra
 from torchrl_groupstack.errors import DataError
-from torchrl_groupstack.unity.link import rows, wire
-from torchrl_groupstack.unity.link.behavior import Allowance, BehaviorDecoder, Steps
+from torchrl_groupstack.unity.game import (
+    ActionSpec,
+    BehaviorSpec,
+    Message,
+    ObservationSpec,
+    ObservationType,
+)
+from torchrl_groupstack.unity.link import rows, schema, wire
+from torchrl_groupstack.unity.link.behavior import Allowance, BehaviorDecoder
 from torchrl_groupstack.unity.link.pixel_order import PixelOrder
 from torchrl_groupstack.unity.link.wire import EMPTY, SIZED, VARINT, tag
-
-with needs_extra("unity"):
-    from google.protobuf.message import DecodeError
-    from mlagents_envs.base_env import BehaviorSpec
-    from mlagents_envs.communicator_objects.agent_info_pb2 import AgentInfoProto
-    from mlagents_envs.communicator_objects.unity_rl_initialization_output_pb2 import (
-        UnityRLInitializationOutputProto,
-    )
-    from mlagents_envs.rpc_utils import behavior_spec_from_proto
 
 _HEADER, _OUTPUT = tag(1, SIZED), tag(2, SIZED)
 _STATUS = tag(1, VARINT)
@@ -27,6 +24,7 @@ _BEHAVIOR, _SIDE_CHANNEL = tag(2, SIZED), tag(3, SIZED)
 _KEY, _VALUE = tag(1, SIZED), tag(2, SIZED)
 
 _OK = 200
+_CONTINUOUS = 1
 _MOST_BEHAVIORS = 4096
 _MOST_SPEC_BYTES = 1 << 20
 
@@ -43,7 +41,7 @@ class Output(NamedTuple):
     """What one message says. `steps` has an entry for every behaviour seen so far."""
 
     new_specs: dict[str, BehaviorSpec]
-    steps: dict[str, Steps]
+    steps: Message
     side_channel: bytes
 
 
@@ -56,12 +54,12 @@ def open_envelope(message: bytes | memoryview) -> Envelope:
     return Envelope(status == _OK, *wire.parts(output, (_STEP, _INITIALIZATION)))
 
 
-def read_initialization(data: memoryview) -> UnityRLInitializationOutputProto:
+def read_initialization(data: memoryview) -> Any:
     """The handshake and the behaviours' parameters are rare and small, so protobuf reads them."""
     if len(data) > _MOST_SPEC_BYTES:
         raise wire.corrupt(f"its specs take {len(data):,} bytes")
     with _blaming_the_specs():
-        return UnityRLInitializationOutputProto.FromString(bytes(data))
+        return schema.InitializationOutput.FromString(bytes(data))
 
 
 class Decoder:
@@ -130,17 +128,24 @@ def _first_row(data: memoryview) -> rows.Row | None:
 
 
 def _spec(parameters: Any, row: rows.Row) -> BehaviorSpec:
-    """Have mlagents-envs make the spec, from a row without its data."""
-    info = AgentInfoProto()
     with _blaming_the_specs():
-        for sensor in row.sensors:
-            info.observations.add(
-                shape=sensor.shape,
-                dimension_properties=sensor.dimensions,
-                observation_type=sensor.kind,
-                name=sensor.name,
-            )
-        return behavior_spec_from_proto(parameters, info)
+        return BehaviorSpec(list(map(_sensor_spec, row.sensors)), _action_spec(parameters))
+
+
+def _sensor_spec(sensor: rows.SensorData) -> ObservationSpec:
+    dimensions = tuple(sensor.dimensions) or (0,) * len(sensor.shape)
+    kind = ObservationType(sensor.kind)
+    return ObservationSpec(tuple(sensor.shape), dimensions, kind, sensor.name, sensor.compressed)
+
+
+def _action_spec(parameters: Any) -> ActionSpec:
+    given = parameters.action_spec
+    if given.num_continuous_actions or given.num_discrete_actions:
+        return ActionSpec(given.num_continuous_actions, tuple(given.discrete_branch_sizes))
+    sizes = tuple(parameters.vector_action_size_deprecated)  # From before hybrid actions.
+    if parameters.vector_action_space_type_deprecated == _CONTINUOUS:
+        return ActionSpec(sizes[0], ())
+    return ActionSpec(0, sizes)
 
 
 @contextmanager
@@ -149,5 +154,5 @@ def _blaming_the_specs() -> Iterator[None]:
         yield
     except DataError:
         raise
-    except (DecodeError, ValueError, IndexError) as error:
+    except (*schema.UNREADABLE, ValueError, IndexError) as error:
         raise wire.corrupt(f"its specs cannot be read ({error})") from error

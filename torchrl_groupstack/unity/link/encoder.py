@@ -1,15 +1,10 @@
 """Python's replies to the player, byte for byte as mlagents-envs writes them."""
 
-from collections.abc import Mapping
-
 import numpy as np
 
-from torchrl_groupstack._imports import needs_extra
-from torchrl_groupstack.unity.link.wire import SIZED, header, sized, tag, varint
-
-with needs_extra("unity"):
-    from mlagents_envs.base_env import ActionTuple
-    from mlagents_envs.communicator_objects.unity_message_pb2 import UnityMessageProto
+from torchrl_groupstack.unity.game import Actions, ActionTuple
+from torchrl_groupstack.unity.link import schema
+from torchrl_groupstack.unity.link.wire import SIZED, VARINT, header, sized, tag, varint
 
 _INPUT = tag(3, SIZED)
 _STEP = tag(1, SIZED)
@@ -18,17 +13,30 @@ _KEY, _VALUE = tag(1, SIZED), tag(2, SIZED)
 _ACTION = tag(1, SIZED)
 # Builds older than hybrid actions read only the first, which holds both kinds as floats.
 _ALL_AS_FLOATS, _CONTINUOUS, _DISCRETE = tag(1, SIZED), tag(6, SIZED), tag(7, SIZED)
-
-_OK = UnityMessageProto(header={"status": 200}).SerializeToString()
-GOODBYE = UnityMessageProto(header={"status": 400}).SerializeToString()
+_RESET = bytes([tag(4, VARINT), 1])
 
 
 def reply(unity_input: bytes) -> bytes:
     """Wrap a serialised `UnityInputProto`."""
-    return _OK + sized(_INPUT, unity_input)
+    return schema.OK + sized(_INPUT, unity_input)
 
 
-def step_input(actions: Mapping[str, ActionTuple], side_channel: bytes) -> bytes:
+def handshake(seed: int, num_areas: int, trainer: str) -> bytes:
+    answer = {
+        "seed": seed,
+        "communication_version": schema.API_VERSION,
+        "package_version": trainer,
+        "capabilities": schema.ALL_CAPABILITIES,
+        "num_areas": num_areas,
+    }
+    return schema.UnityInput(rl_initialization_input=answer).SerializeToString()
+
+
+def reset_input(side_channel: bytes) -> bytes:
+    return sized(_STEP, _RESET + (sized(_SIDE_CHANNEL, side_channel) if side_channel else b""))
+
+
+def step_input(actions: Actions, side_channel: bytes) -> bytes:
     """Serialise the `UnityInputProto` of a step. Its command is the default, so is omitted."""
     pieces = [
         sized(_BEHAVIOR, sized(_KEY, name.encode()) + sized(_VALUE, _rows(action)))

@@ -1,25 +1,21 @@
-"""Our errors, also of the classes that mlagents-envs raises then, so old handlers still work."""
+"""The ways to lose a player that callers tell apart."""
 
-from torchrl_groupstack._imports import needs_extra
 from torchrl_groupstack.errors import PlayerError
 
-with needs_extra("unity"):
-    from mlagents_envs import exception
 
-
-class PlayerFailedError(PlayerError, exception.UnityEnvironmentException):
+class PlayerFailedError(PlayerError):
     """The player could not be launched, or died."""
 
 
-class PlayerStoppedError(PlayerError, exception.UnityCommunicatorStoppedException):
+class PlayerStoppedError(PlayerError):
     """The player said goodbye."""
 
 
-class PlayerSilentError(PlayerError, exception.UnityTimeOutException):
+class PlayerSilentError(PlayerError):
     """The player sent nothing in time."""
 
 
-class PortTakenError(PlayerError, exception.UnityWorkerInUseException):
+class PortTakenError(PlayerError):
     """Another socket holds the port."""
 
 
@@ -29,3 +25,7 @@ class MessageTooLargeError(PlayerError):
 
 class ReplyTooLargeError(MessageTooLargeError):
     """A reply is over Unity's limit, so it was not sent."""
+
+
+def closed() -> PlayerFailedError:
+    return PlayerFailedError("This env is closed, by close() or by an error. Make a new one.")

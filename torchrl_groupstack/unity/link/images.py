@@ -12,9 +12,9 @@ import numpy as np
 
 from torchrl_groupstack._imports import needs_extra
 from torchrl_groupstack.errors import DataError
+from torchrl_groupstack.unity.game import ObservationSpec
 
-with needs_extra("unity"):
-    from mlagents_envs.base_env import ObservationSpec
+with needs_extra("link"):
     from PIL import Image
 
 _SIGNATURE = b"\x89PNG\r\n\x1a\n"

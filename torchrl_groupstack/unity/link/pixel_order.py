@@ -1,22 +1,19 @@
-"""Package 3 declares an uncompressed image as CHW, and writes its floats in HWC order.
+"""ML-Agents 3.0 to 4.0.0 declare an uncompressed image as CHW, and write its floats as HWC.
 
-Its inference feeds a model true CHW, so a model must be trained on that.
+Their inference feeds a model true CHW, so a model must be trained on that.
 """
 
 import re
 import warnings
+from functools import lru_cache
 
 import numpy as np
 
-from torchrl_groupstack._imports import needs_extra
 from torchrl_groupstack.errors import LayoutError
-
-with needs_extra("unity"):
-    from mlagents_envs.base_env import ObservationSpec
+from torchrl_groupstack.unity.game import ObservationSpec
 
 _CHANNELS_FIRST = (1, 2, 2)
-_VERSION = re.compile(r"([0-9]{1,4})(\.\S*)?")
-_SCRAMBLING_MAJOR = 3
+_VERSION = re.compile(r"([0-9]{1,4})(?:\.([0-9]{1,4}))?(?:\.([0-9]{1,4}))?(?:[-+.]\S*)?")
 
 
 class Ordered(list):
@@ -47,24 +44,29 @@ class PixelOrder:
         """Whether this sensor's floats come in HWC order, if they come uncompressed."""
         if not may_be_scrambled(sensor):
             return False
-        match = _VERSION.fullmatch(self.version or "")
-        major = int(match[1]) if match else None
-        if major is None:
+        verdict = scrambles(self.version or "")
+        if verdict is None:
             self.warn(sensor, "The env does not say which package it has")
-        elif major > _SCRAMBLING_MAJOR and not self.given:
-            self.warn(sensor, f"Whether package {self.version} does so has not been checked")
-        return major == _SCRAMBLING_MAJOR
+        return bool(verdict)
 
     def warn(self, sensor: ObservationSpec, doubt: str) -> None:
         if not self._has_warned:
             self._has_warned = True
             warnings.warn(
-                f"The images of sensor {sensor.name!r} may be scrambled: ML-Agents 3 writes "
-                f"uncompressed ones in another order than it declares. {doubt}, so they are left "
-                "as they came. Pass package_version='3.0.0' to reorder them, or another version "
-                "to keep them. A sensor whose Compression is PNG needs neither.",
+                f"The images of sensor {sensor.name!r} may be scrambled: ML-Agents 3.0 to 4.0.0 "
+                f"write uncompressed ones in another order than they declare. {doubt}, so they "
+                "are left as they came. Pass your version, as in package_version='3.0.0', or set "
+                "the sensor's Compression to PNG.",
                 stacklevel=1,
             )
+
+
+@lru_cache(maxsize=16)
+def scrambles(version: str) -> bool | None:
+    """Whether this release has the fault, which 4.0.1 mended. None if it is not a version."""
+    if not (match := _VERSION.fullmatch(version)):
+        return None
+    return (3, 0, 0) <= tuple(map(int, match.groups("0"))) <= (4, 0, 0)
 
 
 def may_be_scrambled(sensor: ObservationSpec) -> bool:

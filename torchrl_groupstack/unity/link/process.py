@@ -8,53 +8,76 @@ import weakref
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import pairwise
+from pathlib import Path
 from subprocess import DEVNULL, PIPE, Popen, TimeoutExpired
 from typing import IO, cast
 
-from torchrl_groupstack._imports import needs_extra
 from torchrl_groupstack.unity.link.failures import PlayerFailedError
-
-with needs_extra("unity"):
-    from mlagents_envs import env_utils
-    from mlagents_envs.exception import UnityEnvironmentException
 
 # Nothing is ever written to its input, so `read` returns only when Python's process has ended.
 _WATCHDOG = (
     'trap "" HUP INT TERM; read -r _; kill -s TERM -- "$1" && sleep 2 && kill -s KILL -- "$1"'
 )
+_EXTENSIONS = (".app", ".exe", ".x86_64", ".x86")
 _lifelines: "weakref.WeakSet[IO]" = weakref.WeakSet()
 
 
-def run_build(path: str, arguments: list[str]) -> Popen:
-    try:
-        return env_utils.launch_executable(local_path(path), arguments)
-    except (UnityEnvironmentException, OSError) as error:
-        raise cannot_start(path, error) from error
+def unity_arguments(port: int, headless: bool, log: str | None, extra: Sequence[str]) -> list[str]:
+    """A build's command line. A `-logFile` among the `extra` words takes the place of `log`."""
+    words = ["-nographics", "-batchmode"] if headless else []
+    words += ["--mlagents-port", str(port)]
+    if log and not names_a_log(extra):
+        words += ["-logFile", os.path.abspath(log)]
+    return [*words, *map(str, extra)]
+
+
+def names_a_log(words: Sequence[str]) -> bool:
+    return any(str(word).lower() == "-logfile" for word in words)
+
+
+def run_build(build: str | os.PathLike[str], arguments: list[str]) -> Popen:
+    problem = "the path does not match any program"
+    if program := find_program(build, sys.platform):
+        try:
+            return _run([str(program), *arguments], stdout=None)
+        except PermissionError:
+            problem = f"it is not executable, which `chmod +x {program}` mends"
+        except OSError as error:
+            problem = str(error)
+    raise PlayerFailedError(
+        f"Cannot start {os.fspath(build)!r}: {problem}. "
+        "Pass the path of a Unity build made for this system."
+    )
+
+
+def find_program(build: str | os.PathLike[str], system: str) -> Path | None:
+    """Give a build's executable. Its path may lack the extension, or have another system's."""
+    path = Path(os.fspath(build).strip()).absolute()  # So a bare name is never sought on PATH.
+    stem = path.with_suffix("") if path.suffix in _EXTENSIONS else path
+    if system == "darwin":
+        folder = Path(f"{stem}.app", "Contents", "MacOS")
+        found = [folder / stem.name, *sorted(folder.glob("[!.]*"))]
+    elif system == "win32":
+        inside = (it for it in stem.glob("*.exe") if not it.name.startswith("UnityCrashHandler"))
+        found = [Path(f"{stem}.exe"), *sorted(inside)]
+    else:
+        found = [Path(f"{stem}.x86_64"), Path(f"{stem}.x86"), stem]
+    return next(filter(os.path.isfile, found), None)
 
 
 def run_command(command: Sequence[str]) -> Popen:
-    # In a group of its own, like a build, so that Ctrl-C reaches Python alone.
-    apart = getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0)
     try:
-        return Popen(
-            command, stdin=DEVNULL, stdout=DEVNULL, start_new_session=True, creationflags=apart
-        )
+        return _run(command, stdout=DEVNULL)
     except OSError as error:
         raise PlayerFailedError(
             f"Cannot run {command[0]!r}: {error.strerror}. Pass a command as a list of its words."
         ) from None
 
 
-def local_path(build: str | os.PathLike[str]) -> str:
-    """mlagents-envs would find a bare name in this folder, and then launch it from PATH."""
-    return os.path.join(os.curdir, build)
-
-
-def cannot_start(build: object, error: BaseException) -> PlayerFailedError:
-    return PlayerFailedError(
-        f"Cannot start {str(build)!r}: {str(error).rstrip('.')}. "
-        "Pass the path of a Unity build made for this system."
-    )
+def _run(command: Sequence[str], stdout: int | None) -> Popen:
+    # In a group of its own, so that Ctrl-C reaches Python alone.
+    apart = getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0)
+    return Popen(command, stdin=DEVNULL, stdout=stdout, start_new_session=True, creationflags=apart)
 
 
 def watch(process: Popen) -> Popen | None:
@@ -96,7 +119,7 @@ def kill(process: Popen | None) -> None:
     if process is None:
         return
     if sys.platform != "win32":
-        # mlagents-envs gives it a group of its own, which a launcher script's children share.
+        # It has a group of its own, which a launcher script's children share.
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(process.pid, signal.SIGKILL)
     process.kill()

@@ -12,13 +12,11 @@ from typing import Any, Literal
 
 from torchrl_groupstack.unity.link import process
 from torchrl_groupstack.unity.link.connection import DEFAULT_MESSAGE_BYTES, Connection
-from torchrl_groupstack.unity.link.environment import FastUnityEnvironment
 from torchrl_groupstack.unity.link.failures import PlayerFailedError, PortTakenError
+from torchrl_groupstack.unity.link.game import EDITOR_PORT
 from torchrl_groupstack.unity.players.channels import (
     SEEDS,
-    TRAINER_ENGINE,
     check_range,
-    has_engine_channel,
 )
 
 WORKER_BITS = 16
@@ -29,8 +27,8 @@ _PORT_TRIES = 5
 class Launcher:
     """Launches a build or a command, or with no `source` listens for the editor.
 
-    A `worker` is one of several. It adds its id to the seed, takes a free port unless given one,
-    and always has a log: without a `log_folder`, one that is kept only if it has `failed`.
+    A `worker` is one of several. It adds its id to the seed, and always has a log: without a
+    `log_folder`, one that is kept only if it has `failed`.
     """
 
     source: str | list[str] | None
@@ -49,10 +47,8 @@ class Launcher:
     _scratch: str | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
-        if self.base_port is None and self.source is None:
-            self.base_port = FastUnityEnvironment.DEFAULT_EDITOR_PORT
-        elif self.base_port is None:
-            self.base_port = "auto" if self.worker else FastUnityEnvironment.BASE_ENVIRONMENT_PORT
+        if self.base_port is None:
+            self.base_port = EDITOR_PORT if self.source is None else "auto"
         elif self.base_port != "auto" or self.source is None:
             check_range("base_port", self.base_port, 1 - self.worker_id, 65535 - self.worker_id)
         if self.source is None and self.worker_id:
@@ -81,18 +77,8 @@ class Launcher:
             raise
         return connection
 
-    def link(self, connection: Connection, restart: int, **options: Any) -> FastUnityEnvironment:
-        """Wait for the player, and shake hands."""
-        seed = self.seed
-        if self.worker or restart:
-            seed = (seed + self.offset(restart)) % SEEDS
-        return FastUnityEnvironment(
-            base_port=connection.port,
-            seed=seed,
-            num_areas=self.num_areas,
-            _connection=connection,
-            **options,
-        )
+    def seed_of(self, restart: int) -> int:
+        return (self.seed + self.offset(restart)) % SEEDS if self.worker or restart else self.seed
 
     def discard_logs(self) -> None:
         """Remove the temporary log folder, unless it holds the story of a failure."""
@@ -114,36 +100,23 @@ class Launcher:
 
     def _arguments(self, port: int, restart: int) -> list[str]:
         is_headless = self.no_graphics or (self.no_graphics_monitor and self.worker_id != 0)
-        headless = ["-nographics", "-batchmode"] if is_headless else []
-        given = list(map(str, self.additional_args))
-        log = [] if any(word.lower() == "-logfile" for word in given) else self._log(restart)
-        return [*headless, "--mlagents-port", str(port), *log, *given]
+        log = None if process.names_a_log(self.additional_args) else self._log(restart)
+        return process.unity_arguments(port, is_headless, log, self.additional_args)
 
-    def _log(self, restart: int) -> list[str]:
+    def _log(self, restart: int) -> str | None:
         folder = self.log_folder
         if folder is None and self.worker:
             folder = self._scratch = self._scratch or tempfile.mkdtemp(prefix="unity-logs-")
         if folder is None:
-            return []
+            return None
         os.makedirs(folder, exist_ok=True)
         # Unity overwrites its log, and the crashed player's is the one that people need.
         name = f"Player-{self.worker_id}" + (f"-restart-{restart}" if restart else "")
-        return ["-logFile", os.path.abspath(os.path.join(folder, f"{name}.log"))]
-
-
-def is_launched(source: object, options: Mapping[str, Any]) -> bool:
-    """Whether it is a build or a command, rather than the editor or a ready env."""
-    is_named = any(options.get(key) is not None for key in ("file_name", "registered_name"))
-    return isinstance(source, str | os.PathLike | list | tuple) or (source is None and is_named)
+        return os.path.join(folder, f"{name}.log")
 
 
 def trainer_defaults(source: object, options: Mapping[str, Any]) -> dict[str, Any]:
-    """Add to `options`, for a launched player, a free port and the engine settings of training."""
-    if not is_launched(source, options):
-        return dict(options)
-    engine = {} if has_engine_channel(options.get("side_channels")) else TRAINER_ENGINE
-    defaults = {"base_port": "auto", **engine}
-    return {**options, **{key: it for key, it in defaults.items() if options.get(key) is None}}
+    return dict(options)
 
 
 def _free_port() -> int:

@@ -4,45 +4,36 @@ import math
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import fields
-from numbers import Real
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeVar
 
-from torchrl_groupstack._imports import needs_extra
-from torchrl_groupstack.errors import LayoutError, PlayerError
-from torchrl_groupstack.unity._mlagents import registered_build
-from torchrl_groupstack.unity.link.behavior import Steps
+from torchrl_groupstack.errors import PlayerError
+from torchrl_groupstack.unity.game import Actions, BehaviorSpec, Game, Message
 from torchrl_groupstack.unity.link.connection import GRACE_AFTER_FAILURE, Connection
-from torchrl_groupstack.unity.link.environment import BUILD_TIMEOUT
-from torchrl_groupstack.unity.link.failures import MessageTooLargeError, PlayerSilentError
+from torchrl_groupstack.unity.link.failures import MessageTooLargeError, PlayerSilentError, closed
+from torchrl_groupstack.unity.link.game import BUILD_TIMEOUT, LinkedGame, check_launch
 from torchrl_groupstack.unity.link.pixel_order import PixelOrder
 from torchrl_groupstack.unity.parameters import Parameters
 from torchrl_groupstack.unity.players.channels import (
+    SEEDS,
     TRAINER_ENGINE,
     Channels,
     check_range,
     has_engine_channel,
 )
 from torchrl_groupstack.unity.players.launcher import WORKER_BITS, Launcher
-from torchrl_groupstack.unity.players.ready import ReadyEnv
 from torchrl_groupstack.unity.players.restarts import Restarts
+from torchrl_groupstack.unity.players.sources import Source, is_ready, one_source, open_local
 
-with needs_extra("unity"):
-    from mlagents_envs.base_env import ActionTuple, BaseEnv, BehaviorSpec
-    from mlagents_envs.exception import UnityEnvironmentException
-    from mlagents_envs.side_channel.side_channel import SideChannel
-
-Message = dict[str, Steps]
-Source: TypeAlias = str | os.PathLike | Sequence[str | os.PathLike] | BaseEnv | None
 Result = TypeVar("Result")
 
 _LAUNCH_OPTIONS = {each.name for each in fields(Launcher) if each.init} - {"source", "worker"}
 
 
 class Player:
-    """A build, a command, the editor or a ready `BaseEnv`. The first two can be replaced if lost.
+    """One running game, from any `Source`. A build or a command can be replaced if it is lost.
 
     `start`, `step` and `restart` wait for Unity. Each also comes in halves, for a caller that
     drives several players: the second half does not wait once `has_news()`.
@@ -61,7 +52,7 @@ class Player:
         worker_id: int = 0,
         worker: bool = False,
         timeout_wait: float | None = None,
-        side_channels: Sequence[SideChannel] | None = None,
+        side_channels: Sequence[Any] | None = None,
         environment_parameters: Parameters | None = None,
         package_version: str | None = None,
         max_restarts: int | None = 0,
@@ -72,17 +63,18 @@ class Player:
             raise TypeError(f"Unexpected keyword arguments for a Unity player: {sorted(unknown)}.")
         options = {key: it for key, it in options.items() if it is not None and it is not False}
         engine = {key: options.pop(key) for key in TRAINER_ENGINE if key in options}
-        _check(worker_id, timeout_wait, options)
-        self.source = _one_source(source, file_name, registered_name, options)
+        check_range("worker_id", worker_id, 0, (1 << WORKER_BITS) - 1)
+        check_launch(timeout_wait, options.get("additional_args"))
+        self.source = one_source(source, file_name, registered_name, options)
         self._is_launched = isinstance(self.source, str | list)
         if self._is_launched and not has_engine_channel(side_channels):
-            engine.setdefault("time_scale", TRAINER_ENGINE["time_scale"])
+            engine = TRAINER_ENGINE | engine
         self._launcher = None
         if self._is_launched or self.source is None:
             self._launcher = Launcher(self.source, worker_id, worker, **options)
         self.channels = Channels(
             deepcopy(side_channels or ()) if worker else side_channels or (),
-            complete=self._launcher is not None,
+            is_ready=is_ready(self.source),
             engine=engine,
             parameters=environment_parameters or {},
         )
@@ -94,10 +86,10 @@ class Player:
         self.launches = self.steps = 0
         self._is_replaced = self._is_launched and (worker or max_restarts != 0)
         self._order = PixelOrder(package_version)
-        self._ready: ReadyEnv | None = None
-        self._unity: Any = None
+        self._options, self._offset = options, worker_id if worker else 0
+        self._game: Game | None = None
         self._message: Message = {}
-        self._is_open = self._resets = False
+        self._is_open = False
         self._spent = 0.0  # The seconds that Unity has taken since it last asked for a decision.
 
     @property
@@ -115,11 +107,11 @@ class Player:
 
     @property
     def specs(self) -> Mapping[str, BehaviorSpec]:
-        return self._running().behavior_specs
+        return self._running().specs
 
     @property
     def is_connected(self) -> bool:
-        return self._unity is not None
+        return self._game is not None
 
     def describe(self) -> str:
         if isinstance(self.source, list):
@@ -140,27 +132,29 @@ class Player:
 
     def begin_start(self) -> None:
         self._is_open, self._spent = True, 0.0
-        if self._launcher is None:
-            self._unity = self.source
-            self.channels.configure(0, self.worker_id)
-        else:
+        if self._launcher is not None:
             self.channels.configure(self._launcher.seed, self._launcher.offset(self.restarts))
             self.connection = self._launcher.launch(self.restarts)
+        elif is_ready(self.source):
+            from torchrl_groupstack.unity.adapters.ready import ReadyGame
+
+            self._game = ReadyGame(self.source, self._order)
+            self.channels.configure(0, self.worker_id)
+        else:
+            seed, num_areas = self._options.get("seed"), self._options.get("num_areas", 1)
+            self.channels.configure(seed or 0, self._offset)
+            if seed is not None or self._offset:  # A TorchRL env otherwise keeps its own.
+                seed = ((seed or 0) + self._offset) % SEEDS
+            self._game = open_local(self.source, self.channels, seed, num_areas)
 
     def finish_start(self) -> None:
-        if self._launcher is None:
-            self._ready = ReadyEnv(self._unity, self._order)
-        else:
+        if launcher := self._launcher:
             assert self.connection is not None
+            game = LinkedGame(self.connection, self.channels, self._order)
+            seed = launcher.seed_of(self.restarts)
             with self._waiting():
-                self._unity = self._launcher.link(
-                    self.connection,
-                    self.restarts,
-                    timeout_wait=self._time_left(),
-                    side_channels=self.channels.all,
-                    package_version=self._order.given,
-                )
-            self._order.reported = self._unity.package_version
+                game.shake_hands(seed, launcher.num_areas, self._time_left())
+            self._game = game
         self.launches += 1
 
     def message(self) -> Message:
@@ -173,7 +167,7 @@ class Player:
         self.send_reset()
         return self._messages()
 
-    def step(self, actions: Mapping[str, ActionTuple]) -> Iterator[Message]:
+    def step(self, actions: Actions) -> Iterator[Message]:
         """Answer Unity, and give its messages up to one that asks for a decision."""
         self.send(actions)
         self.steps += 1
@@ -181,13 +175,10 @@ class Player:
 
     def send_reset(self) -> None:
         self.steps, self._spent = 0, 0.0
-        self._send(reset=True)
+        self._running().send_reset()
 
-    def send(self, actions: Mapping[str, ActionTuple]) -> None:
-        unity = self._running()
-        for behavior, action in actions.items():
-            unity.set_actions(behavior, action)
-        self._send(reset=False)
+    def send(self, actions: Actions) -> None:
+        self._running().send(actions)
 
     def has_news(self) -> bool:
         return self.connection is None or self.connection.has_news(self._time_left())
@@ -196,7 +187,6 @@ class Player:
         """Give the one message that answers what was sent."""
         with self._waiting():
             self._message, seconds = self._exchange()
-            self.channels.tidy()
             self._spent = 0.0 if _asks(self._message) else self._spent + seconds
             if self._spent >= self.timeout:
                 raise self._no_decision()
@@ -239,43 +229,32 @@ class Player:
             self._launcher.discard_logs()
 
     def _stop(self, grace: float | None) -> None:
-        unity, connection, self._unity, self.connection = self._unity, self.connection, None, None
+        game, connection, self._game, self.connection = self._game, self.connection, None, None
         if connection is not None:
             connection.close(grace)
-        if unity is not None:
-            with suppress(UnityEnvironmentException):  # It may have closed itself.
-                unity.close()
+        if game is not None:
+            game.close()
 
-    def _running(self) -> Any:
-        if self._unity is None:
+    def _running(self) -> Game:
+        if self._game is None:
             raise closed()
-        return self._unity
+        return self._game
 
     def _time_left(self) -> float | None:
         return None if self.timeout == math.inf else self.timeout - self._spent
 
-    def _send(self, *, reset: bool) -> None:
-        unity, self._resets = self._running(), reset
-        if self._ready is None:
-            unity._send(reset=reset)
-
     def _exchange(self) -> tuple[Message, float]:
         """Give the next message, and how long Unity took over it."""
-        unity, connection = self._running(), self.connection
-        if self._ready is not None:
-            start = time.monotonic()
-            return self._ready.exchange(self._resets, self._time_left()), time.monotonic() - start
-        assert connection is not None
-        unity.timeout_wait = self._time_left()
-        unity._receive()
-        return {name: unity.get_steps(name) for name in unity.behavior_specs}, connection.latency
+        start = time.monotonic()
+        message = self._running().receive(self._time_left())
+        return message, self.connection.latency if self.connection else time.monotonic() - start
 
     def _messages(self) -> Iterator[Message]:
         while True:
             yield self.receive()
             if _asks(self._message):
                 return
-            self._send(reset=False)
+            self.send({})
 
     @contextmanager
     def _waiting(self) -> Iterator[None]:
@@ -302,49 +281,5 @@ PLAYER_OPTIONS = _LAUNCH_OPTIONS.union(TRAINER_ENGINE, Player.__init__.__kwdefau
 }
 
 
-def closed() -> PlayerError:
-    return PlayerError("This env is closed, by close() or by an error. Make a new one.")
-
-
 def _asks(message: Message) -> bool:
     return any(len(decisions.agent_id) for decisions, _ in message.values())
-
-
-def _one_source(
-    source: Any, file_name: Any, registered_name: str | None, options: dict[str, Any]
-) -> Any:
-    """Give a path, a list of words, a ready env or None. A registered build adds to `options`."""
-    if sum(given is not None for given in (source, file_name, registered_name)) > 1:
-        raise LayoutError("Pass only one of source, file_name and registered_name.")
-    if registered_name is not None:
-        source, arguments = registered_build(registered_name)
-        options["additional_args"] = [*options.get("additional_args", ()), *arguments]
-    source = file_name if source is None else source
-    if source is None or isinstance(source, str | os.PathLike):
-        return None if source is None else os.fspath(source)
-    is_list = isinstance(source, list | tuple) and len(source) > 0
-    if is_list and all(isinstance(word, str | os.PathLike) for word in source):
-        return list(map(os.fspath, source))
-    if not isinstance(source, BaseEnv):
-        raise LayoutError(
-            f"Cannot play a source of type {type(source).__name__}. Pass a build's path, a command "
-            "as a list of words, a ready mlagents_envs BaseEnv, or nothing for the editor."
-        )
-    if given := [name for name, value in options.items() if value not in ([], ())]:
-        raise LayoutError(
-            f"{', '.join(given)}: these apply at launch, and the {type(source).__name__} is "
-            "running already. Give them to it when you build it, or pass the build's path."
-        )
-    return source
-
-
-def _check(worker_id: int, timeout_wait: object, options: Mapping[str, Any]) -> None:
-    check_range("worker_id", worker_id, 0, (1 << WORKER_BITS) - 1)
-    if timeout_wait is not None and not (
-        isinstance(timeout_wait, Real) and float(timeout_wait) > 0
-    ):
-        raise LayoutError(
-            f"timeout_wait={timeout_wait!r} must be above 0. Leave it out for the default."
-        )
-    if isinstance(words := options.get("additional_args"), str):
-        raise LayoutError(f"additional_args={words!r} must be a list, with a string for each word.")

@@ -2,21 +2,21 @@
 
 import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torchrl_groupstack.errors import LayoutError, PlayerError
+from torchrl_groupstack.unity.game import Actions, Message
 from torchrl_groupstack.unity.link.connection import wait_for_any
+from torchrl_groupstack.unity.link.failures import closed
 from torchrl_groupstack.unity.parameters import Parameters
 from torchrl_groupstack.unity.players.channels import check_range
-from torchrl_groupstack.unity.players.launcher import WORKER_BITS, is_launched, trainer_defaults
-from torchrl_groupstack.unity.players.player import Message, Player, Source, closed
+from torchrl_groupstack.unity.players.launcher import WORKER_BITS
+from torchrl_groupstack.unity.players.player import Player
 from torchrl_groupstack.unity.players.restarts import MAX_RESTARTS
+from torchrl_groupstack.unity.players.sources import Source, has_copies
 from torchrl_groupstack.unity.statistics import Statistic, merge_statistics, summarize
-
-if TYPE_CHECKING:
-    from mlagents_envs.base_env import ActionTuple
 
 
 class PlayerPool:
@@ -28,12 +28,12 @@ class PlayerPool:
 
     def __init__(self, source: Source = None, players: int = 1, **options: Any) -> None:
         check_range("players", players, 1, 1 << WORKER_BITS)
-        if players > 1 and not is_launched(source, options):
+        if players > 1 and not has_copies(source, options):
             raise LayoutError(
-                f"players={players} needs a build's path or a command. The editor, or a ready "
-                "env, is one player."
+                f"players={players} needs a build's path, a command, a Scene or a function that "
+                "makes a TorchRL env. The editor, or a ready env, is one player."
             )
-        options = {"max_restarts": MAX_RESTARTS, **trainer_defaults(source, options)}
+        options = {"max_restarts": MAX_RESTARTS, **options}
         first = options.pop("worker_id", 0)
         self.players = [
             Player(source, worker_id=first + k, worker=players > 1, **options)
@@ -71,7 +71,7 @@ class PlayerPool:
                     break
         return news
 
-    def step(self, index: int, actions: Mapping[str, "ActionTuple"]) -> None:
+    def step(self, index: int, actions: Actions) -> None:
         """Answer a player's message with each behaviour's actions, without waiting."""
         with self._guard():
             self._answered(index).send(actions)

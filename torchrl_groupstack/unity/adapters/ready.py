@@ -1,0 +1,84 @@
+"""An mlagents-envs `BaseEnv` that the user made, as a `Game` with its images in order."""
+
+from typing import Any
+
+from torchrl_groupstack.unity import mlagents
+from torchrl_groupstack.unity.adapters.fast import FastUnityEnvironment
+from torchrl_groupstack.unity.game import Actions, BehaviorSpec, Message, complete
+from torchrl_groupstack.unity.link.failures import closed
+from torchrl_groupstack.unity.link.pixel_order import (
+    Ordered,
+    PixelOrder,
+    channels_first,
+    may_be_scrambled,
+)
+
+
+class ReadyGame:
+    """The env may have a `package_version`, and `uncompressed_sensors` by behaviour.
+
+    A `BaseEnv` steps in one call, so it does so in `receive`.
+    """
+
+    def __init__(self, unity: Any, order: PixelOrder) -> None:
+        self.specs: dict[str, BehaviorSpec] = {}
+        self._unity, self._order = unity, order
+        self._is_fast = isinstance(unity, FastUnityEnvironment)
+        if self._is_fast and order.given:
+            unity.package_version = order.given
+        order.reported = getattr(unity, "package_version", None)
+        self._uncompressed = mlagents.uncompressed_sensors(unity)
+        self._images: dict[str, list[int]] = {}
+        self._actions: Actions | None = None
+        self._last: Message = {}
+        self._is_open = True
+
+    def send_reset(self) -> None:
+        self._actions = None
+
+    def send(self, actions: Actions) -> None:
+        self._actions = complete(actions, self.specs, self._last)
+
+    def receive(self, timeout: float | None) -> Message:
+        if not self._is_open:
+            raise closed()
+        unity = self._unity
+        if timeout is not None and self._is_fast:
+            unity.timeout_wait = timeout
+        mlagents.advance(unity, self._actions)
+        self._last = {}
+        for name in unity.behavior_specs:
+            if name not in self.specs:
+                self._meet(name)
+            self._last[name] = steps = mlagents.our_steps(*unity.get_steps(name))
+            if self._images[name]:
+                for rows in steps:
+                    if len(rows) and not isinstance(rows.obs, Ordered):
+                        rows.obs = self._in_order(name, rows.obs)
+        return self._last
+
+    def close(self) -> None:
+        was_open, self._is_open = self._is_open, False
+        if was_open:
+            mlagents.close(self._unity)
+
+    def _meet(self, name: str) -> None:
+        self.specs[name] = spec = mlagents.spec_in(self._unity, name)
+        sensors = enumerate(spec.observation_specs)
+        self._images[name] = [index for index, each in sensors if may_be_scrambled(each)]
+
+    def _in_order(self, name: str, observations: list[Any]) -> Ordered:
+        ordered = Ordered(observations)
+        for index in self._images[name]:
+            if self._is_scrambled(name, index):
+                ordered[index] = channels_first(ordered[index])
+        return ordered
+
+    def _is_scrambled(self, name: str, index: int) -> bool:
+        sensor = self.specs[name].observation_specs[index]
+        uncompressed = getattr(self._unity, "uncompressed_sensors", self._uncompressed)
+        if uncompressed is not None:
+            return index in uncompressed.get(name, ()) and self._order.is_scrambled(sensor)
+        if self._order.is_scrambled(sensor) and not self._order.given:
+            self._order.warn(sensor, "The env does not say which of its images were PNGs")
+        return bool(self._order.given) and self._order.is_scrambled(sensor)

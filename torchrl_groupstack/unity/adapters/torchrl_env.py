@@ -1,0 +1,253 @@
+"""Any TorchRL env as a `Game`: each of its groups is a behaviour."""
+
+import logging
+from math import prod
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from tensordict import TensorDictBase
+from torchrl.data import Bounded, Composite
+from torchrl.envs import (
+    Compose,
+    EnvBase,
+    PettingZooWrapper,
+    RenameTransform,
+    Transform,
+    TransformedEnv,
+    VmasWrapper,
+)
+
+from torchrl_groupstack._compat import innermost
+from torchrl_groupstack.errors import LayoutError
+from torchrl_groupstack.grouping.kinds import leaves
+from torchrl_groupstack.unity.game import (
+    Actions,
+    ActionSpec,
+    ActionTuple,
+    BehaviorSpec,
+    DecisionSteps,
+    Flags,
+    Message,
+    ObservationSpec,
+    SideChannels,
+    TerminalSteps,
+    complete,
+)
+from torchrl_groupstack.unity.link.failures import closed
+from torchrl_groupstack.vmas import keys
+from torchrl_groupstack.vmas.env import as_vmas
+from torchrl_groupstack.vmas.keys import SeatState
+
+log = logging.getLogger("torchrl_groupstack")
+
+_NO_BOUND = 1e30  # TorchRL writes a missing bound as the largest float.
+
+
+class TorchRLGame:
+    """Steps the env in `receive`, and resets each copy of it as soon as that one is done."""
+
+    def __init__(self, env: EnvBase, channels: SideChannels, seed: int | None) -> None:
+        self._channels, self._env = channels, _with_vmas_keys(env)
+        if seed is not None:
+            self._env.set_seed(seed)
+        self._groups: dict[str, _Group] = {}
+        for name in self._env.group_map:
+            first_id = sum(len(group.ids) for group in self._groups.values())
+            self._groups[name] = _Group(self._env, name, first_id)
+        self.specs = {name: group.spec for name, group in self._groups.items()}
+        self._actions: Actions | None = None
+        self._last: Message = {}
+        self._is_open = True
+
+    def send_reset(self) -> None:
+        self._actions = None
+
+    def send(self, actions: Actions) -> None:
+        self._actions = complete(actions, self.specs, self._last)
+
+    @torch.no_grad()
+    def receive(self, timeout: float | None) -> Message:
+        if not self._is_open:
+            raise closed()
+        if self._channels.drain():
+            raise LayoutError(
+                "A TorchRL env takes no environment parameters, engine settings or side channels. "
+                "Leave them out, and set the env up where you make it."
+            )
+        if self._actions is None:
+            self._now = self._env.reset()
+            endings = {name: group.forget() for name, group in self._groups.items()}
+        else:
+            endings = self._step(self._actions)
+        self._last = {
+            name: (group.decisions(self._now[name]), endings[name])
+            for name, group in self._groups.items()
+        }
+        return self._last
+
+    def close(self) -> None:
+        was_open, self._is_open = self._is_open, False
+        if was_open:
+            self._env.close(raise_if_closed=False)
+
+    def _step(self, actions: Actions) -> dict[str, TerminalSteps]:
+        for name, group in self._groups.items():
+            group.put(actions.get(name), self._now[name])
+        step, self._now = self._env.step_and_maybe_reset(self._now)
+        return {name: group.endings(step["next", name]) for name, group in self._groups.items()}
+
+
+class _Group:
+    """One group's agents in every copy of the env, flattened into rows."""
+
+    def __init__(self, env: EnvBase, name: str, first_id: int) -> None:
+        seen, action = env.full_observation_spec[name], env.full_action_spec[name, "action"]
+        self._shape = seen.shape
+        self.ids = np.arange(first_id, first_id + prod(seen.shape), dtype=np.int32)
+        # The agents of one copy are a Unity group, which takes its id from the first of them.
+        size = seen.shape[-1]
+        self._group_ids = (self.ids[::size].repeat(size) + 1) * (size > 1)
+        self._keys = list(dict.fromkeys(keys.sensor_keys(env.sensor_shapes[name])))
+        sensors = [_sensor(key, seen[key], seen.ndim) for key in self._keys]
+
+        self._parts = {  # By kind, its key and its spec.
+            "continuous" if spec.dtype.is_floating_point else "discrete": (key, spec)
+            for key, spec in leaves(Composite(action=action))
+        }
+        self._low, self._high = _bounds(self._parts.get("continuous"), len(self.ids))
+        actions = ActionSpec(self._low.shape[1], _branches(self._parts.get("discrete")))
+        self.spec = BehaviorSpec(sensors, actions)
+        self.forget()
+
+    def forget(self) -> TerminalSteps:
+        self._is_waiting = self._asks = np.zeros(len(self.ids), bool)
+        self._earned = np.zeros((2, len(self.ids)), np.float32)  # Its own, and its group's.
+        return TerminalSteps.empty(self.spec)
+
+    def decisions(self, now: TensorDictBase) -> DecisionSteps:
+        is_playing = self._rows(now["seat_state"])[:, 0] == SeatState.PLAYING
+        self._asks = asks = is_playing & self._rows(now["mask"])
+        self._is_waiting = self._is_waiting | asks
+        self._forbidden = []
+        if branches := self.spec.action_spec.discrete_branches:
+            edges = np.cumsum(branches[:-1], dtype=int)
+            self._forbidden = np.split(~self._rows(now["action_mask"]), edges, axis=1)
+        masks = [mask[asks] for mask in self._forbidden] or None
+        return DecisionSteps(**self._columns(now, asks), action_mask=masks)
+
+    def endings(self, after: TensorDictBase) -> TerminalSteps:
+        """Take in a step's result. An agent that waits for its turn keeps what it earns."""
+        for earned, key in zip(self._earned, keys.REWARD_PARTS, strict=True):
+            earned += np.where(self._is_waiting, self._rows(after["info", key])[:, 0], 0)
+        state = self._rows(after["seat_state"])[:, 0]
+        ended = self._is_waiting & (state > SeatState.PLAYING)
+        self._is_waiting = self._is_waiting & ~ended
+        interrupted = state[ended] != SeatState.TERMINATED
+        return TerminalSteps(**self._columns(after, ended), interrupted=interrupted)
+
+    def put(self, given: ActionTuple | None, now: TensorDictBase) -> None:
+        """Write every agent's action. Those who were not asked get a legal one."""
+        continuous, discrete = self.spec.action_spec.empty_action(len(self.ids))
+        for branch, forbidden in enumerate(self._forbidden):
+            discrete[:, branch] = forbidden.argmin(axis=1)
+        if given is not None:
+            continuous[self._asks], discrete[self._asks] = given
+        values = {"continuous": self._rescaled(continuous), "discrete": discrete}
+        for kind, (key, spec) in self._parts.items():
+            now[key] = torch.tensor(values[kind]).reshape(spec.shape).to(spec.device, spec.dtype)
+
+    def _rescaled(self, actions: NDArray) -> NDArray:
+        """Stretch Unity's -1 to 1 over each action that has both bounds."""
+        low, high = self._low, self._high
+        has_both = (low > -_NO_BOUND) & (high < _NO_BOUND)
+        stretched = (high + low) / 2 + actions * (high - low) / 2
+        return np.where(has_both, stretched, actions).clip(low, high)
+
+    def _columns(self, data: TensorDictBase, rows: Flags) -> dict[str, Any]:
+        observations = []
+        for key, sensor in zip(self._keys, self.spec.observation_specs, strict=True):
+            values = self._rows(data[key])[rows].reshape(np.count_nonzero(rows), *sensor.shape)
+            observations.append(values / np.float32(255) if sensor.is_bytes else values)
+        reward, group_reward = self._earned[0, rows], self._earned[1, rows]
+        self._earned[:, rows] = 0
+        return {
+            "obs": observations,
+            "reward": reward,
+            "agent_id": self.ids[rows],
+            "group_id": self._group_ids[rows],
+            "group_reward": group_reward,
+        }
+
+    def _rows(self, tensor: torch.Tensor) -> NDArray:
+        return tensor.numpy(force=True).reshape(len(self.ids), *tensor.shape[len(self._shape) :])
+
+
+class _VmasTimeLimit(Transform):
+    """TorchRL's VMAS wrapper calls `max_steps` a termination. Only the scenario's own end is."""
+
+    def __init__(self, wrapper: VmasWrapper) -> None:
+        super().__init__()
+        self._has_ended = wrapper.scenario.done
+
+    def _step(self, before: TensorDictBase, after: TensorDictBase) -> TensorDictBase:
+        if (terminated := after["terminated"]).any():
+            after["terminated"] = terminated & self._has_ended().reshape(terminated.shape)
+        return after
+
+
+def _with_vmas_keys(env: EnvBase) -> EnvBase:
+    if any(key[-1] == "seat_state" for key, _ in leaves(env.full_observation_spec)):
+        return env
+    if not any(leaves(env.full_reward_spec)):
+        raise LayoutError(f"{type(innermost(env)).__name__} has no reward. Set its reward_spec.")
+    if "action" in env.full_action_spec.keys():  # noqa: SIM118
+        env = _as_one_agent(env)
+    if isinstance(wrapper := innermost(env), VmasWrapper):
+        env = TransformedEnv(env, _VmasTimeLimit(wrapper))
+    if isinstance(wrapper, PettingZooWrapper) and wrapper.use_mask and wrapper.done_on_any:
+        log.warning(
+            "This PettingZoo env ends for all when its first agent does. For the others to play "
+            "on, make it with done_on_any=False."
+        )
+    return as_vmas(env, done="all")
+
+
+def _as_one_agent(env: EnvBase) -> EnvBase:
+    """Nest a single agent's entries. Observations are copied, since the env may read them."""
+
+    def nested(spec: Composite) -> tuple[list[Any], list[Any]]:
+        found = [key for key, _ in leaves(spec) if key != ("episode_reward",)]
+        return found, [("agent", *key) for key in found]
+
+    moves = RenameTransform(*nested(env.full_reward_spec), *nested(env.full_action_spec))
+    copies = RenameTransform(*nested(env.full_observation_spec), create_copy=True)
+    return TransformedEnv(env, Compose(moves, copies))
+
+
+def _sensor(key: str, spec: Any, batch_dims: int) -> ObservationSpec:
+    """A table is flattened: as Unity's list of entities, the order of its rows would be lost."""
+    shape = tuple(spec.shape[batch_dims:])
+    if len(shape) == 3:
+        return ObservationSpec(shape, (1, 2, 2), name=key, is_bytes=spec.dtype == torch.uint8)
+    return ObservationSpec((prod(shape),), (1,), name=key)
+
+
+def _bounds(part: Any, rows: int) -> tuple[NDArray, NDArray]:
+    if part is None:
+        return np.zeros((rows, 0)), np.zeros((rows, 0))
+    _, spec = part
+    ends = (spec.space.low, spec.space.high) if isinstance(spec, Bounded) else (-np.inf, np.inf)
+    low, high = (torch.as_tensor(end).double().expand(spec.shape).reshape(rows, -1) for end in ends)
+    most = float(torch.finfo(torch.float32).max)
+    return low.numpy(force=True).clip(min=-most), high.numpy(force=True).clip(max=most)
+
+
+def _branches(part: Any) -> tuple[int, ...]:
+    if part is None:
+        return ()
+    _, spec = part
+    if hasattr(spec, "nvec"):
+        return tuple(spec.nvec.reshape(-1, spec.shape[-1])[0].tolist())
+    return (spec.n,)
