@@ -86,7 +86,7 @@ def stepper(env):
 
 def compare(agents, case, *, with_peer):
     canned = messages(agents, case)
-    rivals = {"ours": stepper(UnityGroupEnv(Canned(canned)))}
+    rivals = {"ours": stepper(UnityGroupEnv(Canned(canned), warmup_steps=0, agent_flags=True))}
     if with_peer:
         rivals["peer"] = stepper(wrapper_with_stack(Canned(canned)))
     times = interleave(rivals, seconds=2.0 if with_peer else 0.7, clock=time.process_time)

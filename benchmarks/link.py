@@ -119,7 +119,7 @@ def measure(agents, shape):
         fast = connect(cleanup, FastUnityEnvironment, agents, shape)
         rivals = {
             "stock": env_step(with_stack(stock)),
-            "ours": env_step(UnityGroupEnv(fast)),
+            "ours": env_step(UnityGroupEnv(fast, warmup_steps=0, agent_flags=True)),
             "stock link": link_step(stock, agents),
             "our link": link_step(fast, agents),
             "echo": echo_steps(cleanup, agents, shape),

@@ -14,7 +14,6 @@ from statistics import fmean
 
 import torch
 from mappo_run import Options, Run, load_checkpoint, parse_options
-from mlagents_envs.exception import UnityCommunicatorStoppedException, UnityEnvironmentException
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictSequential
 from torchrl.collectors import Collector
@@ -23,10 +22,11 @@ from torchrl.modules import MultiAgentMLP
 from tqdm import tqdm
 
 from torchrl_groupstack import GroupStackError, as_vmas, make_unity_env, standin
+from torchrl_groupstack._imports import needs_extra
 from torchrl_groupstack.errors import DataError, LayoutError
-from torchrl_groupstack.learn.command import stand_in_command
 from torchrl_groupstack.learn.run.interrupts import Interrupts, StopSignal
 from torchrl_groupstack.learn.run.storage import file_name
+from torchrl_groupstack.standin.launching import player_command
 from torchrl_groupstack.training import (
     DecisionGAE,
     MaskedPPOLoss,
@@ -36,6 +36,7 @@ from torchrl_groupstack.training import (
     update_normalization,
 )
 from torchrl_groupstack.training.specs import AgentSpec
+from torchrl_groupstack.unity.link.failures import PlayerStoppedError
 from torchrl_groupstack.vmas.keys import SeatState
 
 SCENE_SHAPE = ("areas", "period", "max_step")  # the other options are faults and logs
@@ -47,13 +48,14 @@ def build_env(options: Options, arguments: dict, cleanup: ExitStack) -> EnvBase:
         return as_vmas(VmasEnv(options.vmas, **{"num_envs": 32, "max_steps": 100} | arguments))
     source, scene_options = options.build, dict(options.scene_option)
     if options.wrapper:
+        cleanup.enter_context(wrappers_errors())
         if options.scene:  # TorchRL's wrapper launches no commands, so play the editor's part.
             port = arguments.setdefault("base_port", free_port())
             player = cleanup.enter_context(standin.launch(options.scene, port, **scene_options))
             cleanup.callback(player.terminate)
         return as_vmas(UnityMLAgentsEnv(source, **arguments), MarlGroupMapType.ALL_IN_ONE_GROUP)
     if options.scene:
-        source = stand_in_command(options.scene, scene_options)
+        source = player_command(options.scene, scene_options)
     return make_unity_env(source, players=options.players, **arguments)
 
 
@@ -64,15 +66,26 @@ def open_env(options: Options, seed: int) -> Iterator[EnvBase]:
             env = build_env(options, {"seed": seed} | dict(options.env_option), cleanup)
         except GroupStackError:
             raise
-        # How a wrong --env-option, VMAS scenario or --wrapper build is reported.
-        except (TypeError, AssertionError, UnityEnvironmentException) as error:
+        except (TypeError, AssertionError) as error:  # a wrong --env-option or VMAS scenario
             raise LayoutError(f"Cannot build the env: {error}") from error
         try:
             yield with_returns(env)
         finally:
             # TorchRL's wrapper raises if an error has closed it, which would hide that error.
-            with suppress(UnityEnvironmentException):
+            with suppress(Exception):
                 env.close(raise_if_closed=False)
+
+
+@contextmanager
+def wrappers_errors() -> Iterator[None]:
+    with needs_extra("unity"):
+        from mlagents_envs import exception
+    try:
+        yield
+    except exception.UnityCommunicatorStoppedException as error:
+        raise PlayerStoppedError(str(error)) from error
+    except exception.UnityEnvironmentException as error:
+        raise LayoutError(f"Cannot build the env: {error}") from error
 
 
 def free_port() -> int:
@@ -236,7 +249,7 @@ def main(arguments: list[str] | None = None) -> int:
 if __name__ == "__main__":
     try:
         sys.exit(main())
-    except UnityCommunicatorStoppedException:
+    except PlayerStoppedError:
         print("The game stopped.")
     except (GroupStackError, OSError) as error:
         sys.exit(f"error: {error}")

@@ -5,9 +5,6 @@
 The files are not edited. `VmasEnv` is swapped for a function that builds our env, and the runs are
 shortened through Hydra's command line or the tutorials' constants. It needs Linux or macOS, the
 `scripts` extra, and a torchcodec that loads, for the videos.
-
-Under `as_vmas`, evaluation is left out. The scripts' takes the first dimension for a batch of envs,
-and the DDPG tutorial's uses the env after the collector has closed it.
 """
 
 import argparse
@@ -28,7 +25,7 @@ import torch
 import torchrl.envs
 from loopback import hold_to_loopback
 from mlagents_envs.exception import UnityEnvironmentException
-from torchrl.envs import MarlGroupMapType, StepCounter, UnityMLAgentsEnv
+from torchrl.envs import MarlGroupMapType, SerialEnv, StepCounter, UnityMLAgentsEnv
 
 from torchrl_groupstack import as_vmas, make_unity_env
 from torchrl_groupstack.standin import Sensor, Team, write_build
@@ -38,7 +35,7 @@ CONFIGS = ("mappo", "ippo", "maddpg", "iddpg", "masac", "isac", "iql", "qmix", "
 SHORT_SCRIPT = (
     "env.max_steps=20 collector.frames_per_batch=80 collector.n_iters=3 train.num_epochs=2 "
     "train.minibatch_size=40 logger.backend=csv eval.evaluation_interval=1 "
-    "eval.evaluation_episodes={evaluation_episodes}"
+    "eval.evaluation_episodes=2"
 )
 SHORT_CONFIG = (
     "env.max_steps=20 env.vmas_envs=4 collector.frames_per_batch=80 collector.total_frames=240 "
@@ -90,41 +87,63 @@ def direct(scenario, num_envs, continuous_actions, max_steps, device, seed=None,
 
 
 def wrapped(scenario, num_envs, continuous_actions, max_steps, device, seed=None, **_):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
     build = build_like(scenario, 1, continuous_actions)
-    unity = UnityMLAgentsEnv(build, base_port=port, seed=seed or 0, device=device)
+
+    def unity():
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        return UnityMLAgentsEnv(build, base_port=port, seed=seed or 0, device=device)
+
     groups = MarlGroupMapType.ALL_IN_ONE_GROUP
     if scenario == "simple_tag":
-        groups = dict(zip(("adversary", "agent"), map(list, unity.group_map.values()), strict=True))
-    return as_vmas(unity, groups, agent_flags=False).append_transform(StepCounter(max_steps))
+        groups = {"adversary": ["agent_0", "agent_1"], "agent": ["agent_2"]}
+    return as_vmas(SerialEnv(2, unity), groups).append_transform(StepCounter(max_steps))
 
 
 WAYS = {"make_unity_env": direct, "as_vmas": wrapped}
 
 
-def play(script, arguments, way, folder):
-    """Run in a forked child, which has the imports already."""
-    os.chdir(folder)
-    with open("log.txt", "w") as log:
-        for stream in (sys.stdout, sys.stderr):
-            os.dup2(log.fileno(), stream.fileno())
-    evaluates = way == "make_unity_env"
-    arguments = arguments.format(evaluation_episodes=2 * evaluates)
+def play(script, arguments, build_env, constants=SHORT_TUTORIAL):
+    """Run a script with Hydra's `arguments`, or with none a tutorial with other `constants`."""
     sys.argv = [str(script), *arguments.split()]
     sys.path.insert(0, str(script.parent))
     with ExitStack() as cleanup:
 
         def make_env(**options):
-            env = WAYS[way](**options)
+            env = build_env(**options)
             cleanup.callback(close, env)
             return env
 
         torchrl.envs.VmasEnv = torchrl.envs.libs.vmas.VmasEnv = make_env
         if arguments:
             runpy.run_path(str(script), run_name="__main__")
-        else:  # The tutorials make no video when Sphinx runs them.
-            exec(shortened(script), {"__name__": "__main__", "__sphinx_build__": not evaluates})
+        else:
+            exec(with_constants(script, constants), {"__name__": "__main__"})
+
+
+def forked(work, folder):
+    """Run in a child, which has the imports already, with its output in `folder`."""
+
+    def child():
+        os.chdir(folder)
+        with open("log.txt", "w") as log:
+            for stream in (sys.stdout, sys.stderr):
+                os.dup2(log.fileno(), stream.fileno())
+        work()
+
+    folder.mkdir(parents=True, exist_ok=True)
+    process = multiprocessing.get_context("fork").Process(target=child)
+    process.start()
+    process.join()
+    return process.exitcode
+
+
+def prepare():
+    hold_to_loopback()
+    for heavy in ("hydra", "matplotlib", "torch._dynamo", "torchrl.trainers.algorithms.configs"):
+        import_module(heavy)
+    torch.set_num_threads(1)
+    os.environ.update(MPLBACKEND="agg", HYDRA_FULL_ERROR="1")
 
 
 def close(env):
@@ -132,30 +151,21 @@ def close(env):
         env.close(raise_if_closed=False)
 
 
-def shortened(tutorial):
+def with_constants(tutorial, constants):
     tree = ast.parse(tutorial.read_bytes())
     for line in tree.body:
-        if (
-            isinstance(line, ast.Assign)
-            and (name := ast.unparse(line.targets[0])) in SHORT_TUTORIAL
-        ):
-            line.value = ast.copy_location(ast.Constant(SHORT_TUTORIAL[name]), line.value)
+        if isinstance(line, ast.Assign) and (name := ast.unparse(line.targets[0])) in constants:
+            line.value = ast.copy_location(ast.Constant(constants[name]), line.value)
     return compile(tree, tutorial, "exec")
 
 
 def outcome(checkout, logs, job, way):
     folder = logs / f"{job.name} {way}".replace(" ", "-")
-    folder.mkdir(parents=True, exist_ok=True)
-    child = multiprocessing.get_context("fork").Process(
-        target=play, args=(checkout / job.path, job.arguments, way, folder)
-    )
-    child.start()
-    child.join()
-    if not child.exitcode:
+    if not (status := forked(partial(play, checkout / job.path, job.arguments, WAYS[way]), folder)):
         return "runs"
     lines = (folder / "log.txt").read_text("utf-8").splitlines()
     errors = [line for line in lines if line.partition(":")[0].endswith(("Error", "Exception"))]
-    return f"FAILS: {errors[-1][:90] if errors else f'exit status {child.exitcode}'}"
+    return f"FAILS: {errors[-1][:90] if errors else f'exit status {status}'}"
 
 
 def main():
@@ -172,17 +182,13 @@ def main():
         if not (options.checkout / job.path).is_file():
             parser.error(f"{options.checkout} has no {job.path}. Pass a recent clone of pytorch/rl")
 
-    hold_to_loopback()
-    for heavy in ("hydra", "matplotlib", "torch._dynamo", "torchrl.trainers.algorithms.configs"):
-        import_module(heavy)
-    torch.set_num_threads(1)
-    os.environ.update(MPLBACKEND="agg", HYDRA_FULL_ERROR="1")
+    prepare()
     run = partial(outcome, options.checkout.absolute(), options.logs.absolute())
     ways, failed = [options.way] if options.way else list(WAYS), False
     print(f"| what | {' | '.join(ways)} |\n|{'---|' * (len(ways) + 1)}", flush=True)
     for job in chosen:
         results = {way: run(job, way) for way in ways}
-        failed |= results.get("make_unity_env", "runs") != "runs"
+        failed |= set(results.values()) != {"runs"}
         print(f"| {job.name} | {' | '.join(results.values())} |", flush=True)
     print(f"\nTheir output is in {options.logs}.")
     return int(failed)

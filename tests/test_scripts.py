@@ -7,16 +7,21 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from hydra.utils import instantiate
+from omegaconf import OmegaConf
 from torchrl.collectors import Collector
 from torchrl.envs import (
     Compose,
     ExpandAs,
     MarlGroupMapType,
     RewardSum,
+    SerialEnv,
     StepCounter,
+    TransformedEnv,
     UnityMLAgentsWrapper,
     check_env_specs,
 )
+from torchrl.record import PixelRenderTransform
 
 from torchrl_groupstack import as_vmas, make_unity_env
 from torchrl_groupstack.standin import LocalEnvironment, write_build
@@ -29,8 +34,8 @@ def direct():
 
 
 def wrapped():
-    unity = UnityMLAgentsWrapper(LocalEnvironment("ball"))
-    env = as_vmas(unity, MarlGroupMapType.ALL_IN_ONE_GROUP, agent_flags=False)
+    unity = SerialEnv(2, lambda: UnityMLAgentsWrapper(LocalEnvironment("ball")))
+    env = as_vmas(unity, MarlGroupMapType.ALL_IN_ONE_GROUP)
     return env.append_transform(StepCounter(6))
 
 
@@ -67,6 +72,31 @@ def test_an_evaluation_ends_an_episode_in_every_area_and_renders_each_step(make_
     assert steps["next", "done"].any(-2).all()
     assert np.stack(env.frames).std(0).any()
     assert 1 / env.world.dt == 10
+
+
+def test_as_vmas_can_be_filmed_after_the_collector_has_closed_it():
+    env = wrapped()
+    list(Collector(env, None, frames_per_batch=4, total_frames=4))
+    assert env.is_closed
+    filmed = TransformedEnv(env, PixelRenderTransform(out_keys=["pixels"], mode="rgb_array"))
+    assert np.stack(filmed.rollout(3)["pixels"].tolist()).std(1).any()
+
+
+def test_options_may_be_the_strings_and_containers_of_hydra():
+    options = OmegaConf.create(
+        {
+            "_target_": "torchrl_groupstack.make_unity_env",
+            "source": [sys.executable, "-m", "torchrl_groupstack.standin", "camera"],
+            "group_map": "ALL_IN_ONE_GROUP",
+            "pixel_dtype": "uint8",
+            "restart_rate_limit": [1, 60],
+            "warmup_steps": 0,
+            "players": 2,
+            "device": "cpu",
+        }
+    )
+    with instantiate(options) as env:
+        assert env.reset()["agents", "pixels"].dtype == torch.uint8
 
 
 def test_a_build_can_be_evaluated_after_the_collector_has_closed_it(tmp_path):

@@ -3,10 +3,13 @@
 *Inner* data is in the env's layout, and *outer* data in the one that a transform gives.
 """
 
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import TensorDictBase, is_leaf_nontensor
 from torch import Tensor
@@ -16,6 +19,8 @@ from torchrl.envs import (
     Compose,
     ConditionalSkip,
     EnvBase,
+    ParallelEnv,
+    SerialEnv,
     StepCounter,
     Transform,
     TransformedEnv,
@@ -50,6 +55,13 @@ def transforms_on(env: EnvBase) -> Iterator[Transform]:
 
 def innermost(env: EnvBase) -> EnvBase:
     return innermost(env.base_env) if isinstance(env, TransformedEnv) else env
+
+
+def is_unity_wrapper(env: EnvBase) -> bool:
+    """Whether it is TorchRL's Unity wrapper, or a batched env of them, started or not."""
+    if isinstance(env, SerialEnv | ParallelEnv):
+        return re.search(r"\benv=UnityMLAgents(Wrapper|Env)\(", repr(env).split(",")[0]) is not None
+    return isinstance(env, UnityMLAgentsWrapper)
 
 
 def _earlier_than(transform: Transform) -> list[Transform]:
@@ -133,7 +145,7 @@ class Workarounds:
         self._inner_roots, self._outer_roots = route.source_roots, route.target_roots
         self._state_keys, self._is_stateless = parent.state_keys, not parent.batch_locked
         self._withheld = _settle_root_reset(transform) if adds_root_flags else set()
-        is_unity = isinstance(env, UnityMLAgentsWrapper) and not any(map(_moves_agents, beneath))
+        is_unity = is_unity_wrapper(env) and not any(map(_moves_agents, beneath))
         some_stay = sum(len(group.agents) for group in route.source) < len(plan.agents)
         self._unity = _UnityWrapper(env, parent, some_stay or not plan.stacks) if is_unity else None
         self._reads = {"action", "state"} | (set() if is_unity else {"observation", "reward"})
@@ -169,12 +181,12 @@ class Workarounds:
         only. Remove when it merges the inner one before the transforms, and the outer one after.
         """
         if "next" not in entries(data):
-            return from_env(self._received(data, output))
+            return from_env(self._stepped(data, output))
         for key in self._state_keys:
             state = data.get(("next", key), None)
             if state is not None and output.get(key, None) is data.get(key, None):
                 output.set(key, state)
-        output = self._received(data, output)
+        output = self._stepped(data, output)
         preset = data.get("next").select(*self._outer_roots, strict=False)
         found = preset.items(True, True, is_leaf_nontensor)
         if merged := [key for key, value in found if output.get(key, None) is value]:
@@ -193,9 +205,10 @@ class Workarounds:
         return self._keep_both(outer, inner, self._inner_roots | self._withheld)
 
     def after_reset(self, data: TensorDictBase, output: TensorDictBase) -> TensorDictBase:
+        output = self._received(data, output)
         if self._unity:
-            self._unity.mend_reset(output)
-        return self._received(data, output)
+            self._unity.after_reset(output, data.get("_reset", None))
+        return output
 
     def _keep_both(
         self, outer: TensorDictBase, inner: TensorDictBase, reserved: Collection[str]
@@ -224,8 +237,12 @@ class Workarounds:
             entries(data).update(entries(stash))
         if self._stash in entries(output):  # An env may build its output from a copy of its input.
             output = output.exclude(self._stash)
+        return output
+
+    def _stepped(self, data: TensorDictBase, output: TensorDictBase) -> TensorDictBase:
+        output = self._received(data, output)
         if self._unity:
-            self._unity.remember(output)
+            self._unity.after_step(output)
         return output
 
 
@@ -255,14 +272,35 @@ class _UnityWrapper:
     is none. Remove when the wrapper remembers its observations itself.
     """
 
-    def __init__(self, wrapper: UnityMLAgentsWrapper, parent: EnvBase, copies: bool) -> None:
+    def __init__(self, wrapper: EnvBase, parent: EnvBase, copies: bool) -> None:
         # It `copies` if both layouts hold an agent's nodes, since later transforms edit those.
         self._wrapper, self._state, self._copies = wrapper, episode_state(wrapper), copies
         observed = parent.full_observation_spec.zero().exclude(*parent.state_keys)
         self._observed = observed.filter_empty_().to_dict()  # Only its keys matter.
+        self._in_processes = isinstance(wrapper, ParallelEnv)
 
-    def remember(self, output: TensorDictBase) -> None:
+    def after_step(self, output: TensorDictBase) -> None:
+        if self._in_processes:  # Its workers get actions only, and copy a stale observation.
+            last = self._state["last output"]
+            for worker, rows in enumerate(zip(*self._messages().values(), strict=True)):
+                present = {f"agent_{i}" for both in rows for steps in both for i in steps.agent_id}
+                for key in self._wrapper.full_observation_spec.keys(True, True):
+                    if key[1] not in present:
+                        output.get(key)[worker] = last.get(key)[worker]
         self._state["last output"] = output.copy() if self._copies else output
+
+    def after_reset(self, output: TensorDictBase, reset: Tensor | None) -> None:
+        """Refresh the masks, and start no agent on its last episode's final observation.
+
+        Remove when the wrapper's reset updates its masks, and ignores the endings in its message.
+        """
+        _torchrl.refresh_unity_masks(self._wrapper)
+        self._mend_first_observations(output)
+        kept = output.copy() if self._copies else output
+        if reset is not None and output.ndim and "last output" in self._state:
+            last = self._state["last output"].select(*output.keys(True, True), strict=False)
+            kept = output.where(reset.reshape(output.shape), last, pad=0)
+        self._state["last output"] = kept
 
     def with_last_observations(self, data: TensorDictBase) -> TensorDictBase:
         last, data = self._state.get("last output"), data.copy() if self._copies else data
@@ -273,27 +311,28 @@ class _UnityWrapper:
         zeros = self._wrapper.observation_spec.zero()
         return zeros if data is None else zeros.update(data)
 
-    def mend_reset(self, output: TensorDictBase) -> None:
-        """Refresh the masks, and start no agent on its last episode's final observation.
+    def _messages(self) -> dict[str, list[Any]]:
+        """Each behaviour's decisions and endings, for each worker."""
+        behaviors = _torchrl.on_workers(self._wrapper, "behavior_specs")[0]
+        return {name: _torchrl.on_workers(self._wrapper, "get_steps", name) for name in behaviors}
 
-        Remove when the wrapper's reset updates its masks, and ignores the endings in its message.
-        """
-        _torchrl.refresh_unity_masks(self._wrapper)
-        unity = _torchrl.unity_beneath(self._wrapper)
-        for behavior, spec in unity.behavior_specs.items():
-            decisions, endings = unity.get_steps(behavior)
-            for agent in endings:
-                name = f"agent_{agent}"
-                path = (self._wrapper.agent_name_to_group_name_map[name], name)
-                final = endings[agent].obs
-                decides = agent in decisions.agent_id
-                first = decisions[agent].obs if decides else [0 * sensor for sensor in final]
-                for position, sensor in enumerate(spec.observation_specs):
-                    key = (*path, sensor.name or f"observation_{position}")
-                    given = output.get(key, None)
-                    # What an earlier transform has changed is beyond repair.
-                    if given is not None and given.equal(given.new_tensor(final[position])):
-                        output.set(key, given.new_tensor(first[position]))
+    def _mend_first_observations(self, output: TensorDictBase) -> None:
+        specs = _torchrl.on_workers(self._wrapper, "behavior_specs")[0]
+        groups = _torchrl.on_workers(self._wrapper, "agent_name_to_group_name_map")[0]
+        for behavior, workers in self._messages().items():
+            sensors = specs[behavior].observation_specs
+            for worker, (decisions, endings) in enumerate(workers):
+                row = worker if self._wrapper.batch_size else ...
+                for agent in endings:
+                    name, final = f"agent_{agent}", endings[agent].obs
+                    decides = agent in decisions.agent_id
+                    first = decisions[agent].obs if decides else [0 * sensor for sensor in final]
+                    for position, sensor in enumerate(sensors):
+                        key = (groups[name], name, sensor.name or f"observation_{position}")
+                        given = output.get(key, None)
+                        # What an earlier transform has changed is beyond repair.
+                        if given is not None and np.array_equal(given[row].cpu(), final[position]):
+                            given[row] = given.new_tensor(first[position])
 
 
 def _copy_keys(keys: Mapping[str, Any], source: TensorDictBase, target: TensorDictBase) -> None:
@@ -329,18 +368,16 @@ class FreshMasks:
         self._latest = episode_state(owner.parent).setdefault(owner._planned().groups, {})
         self._is_discrete = bool([*_maskable(inner), *self._outgoing])
         self._were_set = any(leaf.mask is not None for _, leaf in _maskable(inner))
+        self._is_batched = isinstance(self._source, SerialEnv | ParallelEnv) and not self._earlier
 
-    def refresh(self) -> Composite:
+    def refresh(self, at_reset: bool = False) -> Composite:
         """Pass the env's masks on, and give the moved spec."""
         if not self._is_discrete:
             return self._moved
-        earlier = self._earlier
-        live = earlier._attached().masks.outer if earlier else self._source.full_action_spec
-        if live is not self._live:
-            self._live, self._incoming = live, _pair_up(live, self._inner)
-        for fresh, stale in self._incoming:
-            # UnityGroupEnv's specs ask it for their masks, and do not store them.
-            stale.mask = fresh.current_mask() if hasattr(fresh, "current_mask") else fresh.mask
+        if not self._is_batched:
+            self._read_masks()
+        elif at_reset or self._were_set or isinstance(self._source, SerialEnv):
+            self._read_workers_masks()  # Processes are asked at each step only if they mask.
         are_set = any(leaf.mask is not None for _, leaf in self._incoming)
         changed, self._were_set = are_set or self._were_set, are_set
         if changed:
@@ -350,6 +387,30 @@ class FreshMasks:
                 stale.mask = stale.shared_mask = fresh.mask
         self._latest.update(self._leaves)
         return self._moved
+
+    def _read_masks(self) -> None:
+        earlier = self._earlier
+        live = earlier._attached().masks.outer if earlier else self._source.full_action_spec
+        if live is not self._live:
+            self._live, self._incoming = live, _pair_up(live, self._inner)
+        for fresh, stale in self._incoming:
+            stale.mask = _current(fresh).mask
+
+    def _read_workers_masks(self) -> None:
+        """A batched env's own spec has the masks of the env that it first made, for ever."""
+        if self._live is None:
+            self._live = self._source.full_action_spec
+            self._incoming = _pair_up(self._live, self._inner)
+        specs = _torchrl.on_workers(self._source, "full_action_spec")
+        workers, keys = [dict(_maskable(spec)) for spec in specs], dict(_maskable(self._inner))
+        paired = {id(stale) for _, stale in self._incoming}
+        for key, stale in keys.items():
+            if id(stale) in paired and key in workers[0]:
+                masks = [_current(leaves[key]).mask for leaves in workers]
+                some = next((mask for mask in masks if mask is not None), None)
+                if some is not None:
+                    some = torch.stack([torch.ones_like(some) if m is None else m for m in masks])
+                stale.mask = some if some is None else some.to(stale.device)
 
 
 def _keeper_of_masks(env: EnvBase) -> EnvBase:
@@ -382,40 +443,83 @@ def follow_masks(spec: Composite, transform: Transform) -> None:
     """Make a moved action spec draw under the masks of the leaves that `FreshMasks` last saw."""
     latest = episode_state(transform.parent).setdefault(transform._planned().groups, {})
     for key, leaf in _maskable(spec):
-        share_mask(leaf, leaf.mask, partial(dict.get, latest, key))
+        _follow(leaf, partial(dict.get, latest, key))
 
 
-def share_mask(spec: TensorSpec, mask: Tensor | None, source: Any = None) -> TensorSpec:
-    """Give a discrete spec a mask that its clones share, so that `mask.copy_()` reaches them all.
+@dataclass(frozen=True)
+class _LiveMask:
+    twin: TensorSpec
+    is_local: bool
 
-    Before a draw, each takes the mask of the spec that `source()` gives, unless it has been given
-    one of its own. A collector with no policy, and a further `TransformedEnv`, draw from a clone
-    that they make once. A subclass will not do, since TorchRL's Q-value modules look a spec's exact
-    class up. Remove when both read the env's masks at each draw.
+    def __call__(self) -> TensorSpec:
+        return self.twin
+
+
+def draw_under(spec: TensorSpec, mask: Tensor, *, is_local: bool = False) -> TensorSpec:
+    """Make a discrete spec, and all its copies, draw under a mask that is updated in place.
+
+    If the mask `is_local` to an env that cannot be pickled, the spec pickles as a plain one.
     """
-    spec.mask = spec.shared_mask = mask
+    twin = type(spec).clone(spec).to(mask.device)
+    twin.mask = mask
+    return _follow(spec, _LiveMask(twin, is_local))
+
+
+def _follow(spec: TensorSpec, source: Any) -> TensorSpec:
+    """Draw from the spec that `source()` gives, unless this one is given a mask of its own.
+
+    A collector with no policy, and a further `TransformedEnv`, draw from a copy that they make
+    once. A subclass will not do, since TorchRL's Q-value modules look a spec's exact class up.
+    Remove when both read the env's masks at each draw. Pickles name `_clone` and `_rand`.
+    """
+    spec.shared_mask, spec.mask_source = spec.mask, source
     spec.clone, spec.rand = partial(_clone, spec, source), partial(_rand, spec, source)
+    spec.to, spec.expand = partial(_to, spec, source), partial(_expand, spec)
+    if isinstance(source, _LiveMask) and source.is_local:
+        spec.__reduce_ex__ = lambda protocol: type(spec).clone(spec).__reduce_ex__(protocol)
     return spec
+
+
+def _current(spec: TensorSpec, source: Any = None) -> TensorSpec:
+    source = source or getattr(spec, "mask_source", None)
+    live = source() if source and spec.mask is spec.shared_mask else None
+    return live if live is not None and live.shape == spec.shape else spec
+
+
+def _rand(spec: TensorSpec, source: Any, shape: torch.Size | None = None) -> Tensor:
+    drawn = type(spec).rand(_current(spec, source), shape)
+    return drawn.to(spec.device, spec.dtype)
 
 
 def _clone(spec: TensorSpec, source: Any) -> TensorSpec:
     clone = type(spec).clone(spec)
-    return share_mask(clone, spec.mask, source) if spec.mask is spec.shared_mask else clone
+    if spec.mask is not spec.shared_mask:
+        return clone
+    clone.mask = spec.mask
+    return _follow(clone, source)
 
 
-def _rand(spec: TensorSpec, source: Any, shape: torch.Size | None = None) -> Tensor:
-    latest = source() if source and spec.mask is spec.shared_mask else None
-    if latest is not None and latest.shape == spec.shape:
-        spec.mask = spec.shared_mask = latest.mask
-    return type(spec).rand(spec, shape)
+def _to(spec: TensorSpec, source: Any, destination: Any) -> TensorSpec:
+    moved = type(spec).to(spec, destination)
+    return spec if moved is spec else _follow(moved, source)
+
+
+def _expand(spec: TensorSpec, *shape: Any) -> TensorSpec:
+    """Leave the mask out of a batched env's spec, where it would never change."""
+    plain = type(spec).clone(spec)
+    plain.mask = None
+    return plain.expand(*shape)
 
 
 def bounded(low: Tensor, high: Tensor, batch_dims: int, **options: Any) -> Bounded:
     """Make a `Bounded` that keeps these bounds in a `Composite` of that many dimensions.
 
     A `Composite` gives every row the first one's bounds if `torch.allclose` finds them alike, as it
-    does 1e-9 and 2e-9. Remove when it compares them exactly.
+    does 1e-9 and 2e-9. Remove when it compares them exactly. `Bounded` also draws infinity or NaN
+    where an end is open.
     """
+    if low.is_floating_point() and (_torchrl.is_open(low) | _torchrl.is_open(high)).any():
+        return _torchrl.PartlyBounded(low, high, dtype=low.dtype, **options)
     first = (0,) * batch_dims
     pairs = [(bound, bound[first].expand_as(bound)) for bound in (low, high) if bound.numel()]
     at_risk = not all(torch.equal(*pair) for pair in pairs) and all(

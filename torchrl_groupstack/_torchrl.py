@@ -1,26 +1,27 @@
 """Every private TorchRL name that this library uses, beyond the hooks of a subclass."""
 
-from collections.abc import Iterable
-from multiprocessing.process import BaseProcess
 from typing import Any
 
+import torch
 from torchrl.data import Bounded, Choice
-from torchrl.envs import ParallelEnv, UnityMLAgentsWrapper
+from torchrl.envs import EnvBase, ParallelEnv, SerialEnv, UnityMLAgentsWrapper
+from torchrl.envs.batched_envs import _dispatch_caller_parallel
 
 
-def refresh_unity_masks(env: UnityMLAgentsWrapper) -> None:
+def on_workers(env: EnvBase, name: str, *arguments: Any) -> list[Any]:
+    """Read an attribute, or call a method, of each env in a running batched env.
+
+    Any other env is its own only worker. A batched env does not pass on names that it has itself.
+    """
+    if isinstance(env, ParallelEnv):
+        return _dispatch_caller_parallel(name, env)(*arguments)
+    found = [getattr(each, name) for each in (env._envs if isinstance(env, SerialEnv) else [env])]
+    return [value(*arguments) if callable(value) else value for value in found]
+
+
+def refresh_unity_masks(env: EnvBase) -> None:
     """Bring the masks in the wrapper's action spec up to date, which its reset does not."""
-    env._update_action_mask()
-
-
-def worker_processes(env: ParallelEnv) -> list[BaseProcess]:
-    return list(vars(env).get("_workers", ()))
-
-
-def busy_workers(env: ParallelEnv, workers: Iterable[int]) -> list[BaseProcess]:
-    """Give the processes of those workers that have yet to finish their command."""
-    places = vars(env).get("_worker_indices", range(env.num_workers))  # For a view, `env[1:]`.
-    return [env._workers[i] for i in workers if not env._shm_done_flags[places[i]]]
+    on_workers(env, "_update_action_mask")
 
 
 def options_of(spec: Choice) -> list[Any]:
@@ -45,3 +46,19 @@ class ExactBounded(Bounded, metaclass=_KeepsItsClass):
     def to(self, dest: Any) -> "ExactBounded":
         moved = super().to(dest)
         return type(self)(moved.low, moved.high, moved.shape, moved.device, moved.dtype)
+
+
+class PartlyBounded(ExactBounded):
+    """A `Bounded` with some open ends, which are the dtype's extremes as in `Unbounded`."""
+
+    def rand(self, shape: Any = None) -> torch.Tensor:
+        low, high = self.space.low, self.space.high
+        no_low, no_high = is_open(low), is_open(high)
+        normal = low.new_empty((*(shape or ()), *self.shape)).normal_()
+        beyond_an_end = torch.where(no_low, high - normal.abs(), low + normal.abs())
+        drawn = torch.where(no_low | no_high, beyond_an_end, super().rand(shape))
+        return torch.where(no_low & no_high, normal, drawn)
+
+
+def is_open(end: torch.Tensor) -> torch.Tensor:
+    return end.abs() >= torch.finfo(end.dtype).max

@@ -19,7 +19,7 @@ def own_temporary_folder(tmp_path, monkeypatch):
 
 
 def report(capsys, unity, steps=40, **options):
-    with UnityGroupEnv(unity, **options) as env:
+    with UnityGroupEnv(unity, **{"warmup_steps": 0, **options}) as env:
         play(env, steps, options.get("spare_seats", 0))
     return capsys.readouterr().out
 

@@ -84,12 +84,10 @@ def test_logged_returns_equal_the_scenes_own_count_through_torchrls_wrapper(tmp_
 
 def test_logged_returns_equal_the_scenes_own_count_over_two_players(tmp_path):
     flags = [f"--scene-option=ledger={tmp_path}/ledger-{{pid}}", "--scene=hybrid", "--players=2"]
-    # A forked worker starts seconds sooner, and parallel_unity's own tests cover both ways.
     checkpoint = run(
         tmp_path,
         NO_WARMUP,
         *flags,
-        *["--env-option=mp_start_method=fork"] * (sys.platform == "linux"),
     )
     ledgers = [Ledger.load(path) for path in tmp_path.glob("ledger-*")]
     assert sum(bool(ledger.episodes) for ledger in ledgers) == 2

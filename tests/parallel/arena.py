@@ -9,6 +9,7 @@ from contextlib import suppress
 import psutil
 import torch
 
+from torchrl_groupstack import parallel_unity
 from torchrl_groupstack.standin import Ledger
 
 SERIAL = 2  # Its place in a probe's observation.
@@ -76,8 +77,8 @@ class Arena:
             now["action"],
             after["observation"][..., SERIAL],
             after["reward"][..., 0],
-            after["terminated"][..., 0],
-            after["truncated"][..., 0],
+            after["seat_state"][..., 0] == 2,
+            after["seat_state"][..., 0] > 2,
             root,
         )
         for agent, serial, action, next_serial, *outcome, area_cut in zip(
@@ -94,6 +95,11 @@ class Arena:
             assert outcome == [row.reward, row.done and not row.interrupted, row.interrupted]
             true[launch] += 1
         return true, cut
+
+
+def lockstep(source, n=2, **options):
+    """With no warm-up, the players' ledgers hold only what the test played."""
+    return parallel_unity(source, n, **{"warmup_steps": 0, **options})
 
 
 def launch(worker, restart=0):

@@ -17,9 +17,9 @@ def run(kind, command, raises):
             for index, _ in pool.wait():
                 pool.step(index, {})
     if kind == "parallel":
-        env = parallel_unity(command, 2, mp_start_method="fork")
+        env = parallel_unity(command, 2, warmup_steps=0)
     else:
-        env = UnityGroupEnv(command, base_port="auto")
+        env = UnityGroupEnv(command, base_port="auto", warmup_steps=0)
     if raises:
         signal.signal(signal.SIGUSR1, lambda *_: {}["a bug in the training loop"])
         open(os.path.join(os.environ["TMPDIR"], "idle"), "w").close()

@@ -54,7 +54,7 @@ def collect(arena, ray_folder):
     policy = TensorDictModule(Aim(), [("agents", "observation")], [LOC, ("agents", "action")])
     optimizer = torch.optim.SGD(policy.parameters(), lr=0.3)
     collector = RayCollector(
-        unity_factories(arena.command("tracking", areas=16), 2),
+        unity_factories(arena.command("tracking", areas=16), 2, warmup_steps=0),
         policy,
         frames_per_batch=2 * 16 * 16,
         total_frames=2 * 16 * 16 * BATCHES,

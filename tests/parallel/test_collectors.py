@@ -27,7 +27,9 @@ def forking():
 
 @pytest.mark.parametrize("kind", [MultiSyncCollector, MultiAsyncCollector])
 def test_multi_process_collectors_get_true_data_through_crashes(arena, kind, forking):
-    factories = unity_factories(arena.command(areas=3, crash_after=40), 2, max_restarts=100)
+    factories = unity_factories(
+        arena.command(areas=3, crash_after=40), 2, max_restarts=100, warmup_steps=0
+    )
     collector = kind(pickle.loads(pickle.dumps(factories)), frames_per_batch=60)
     wanted, seen, batches = {launch(0, 1), launch(1, 1)}, set(), []
     try:

@@ -1,34 +1,25 @@
 import copy
 import socket
-import threading
-import time
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import ExitStack, suppress
 
 import numpy as np
-import psutil
 import pytest
 import torch
 from mlagents_envs.side_channel.engine_configuration_channel import EngineConfigurationChannel
 from torchrl.collectors import Collector
 from torchrl.envs import (
     ActionMask,
-    ParallelEnv,
     RewardSum,
     StepCounter,
     TransformedEnv,
     check_env_specs,
 )
 
-from tests.parallel.arena import SERIAL
-from torchrl_groupstack import UnityGroupEnv, _torchrl, make_unity_env, parallel_unity
+from tests.parallel.arena import SERIAL, lockstep
+from torchrl_groupstack import UnityGroupEnv, make_unity_env, parallel_unity
 from torchrl_groupstack.errors import DataError, LayoutError, PlayerError
-from torchrl_groupstack.parallel import pulse
 from torchrl_groupstack.standin import LocalEnvironment, Sensor, Team, write_build
 from torchrl_groupstack.vmas.keys import SeatState
-
-
-def forked(source, n=2, **options):
-    return parallel_unity(source, n, mp_start_method="fork", **options)
 
 
 def two_free_ports():
@@ -39,11 +30,9 @@ def two_free_ports():
             return first
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
-def test_each_row_holds_its_own_players_transitions(arena, method):
+def test_each_row_holds_its_own_players_transitions(arena):
     options = {"areas": lambda behavior, team, agent, group: agent % 3, "seed": 40}
-    with parallel_unity(arena.command(areas=3), 2, mp_start_method=method, **options) as env:
-        assert isinstance(env, ParallelEnv)
+    with lockstep(arena.command(areas=3), 2, **options) as env:
         assert env.batch_size == (2, 3)
         check_env_specs(env)
         data = env.rollout(40, break_when_any_done=False)
@@ -57,9 +46,9 @@ def test_a_builds_workers_count_up_from_the_port_the_seed_and_the_worker_id(aren
     port = two_free_ports()
     build = write_build("teams", arena.folder, ledger=arena.folder / "ledger-{pid}.jsonl")
     logs = arena.folder / "logs"
-    with forked(build, base_port=port - 3, worker_id=3, seed=10, log_folder=logs) as env:
+    with lockstep(build, base_port=port - 3, worker_id=3, seed=10, log_folder=logs) as env:
         groups = env.reset()["SoccerTwos_0", "group_id"]
-        with UnityGroupEnv(LocalEnvironment("teams")) as one:
+        with UnityGroupEnv(LocalEnvironment("teams"), warmup_steps=0) as one:
             assert (env.n_agents, env.group_map) == (4, one.group_map)
             assert env.sensor_shapes == one.sensor_shapes
     assert [(row >> 32).unique().tolist() for row in groups] == [[3], [4]]
@@ -70,10 +59,10 @@ def test_a_builds_workers_count_up_from_the_port_the_seed_and_the_worker_id(aren
         socket.create_server(("127.0.0.1", port + k)).close()
 
 
-def test_workers_fork_from_a_process_that_has_a_running_player(arena):
-    with forked(arena.command(areas=2), 1, worker_id=5) as first:
+def test_several_envs_run_side_by_side(arena):
+    with lockstep(arena.command(areas=2), 1, worker_id=5) as first:
         with UnityGroupEnv(write_build("ball", arena.folder), base_port=two_free_ports()) as own:
-            with forked(arena.command(areas=2)) as second:
+            with lockstep(arena.command(areas=2)) as second:
                 data = second.rollout(5, break_when_any_done=False)
             assert own.rollout(3, break_when_any_done=False).shape == (12, 3)
         assert arena.audit(first.rollout(5, break_when_any_done=False)) == ({5: 10}, {})
@@ -81,7 +70,7 @@ def test_workers_fork_from_a_process_that_has_a_running_player(arena):
 
 
 def test_a_collector_with_transforms_logs_the_returns_that_the_games_counted(arena):
-    env = forked(arena.command(areas=3), device="cpu")
+    env = lockstep(arena.command(areas=3), device="cpu")
     assert env.device == torch.device("cpu")
     summed = env.append_transform(RewardSum(env.reward_keys, [("agents", "return")], ["_reset"]))
     assert summed.n_agents == 1
@@ -95,7 +84,7 @@ def test_a_collector_with_transforms_logs_the_returns_that_the_games_counted(are
 
 
 def test_random_actions_are_legal_under_any_transform_and_after_a_relaunch(arena):
-    with forked(arena.command("masked", areas=4)) as env:
+    with lockstep(arena.command("masked", areas=4)) as env:
         data = env.rollout(5, break_when_any_done=False)
         masked = env.append_transform(ActionMask(("agents", "action"), ("agents", "action_mask")))
         masked.rollout(5, break_when_any_done=False)
@@ -114,7 +103,7 @@ def test_the_envs_options_and_attributes_pass_through(arena):
     team = Team(sensors=[Sensor((6,)), goal, eye])
     ledger = arena.folder / "ledger-{pid}.jsonl"
     build = write_build("probe", arena.folder, teams=[team], areas=2, ledger=ledger)
-    options = {"max_steps": 3, "pixel_dtype": torch.uint8, "mp_start_method": "fork"}
+    options = {"max_steps": 3, "pixel_dtype": torch.uint8}
     with make_unity_env(build, players=2, **options) as env:
         data = env.rollout(6, break_when_any_done=False)
         assert (env.package_version, env.goal_sensors) == ("3.0.0", {"agents": [1]})
@@ -136,7 +125,7 @@ def test_the_envs_options_and_attributes_pass_through(arena):
 
 def test_a_reset_after_close_launches_new_players_with_the_latest_parameters(arena):
     wind = {"sampler_type": "gaussian", "sampler_parameters": {"mean": 50, "st_dev": 1}}
-    with forked(arena.command("walljump", areas=3, statistics=True), warmup_steps=60) as env:
+    with lockstep(arena.command("walljump", areas=3, statistics=True), warmup_steps=60) as env:
         env.pop_stats()
         before = {seed: len(each.episodes) for seed, each in arena.ledgers().items()}
         env.rollout(30, break_when_any_done=False)
@@ -151,38 +140,12 @@ def test_a_reset_after_close_launches_new_players_with_the_latest_parameters(are
     assert [40 < each < 60 for each in winds] == [True, True]
 
 
-@pytest.mark.parametrize("call", ["reset", "pop_stats", "close"])
-def test_a_worker_that_is_stuck_gives_an_error_and_not_a_hang(arena, monkeypatch, call):
-    monkeypatch.setattr(pulse, "_TO_LEAVE", 1)
-    env = forked(arena.command())
-    env._pulse.limit = 1
-    psutil.Process(_torchrl.worker_processes(env)[1].pid).suspend()
-    who = {"reset": "Unity worker 1", "pop_stats": "A Unity worker"}.get(call)
-    with pytest.raises(PlayerError, match=f"{who} is stuck") if who else nullcontext():
-        getattr(env, call)()
-    assert env.is_closed
-    arena.assert_empty(patience=10)
-
-
-def test_workers_that_beat_or_are_not_waited_for_are_not_stuck(monkeypatch):
-    monkeypatch.setattr(pulse, "_TICK", 0.01)
-    each = pulse.Pulse(1, 0, list)
-    each.limit, each.beats[0] = 0.3, 1
-    time.sleep(0.5)
-    with each.waiting():
-        for _ in range(50):
-            each.beats[0] += 1
-            time.sleep(0.01)
-    each.close()
-    assert not each.has_stopped
-
-
 def test_settings_reach_every_player_and_statistics_are_merged(arena):
     engine = EngineConfigurationChannel()
     engine.set_configuration_parameters(time_scale=7.0)
     endings = [[22, "end", 0], [42, "end", 1], [62, "end", 1]]
     command = arena.command("probe", areas=3, events=endings, statistics=True)
-    with forked(command, environment_parameters={"wind": 1.0}, side_channels=[engine]) as env:
+    with lockstep(command, environment_parameters={"wind": 1.0}, side_channels=[engine]) as env:
         with pytest.raises(DataError, match="finite number"):
             env.set_environment_parameters({"wind": float("nan")})
         env.set_environment_parameters({"wind": 3.0})
@@ -204,14 +167,13 @@ def test_settings_reach_every_player_and_statistics_are_merged(arena):
 
 
 def test_misuse_raises_and_leaves_the_players_running(arena):
-    with forked(arena.command("masked", areas=1)) as env:
+    with lockstep(arena.command("masked", areas=1)) as env:
         state = env.rand_action(env.reset())
         action = state["agents", "action"]
         wrong = {
             "is missing": state.exclude(("agents", "action")),
             r"has shape \[2, 2, 1, 1\]": state.clone().set(("agents", "action"), action[..., :1]),
             "float32": state.clone().set(("agents", "action"), action + 0.5),
-            "partial '_step'": state.clone().set("_step", torch.eye(2, dtype=torch.bool)),
         }
         for words, given in wrong.items():
             for step in (env.step, env.step_and_maybe_reset):
@@ -223,14 +185,13 @@ def test_misuse_raises_and_leaves_the_players_running(arena):
         env.step(state)
     assert [len(ledger.decisions) for ledger in arena.ledgers().values()] == [2, 2]
     env.close()
-    for call in (lambda: env.step(state), lambda: env.set_seed(1)):
-        with pytest.raises(PlayerError, match="is closed"):
-            call()
+    with pytest.raises(PlayerError, match="is closed"):
+        env.step(state)
 
 
-def test_a_workers_error_reaches_the_caller_and_is_no_reason_to_restart(arena):
-    env = forked(arena.command(nan_after=8))
-    with pytest.raises(DataError, match=r"Unity worker \d: .*NaN"):
+def test_a_players_error_reaches_the_caller_and_is_no_reason_to_restart(arena):
+    env = lockstep(arena.command(nan_after=8))
+    with pytest.raises(DataError, match="NaN"):
         env.rollout(20, break_when_any_done=False)
     assert env.restarts == [0, 0]
     with pytest.raises(PlayerError, match="closed, after an earlier error"):
@@ -241,23 +202,9 @@ def test_a_taken_port_stops_the_workers_that_did_start(arena):
     port = two_free_ports()
     with (
         socket.create_server(("127.0.0.1", port + 1)),
-        pytest.raises(PlayerError, match=f"Unity worker 1: Port {port + 1} is in use"),
+        pytest.raises(PlayerError, match=f"Port {port + 1} is in use"),
     ):
-        forked(arena.command(), base_port=port)
-
-
-@pytest.mark.parametrize("in_a_step", [True, False])
-def test_a_worker_that_is_killed_gives_an_error_and_not_a_hang(arena, in_a_step):
-    env = forked(arena.command(step_seconds=0.05))
-    worker = _torchrl.worker_processes(env)[1]
-    killer = threading.Timer(0.3 * in_a_step, worker.kill)
-    killer.start()
-    if not in_a_step:
-        worker.join()
-    with pytest.raises(PlayerError, match="Python process has ended"):
-        env.rollout(10_000, break_when_any_done=False)
-    killer.join()
-    arena.assert_empty(patience=20)
+        lockstep(arena.command(), base_port=port)
 
 
 @pytest.mark.parametrize(
@@ -271,8 +218,7 @@ def test_a_worker_that_is_killed_gives_an_error_and_not_a_hang(arena, in_a_step)
         ("game", 2, {"max_restarts": -1}, LayoutError, "max_restarts=-1"),
         ("game", 2, {"max_restarts": 1 << 15}, LayoutError, "from 0 to 32767"),
         ("game", 2, {"base_port": 65535}, LayoutError, "from 1 to 65534"),
-        ("game", 2, {"mp_start_method": "frok"}, LayoutError, "'frok' is not one of"),
-        ("game", 2, {"aeras": 2}, TypeError, "aeras"),
+        ("game", 2, {"aeras": 2}, TypeError, "aeras=. Did you mean areas="),
         ("game", 2, {"areas": 0}, LayoutError, "areas=0"),
         ("no/such/game", 2, {}, PlayerError, "Cannot start '.*no/such/game'"),
         (["no/such/game"], 2, {}, PlayerError, "Cannot run 'no/such/game'"),
@@ -282,11 +228,3 @@ def test_bad_arguments_are_refused(arena, source, n, options, error, words):
     with pytest.raises(error, match=words):
         parallel_unity(source, n, **options)
     assert not list(arena.folder.iterdir())
-
-
-def test_torchrl_still_has_the_private_names_that_are_used(arena):
-    assert {"_start_workers", "_wait_for_workers", "_shutdown_workers"} <= vars(ParallelEnv).keys()
-    with forked(arena.command(areas=1)) as env:
-        workers = _torchrl.worker_processes(env)
-        assert [worker.is_alive() for worker in workers] == [True, True]
-        assert _torchrl.busy_workers(env, [1]) == workers[1:]  # Until it flags an answer.

@@ -39,7 +39,7 @@ def test_no_player_or_worker_is_left(programs, arena, kind, stage, ending):
     command = arena.command(freeze_after=6)
     if stage == "launching":
         deaf = ["/bin/sh", "-c", f'trap "" TERM; sleep 600 & echo Freeze > {folder}/$$.log; wait']
-        command = arena.by_launch(*[command] * (kind == "parallel"), deaf)
+        command = arena.by_launch(deaf)
     elif kind == "env":
         command += ["-logFile", str(folder / "own.log")]
     print(

@@ -9,14 +9,13 @@ import torch
 from mlagents_envs.side_channel.engine_configuration_channel import EngineConfigurationChannel
 from torchrl.collectors import Collector
 
-from tests.parallel.arena import launch
-from torchrl_groupstack import parallel_unity
+from tests.parallel.arena import launch, lockstep
 from torchrl_groupstack.errors import LayoutError, PlayerError
 from torchrl_groupstack.parallel import unity_factories
 
 
 def one_worker(source, **options):
-    (factory,) = unity_factories(source, 1, **options)
+    (factory,) = unity_factories(source, 1, **{"warmup_steps": 0, "agent_flags": True, **options})
     return factory()
 
 
@@ -25,7 +24,7 @@ def lines(caplog):
 
 
 def test_players_killed_at_random_cost_only_their_open_episodes(arena, caplog):
-    env = parallel_unity(arena.command(areas=3, shuffle=True), 2, mp_start_method="fork")
+    env = lockstep(arena.command(areas=3, shuffle=True))
     kills, dice, stop = 4, random.Random(0), threading.Event()
 
     def kill():
@@ -75,7 +74,7 @@ def test_a_lost_player_is_replaced_with_its_settings_and_a_new_seed(arena, caplo
     command = arena.command("probe", areas=3, **{fault: 12})
     with one_worker(command, side_channels=[engine], seed=5) as env:
         env.set_environment_parameters({"wind": 2.0})
-        player = env._player
+        player = env._lockstep.players[0]
         # Short for the frozen player alone, since a launch may be slow.
         player.on_progress = lambda: setattr(player, "timeout", 60 if env.restarts else 2)
         data = env.rollout(12, break_when_any_done=False)
@@ -94,8 +93,8 @@ def log_named_in(text):
 
 
 def test_past_the_limit_the_error_names_a_log_that_is_still_there(arena):
-    command = arena.by_launch(arena.command(), arena.command(), arena.command(crash_after=5))
-    env = parallel_unity(command, 2, max_restarts=1, mp_start_method="fork")
+    command = arena.command(crash_after=5)
+    env = lockstep(command, max_restarts=1)
     with pytest.raises(PlayerError, match=r"worker \d lost its player.*max_restarts=1") as caught:
         env.rollout(50, break_when_any_done=False)
     assert "restart-1.log" in str(caught.value)

@@ -311,7 +311,7 @@ def test_a_replay_buffer_stacks_root_and_next(group):
     assert clocks_of(data, group) == [[t] * 3 for t in range(4)]
     assert clocks_of(data["next"], group) == [[t + 1] * 3 for t in range(4)]
     assert data[group, "act"][:, 2].equal(raw["team", "agent_2", "act"])
-    assert data["next", "truncated"].flatten().tolist() == [False, False, False, True]
+    assert data["next", "terminated"].flatten().tolist() == [False, False, False, True]
 
 
 @pytest.mark.parametrize("storage", [LazyTensorStorage, ListStorage])

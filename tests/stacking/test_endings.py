@@ -24,11 +24,12 @@ def ended_at(data):
 @pytest.mark.parametrize(
     ("done", "ends", "cut", "when", "how"),
     [
-        ("any", {0: 3, 1: 2}, (), 2, "truncated"),
+        ("any", {0: 3, 1: 2}, (), 2, "terminated"),
+        ("any", {0: 3, 1: 2}, (1,), 2, "truncated"),
         ("any", {0: 2, 1: 2}, (), 2, "terminated"),
-        ("any", {0: 2, 1: 2}, (1,), 2, "truncated"),
+        ("any", {0: 2, 1: 2}, (1,), 2, "terminated"),
         ("all", {0: 3, 1: 1}, (), 3, "terminated"),
-        ("all", {0: 3, 1: 1}, (1,), 3, "truncated"),
+        ("all", {0: 3, 1: 1}, (1,), 3, "terminated"),
         ("all", {0: 3, 1: 1}, (0,), 3, "truncated"),
     ],
 )

@@ -9,7 +9,8 @@ from torchrl.collectors import Collector
 from torchrl.data import LazyTensorStorage, ReplayBuffer, SliceSampler
 from torchrl.envs import CatFrames, StepCounter
 
-from torchrl_groupstack import UnityGroupEnv
+from tests.unity.plain import plain_env
+from torchrl_groupstack.errors import DataError
 from torchrl_groupstack.standin import LocalEnvironment, Probe, Team
 from torchrl_groupstack.training import DecisionGAE
 from torchrl_groupstack.vmas.keys import SeatState
@@ -22,7 +23,7 @@ HUNT = [Team("Hunter?team=0", size=4, periods=(5,)), Team("Prey?team=1", size=20
 def hunt(areas=1, **options):
     """Slow hunters, whose area is cut whenever one of the quick prey restarts."""
     unity = LocalEnvironment(Probe(HUNT, areas=areas, rates={"pay": 0.2, "end": 0.02}))
-    return UnityGroupEnv(unity, areas=areas, warmup_steps=10, **options), unity.ledger
+    return plain_env(unity, areas=areas, warmup_steps=10, **options), unity.ledger
 
 
 def play(env, steps):
@@ -104,7 +105,7 @@ def test_any_schedule_teaches_what_its_ledger_says(teams, events, areas, collect
     cast = [Team(f"Probe?team={number}", **team) for number, team in enumerate(teams)]
     rates = {"pay": 0.3, "pay_group": 0.1, "request": 0.6}
     unity = LocalEnvironment(Probe(cast, 2, rates=rates, events=events), shuffle=True)
-    env = UnityGroupEnv(unity, areas=AREAS[areas], warmup_steps=12, spare_seats=1, **options)
+    env = plain_env(unity, areas=AREAS[areas], warmup_steps=12, spare_seats=1, **options)
     if not collects:
         steps = play(env, 40)
         check_whole(steps, env.group_map, unity.ledger)
@@ -141,36 +142,11 @@ def test_steps_that_lie_side_by_side_are_not_joined(stamped):
         check_nothing_invented(mixed, "Hunter", ledger)
 
 
-def as_first_released(steps, groups):
-    names = ("seat_state", "decided_at")
-    return steps.exclude(
-        *((*side, g, n) for side in ((), ("next",)) for g in groups for n in names)
-    )
-
-
-def test_stored_steps_with_flags_alone_are_followed_over_a_cut(caplog):
-    rates = {"pay": 0.2, "end": 0.01, "interrupt": 0.02}
-    unity = LocalEnvironment(Probe(HUNT, areas=2, rates=rates))
-    steps = play(UnityGroupEnv(unity, areas=2, warmup_steps=10), 80)
-    states = steps["next", "Hunter", "seat_state"]
-    assert (states == SeatState.CUT).sum() > 100
-    assert (states == SeatState.INTERRUPTED).sum() > 5
-    steps = as_first_released(steps, ["Hunter", "Prey"])
-    caplog.clear()
-    check_whole(steps, ["Hunter", "Prey"], unity.ledger, lmbda=0)
-    for part in (steps.flatten(), *steps.split(20, 1)):
-        check_nothing_invented(part, "Hunter", unity.ledger)
-    assert not caplog.records
-
-
-@pytest.mark.parametrize("agent_flags", [True, False])
-def test_it_warns_where_a_cut_cannot_be_told_and_reward_is_lost(agent_flags, caplog):
-    env, _ = hunt(agent_flags=agent_flags)
-    if agent_flags:
-        env = env.append_transform(CatFrames(2, -1, [("Hunter", "observation")]))
-    steps = as_first_released(play(env, 30), ["Hunter"])
-    learn(steps, "Hunter")
-    assert caplog.text.count("Keep ('Hunter', 'seat_state')") == 1
+def test_steps_that_have_lost_their_seat_states_are_refused():
+    steps = play(hunt(agent_flags=True)[0], 5)
+    steps = steps.exclude(("Hunter", "seat_state"), ("next", "Hunter", "seat_state"))
+    with pytest.raises(DataError, match="lost their 'seat_state'"):
+        learn(steps, "Hunter")
 
 
 @pytest.mark.parametrize(("time", "warnings"), [(3, 1), (30, 0)])

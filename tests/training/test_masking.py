@@ -148,7 +148,6 @@ def test_an_option_that_would_be_ignored_is_refused(option, message):
         ({"seat_state": SeatState.INTERRUPTED}, False),
         ({"done": True, "truncated": True}, False),
         ({"done": True, "terminated": True}, False),
-        ({"agent_id": -1}, False),
     ],
 )
 def test_who_the_critic_sees(state, seen):

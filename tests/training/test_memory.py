@@ -9,7 +9,8 @@ from torchrl.envs import check_env_specs
 from torchrl.modules import get_primers_from_module, set_recurrent_mode
 
 from tests.training.mocks import NoiseEnv, shake
-from torchrl_groupstack import DecisionCollector, UnityGroupEnv
+from tests.unity.plain import plain_env
+from torchrl_groupstack import DecisionCollector
 from torchrl_groupstack.errors import DataError
 from torchrl_groupstack.standin import LocalEnvironment, mean_returns
 from torchrl_groupstack.training import (
@@ -51,7 +52,7 @@ def collect(env, actor, steps, batches):
 )
 def test_each_decision_starts_from_what_that_agents_last_one_left(scene, options, by):
     unity = LocalEnvironment(scene, areas=3)
-    env = UnityGroupEnv(unity, warmup_steps=40, **options)
+    env = plain_env(unity, warmup_steps=40, **options)
     group, *others = env.group_map
     env, actor = with_memory(env, group)
     policy = TensorDictSequential(actor, *(make_actor(env, other) for other in others))
@@ -75,7 +76,7 @@ def test_each_decision_starts_from_what_that_agents_last_one_left(scene, options
 
 @pytest.mark.parametrize("shape", ["areas by time", "flattened"])
 def test_a_loss_sees_the_actions_probabilities_and_the_gradient_of_the_whole_history(shape):
-    env, actor = with_memory(UnityGroupEnv(LocalEnvironment("rates", areas=2), warmup_steps=20))
+    env, actor = with_memory(plain_env(LocalEnvironment("rates", areas=2), warmup_steps=20))
     heads = shake(actor)[0].module
     with torch.no_grad():
         steps = env.rollout(30, actor, break_when_any_done=False)
@@ -92,7 +93,8 @@ def test_a_loss_sees_the_actions_probabilities_and_the_gradient_of_the_whole_his
     given = steps.clone() if shape == "areas by time" else steps.clone().flatten()
     with set_recurrent_mode(True):
         found = actor.get_dist_params(given)[actor[0].out_keys[0]]
-    torch.testing.assert_close(found.flatten(), steps[actor[0].out_keys[0]].flatten())
+    stored = steps[actor[0].out_keys[0]][seats["mask"]]
+    torch.testing.assert_close(found[given["agents", "mask"]], stored)
     total = found[given["agents", "mask"]].tanh().sum()
     weights = [*heads.features.parameters(), *heads.memory.parameters()]
     gradients = [torch.autograd.grad(value, weights) for value in (total, wanted)]
@@ -145,7 +147,7 @@ def test_on_flat_rows_the_collector_keeps_the_memory():
 
 
 def test_the_exported_model_recalls_a_cue_that_a_policy_without_memory_could_only_guess(tmp_path):
-    env = UnityGroupEnv(LocalEnvironment("recall", areas=32))
+    env = plain_env(LocalEnvironment("recall", areas=32))
     env, actor = with_memory(env, hidden=(16,), memory_size=16)
     critic = make_critic(env, "agents", hidden=(16,), memory_size=16)
     advantage, loss = DecisionGAE("agents", critic), MaskedPPOLoss("agents", actor, critic)

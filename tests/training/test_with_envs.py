@@ -16,7 +16,8 @@ from torchrl.envs import (
     StepCounter,
 )
 
-from torchrl_groupstack import UnityGroupEnv, as_vmas
+from tests.unity.plain import plain_env
+from torchrl_groupstack import as_vmas
 from torchrl_groupstack.errors import LayoutError
 from torchrl_groupstack.standin import LocalEnvironment
 from torchrl_groupstack.training import (
@@ -33,7 +34,7 @@ SERIAL = 2  # where a probe's observation holds the number of its row
 
 def play(scene, steps, **options):
     unity = LocalEnvironment(scene, **options)
-    with UnityGroupEnv(unity, warmup_steps=10) as env, torch.no_grad():
+    with plain_env(unity, warmup_steps=10) as env, torch.no_grad():
         return env.rollout(
             steps, make_actor(env, "agents"), break_when_any_done=False
         ), unity.ledger
@@ -60,7 +61,7 @@ def test_each_decision_is_credited_with_what_the_game_paid_for_it():
 @pytest.mark.parametrize("agent_flags", [True, False])
 def test_the_critic_sees_those_who_play_whatever_the_others_show(agent_flags):
     unity = LocalEnvironment("dungeon")
-    env = UnityGroupEnv(unity, warmup_steps=10, spare_seats=1, agent_flags=agent_flags)
+    env = plain_env(unity, warmup_steps=10, spare_seats=1, agent_flags=agent_flags)
     raw = env.rollout(40, break_when_any_done=False)["agents"]
     env = env.append_transform(ObservationNorm(0.5, 0.01, [("agents", "observation")]))
     critic = make_critic(env, "agents")

@@ -14,7 +14,7 @@ from mlagents_envs.base_env import (
     TerminalSteps,
 )
 
-from torchrl_groupstack import UnityGroupEnv
+from tests.unity.plain import plain_env
 
 BEHAVIOR = "Probe?team=0"
 
@@ -103,7 +103,7 @@ class Canned(BaseEnv):
 def start(*messages, continuous=1, branches=(), **options):
     """Give an env, its player, and the first message as a tensordict."""
     unity = Canned(messages, continuous, branches)
-    env = UnityGroupEnv(unity, **options)
+    env = plain_env(unity, **options)
     return env, unity, serve(env)
 
 

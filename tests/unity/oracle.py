@@ -140,13 +140,18 @@ def check_areas(data, group_map):
         return torch.cat([side[group, key].flatten(2) for group in group_map], dim=2).numpy()
 
     after = data["next"]
-    done, truncated = seats(after, "done"), seats(after, "truncated")
+    done = seats(after, "done")
     area_done, terminated = after["done"][..., 0].numpy(), after["terminated"][..., 0].numpy()
     shown = torch.cat([after[g, "observation"][..., SERIAL] for g in group_map], dim=2).numpy()
     playing = (shown > 0) & ~done
     assert not playing[area_done].any()
     assert playing[done.any(2) & ~area_done].any(-1).all(), "an area outlived its last seat"
-    assert (terminated == area_done & ~truncated.any(2)).all()
+    dead = seats(after, "terminated")
+    dies_now = (dead & ~seats(data, "terminated")).any(2)
+    assert terminated[area_done & dies_now].all()
+    assert not terminated[~(area_done & dead.any(2))].any()
+    # With no death in its last step, only a dead agent's return can have ended it, by a cut.
+    assert not terminated[~dies_now & ~(seats(after, "seat_state") == 4).any(2)].any()
     assert (after["truncated"][..., 0].numpy() == area_done & ~terminated).all()
     # A seat that the area's end cut short goes on from the observation that it was left with.
     resumed = torch.cat([data[g, "observation"][..., SERIAL] for g in group_map], dim=2).numpy()

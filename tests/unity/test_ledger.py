@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torchrl.envs import MarlGroupMapType
 
 from tests.unity import oracle
-from torchrl_groupstack import UnityGroupEnv
+from tests.unity.plain import plain_env
 from torchrl_groupstack.standin import PROBES, LocalEnvironment, Probe, Team
 from torchrl_groupstack.standin.scenes import make_scene
 from torchrl_groupstack.standin.scenes.probe import VERBS
@@ -17,7 +17,7 @@ LATE = dict.fromkeys(("rates", "late", "switch", "grid"), 60)
 
 def play(scene, steps, seed=0, shuffle=False, **options):
     unity = LocalEnvironment(scene, seed=seed, shuffle=shuffle)
-    env = UnityGroupEnv(unity, **options)
+    env = plain_env(unity, **options)
     data = oracle.collect(env, unity, steps)
     since = data["message"][0, 0].item()
     finished = oracle.check_against_ledger(data, env.group_map, unity.ledger, since)
@@ -156,7 +156,7 @@ def test_any_schedule_equals_its_ledger(
             events=[*tour, *events],
         )
         unity = LocalEnvironment(scene, shuffle=True)
-        return UnityGroupEnv(unity, areas=1 if one_area else "auto", warmup_steps=25), unity
+        return plain_env(unity, areas=1 if one_area else "auto", warmup_steps=25), unity
 
     start = warmed_up([])[1].game.source.academy.tick
     env, unity = warmed_up([(start + tick, verb, body) for tick, verb, body in events])

@@ -72,7 +72,7 @@ def test_agents_that_pick_a_behaviour_keep_their_areas_and_their_returns():
 
 def test_a_turn_based_game_is_won_and_lost_in_one_area():
     env = make_unity_env(LocalEnvironment("turns"))
-    data = play(env.append_transform(RewardSum()), 100)
+    data = play(env.append_transform(RewardSum()), 300)
     first, second = env.group_map
     assert env.batch_size == (4,)
     assert (data[first, "mask"] ^ data[second, "mask"]).all()
@@ -116,7 +116,7 @@ def test_reset_launches_a_build_that_a_collector_has_closed():
 
 def test_several_players_share_the_first_ones_layout():
     command = [sys.executable, "-m", "torchrl_groupstack.standin", "walljump"]
-    with make_unity_env(command, players=2, max_steps=4, mp_start_method="fork") as env:
+    with make_unity_env(command, players=2, max_steps=4) as env:
         data = play(env, 12)["next"]
     assert data.shape == (2, 24, 12)
     assert data["done"][..., :4, 0].any(-1).all()

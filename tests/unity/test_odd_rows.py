@@ -6,7 +6,7 @@ from mlagents_envs.communicator_objects.agent_info_pb2 import AgentInfoProto
 from mlagents_envs.communicator_objects.brain_parameters_pb2 import BrainParametersProto
 
 from tests.unity.canned import BEHAVIOR, Row, ends, flags, rows, seen, start, step
-from torchrl_groupstack import UnityGroupEnv
+from tests.unity.plain import plain_env
 from torchrl_groupstack.errors import LayoutError
 from torchrl_groupstack.standin import LocalEnvironment, wire, write_build
 from torchrl_groupstack.unity.link import schema
@@ -39,9 +39,9 @@ def replay(request, tmp_path, free_port):
         path = tmp_path / "odd.trace"
         path.write_bytes(b"".join(wire.varint(len(turn)) + turn for turn in turns))
         if request.param == "link":
-            envs.append(UnityGroupEnv(write_build(path, tmp_path), base_port=free_port))
+            envs.append(plain_env(write_build(path, tmp_path), base_port=free_port))
         else:
-            envs.append(UnityGroupEnv(LocalEnvironment(path)))
+            envs.append(plain_env(LocalEnvironment(path)))
         return envs[-1]
 
     yield make

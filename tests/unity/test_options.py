@@ -20,6 +20,7 @@ from torchrl.envs import (
 
 from tests.unity import oracle
 from tests.unity.canned import Row, ends, flags, rows, seen, start, step
+from tests.unity.plain import plain_env
 from torchrl_groupstack import DecisionCollector, UnityGroupEnv, make_unity_env
 from torchrl_groupstack.errors import DataError, LayoutError, PlayerError
 from torchrl_groupstack.standin import LocalEnvironment, Probe, Sensor, Team, launch, write_build
@@ -46,7 +47,7 @@ def test_what_seats_show_before_at_and_after_a_cut():
     then, now = step(env, now)
     assert (states(then), states(now)) == ("TIPPE", "TIPPE")
     then, now = step(env, now)
-    assert (states(then), flags(then), states(now)) == ("TICCE", "C:TCCC.", "PEPPE")
+    assert (states(then), flags(then), states(now)) == ("TICCE", "T:TCCC.", "PEPPE")
     assert (seen(then, "reward"), seen(then, "observation")[2:4]) == ([0, 0, 2, 0, 0], [302, 103])
     assert seen(now, "mask") == [True, False, True, False, False]
     assert seen(then, "decided_at") == seen(now, "decided_at") == [3, 1, 3, 1, 0]
@@ -57,7 +58,7 @@ def test_what_seats_show_before_at_and_after_a_cut():
 def test_no_reward_is_lost_at_a_cut(options):
     teams = [Team("Slow", size=2, periods=(7,)), Team("Quick", size=2, periods=(1,))]
     unity = LocalEnvironment(Probe(teams, areas=2, rates={"pay": 0.3, "end": 0.03}))
-    data = oracle.collect(UnityGroupEnv(unity, **options), unity, 150)["next"]
+    data = oracle.collect(plain_env(unity, **options), unity, 150)["next"]
     assert (data["Slow", "seat_state"] == SeatState.CUT).sum() > 30
     for group in ("Slow", "Quick"):
         paid = sum(t.reward for t in unity.ledger.transitions if t.behavior == group)
@@ -78,7 +79,7 @@ def test_max_steps_truncates_each_area_on_its_own_count():
 )
 def test_a_bad_option_is_refused_before_any_launch(options):
     with pytest.raises(LayoutError, match=f"{next(iter(options))}="):
-        UnityGroupEnv("no/such/build", **options)
+        plain_env("no/such/build", **options)
 
 
 @pytest.mark.parametrize("make", [UnityGroupEnv, make_unity_env])
@@ -136,7 +137,7 @@ def test_agents_that_wait_for_a_reset_and_ask_on_are_reported(asks_on, caplog):
 
 def test_a_hang_in_mid_episode_is_not_blamed_on_a_reset():
     with pytest.raises(PlayerError) as error:
-        UnityGroupEnv(LocalEnvironment("probe", silent_after=3)).rollout(10)
+        plain_env(LocalEnvironment("probe", silent_after=3)).rollout(10)
     assert "reset_when_done" not in str(error.value)
 
 
@@ -168,7 +169,7 @@ WRAPS = {
 def test_random_actions_are_legal_under_any_transform_and_in_a_collector(wrap, branches):
     team = Team(size=2, continuous=0, branches=branches, masked=True, grouped=True)
     unity = LocalEnvironment(Probe([team], rates={"end_area": 0.02}))
-    env = wrap(UnityGroupEnv(unity))
+    env = wrap(plain_env(unity))
     env.rollout(10, break_when_any_done=False)
     list(Collector(env, frames_per_batch=40, total_frames=40, device="cpu"))
     assert unity.ledger.illegal_actions == 0
@@ -178,12 +179,12 @@ def test_random_actions_are_legal_under_any_transform_and_in_a_collector(wrap, b
 
 def test_a_hybrid_action_is_legal_too():
     unity = LocalEnvironment(Probe([Team(branches=(4,), masked=True)]))
-    UnityGroupEnv(unity).append_transform(StepCounter()).rollout(20)
+    plain_env(unity).append_transform(StepCounter()).rollout(20)
     assert (len(unity.ledger.decisions), unity.ledger.illegal_actions) == (80, 0)
 
 
 def test_the_action_spec_is_still_a_plain_one():
-    env = UnityGroupEnv(LocalEnvironment("dungeon"))
+    env = plain_env(LocalEnvironment("dungeon"))
     ours, plain = env.full_action_spec[env.action_key], Categorical(7, (4, 3))
     for spec in (ours, copy.deepcopy(ours)):
         assert (type(spec), spec, spec.rand((2,)).shape) == (Categorical, plain, (2, 4, 3))
@@ -194,7 +195,7 @@ def test_the_action_spec_is_still_a_plain_one():
 def test_images_can_be_kept_as_bytes(scene):
     def collect(**options):
         torch.manual_seed(0)
-        env = UnityGroupEnv(LocalEnvironment(scene), **options)
+        env = plain_env(LocalEnvironment(scene), **options)
         data = env.rollout(30, break_when_any_done=False)
         check_env_specs(env, break_when_any_done=False)
         return torch.stack([data["agents", "pixels"], data["next", "agents", "pixels"]])
@@ -213,12 +214,12 @@ def test_an_image_that_bytes_cannot_hold_is_refused():
             return decisions, endings
 
     with pytest.raises(DataError, match=r"Agent 3 .* outside 0 to 1"):
-        UnityGroupEnv(Bright("food"), pixel_dtype=torch.uint8)
+        plain_env(Bright("food"), pixel_dtype=torch.uint8)
 
 
 def test_goal_sensors_are_listed_by_position():
     sensors = Sensor((6,)), Sensor((3, 4, 4)), Sensor((2,), goal=True)
-    env = UnityGroupEnv(LocalEnvironment(Probe([Team("a", sensors=sensors), Team("b")])))
+    env = plain_env(LocalEnvironment(Probe([Team("a", sensors=sensors), Team("b")])))
     assert env.goal_sensors == {"a": [2], "b": []}
 
 
@@ -236,12 +237,12 @@ def test_a_parameter_can_be_a_sampler():
     channels = [EnvironmentParametersChannel()]
     unity = LocalEnvironment("ball", side_channels=channels)
     uniform = {"sampler_type": "uniform", "sampler_parameters": {"min_value": 3, "max_value": 4}}
-    UnityGroupEnv(unity, side_channels=channels, environment_parameters={"gravity": uniform})
+    plain_env(unity, side_channels=channels, environment_parameters={"gravity": uniform})
     assert 3 < unity.game.parameters["gravity"] < 4
 
 
 def test_render_draws_the_last_step():
-    env = UnityGroupEnv(LocalEnvironment("ball"))
+    env = plain_env(LocalEnvironment("ball"))
     now = env.reset()
     first = env.render()
     env.rand_step(now)

@@ -14,7 +14,7 @@ from mlagents_envs.side_channel.stats_side_channel import StatsAggregationMethod
 
 from tests.unity import oracle
 from tests.unity.canned import Canned, Row, ends, rows, start, step
-from torchrl_groupstack import UnityGroupEnv
+from tests.unity.plain import plain_env
 from torchrl_groupstack.errors import DataError, LayoutError, PlayerError
 from torchrl_groupstack.standin import Ledger, LocalEnvironment, launch, write_build
 from torchrl_groupstack.unity.players.channels import TRAINER_ENGINE
@@ -41,7 +41,7 @@ def settings(ledger):
 def test_a_build_gets_its_arguments_and_plays_by_its_ledger(tmp_path, port):
     book = tmp_path / "ledger"
     build = write_build("dungeon", tmp_path, ledger=book, statistics=True, shuffle=True)
-    with UnityGroupEnv(
+    with plain_env(
         file_name=Path(build),
         base_port=port - 3,
         worker_id=3,
@@ -74,9 +74,9 @@ def test_a_build_gets_its_arguments_and_plays_by_its_ledger(tmp_path, port):
 
 def test_the_editor_is_asked_for_and_keeps_its_speed(tmp_path, port, capsys):
     editor = launch("solo", port, ledger=tmp_path / "ledger")
-    with UnityGroupEnv(base_port=port) as env:
+    with plain_env(base_port=port) as env:
         assert f"port {port}: press Play" in capsys.readouterr().err
-        assert repr(env).startswith("UnityGroupEnv(the editor,")
+        assert repr(env).startswith("plain_env(the editor,")
     assert editor.wait(30) == 0
     assert settings(Ledger.load(tmp_path / "ledger")) == [("seed", 0)]
 
@@ -88,14 +88,14 @@ def test_a_registered_build_is_launched_with_its_arguments(tmp_path, port, monke
     entry = RemoteRegistryEntry("Solo", 0, "", *[build] * 3, ["-scene", "Solo"])
     monkeypatch.setattr(mlagents_envs.registry, "default_registry", {"Solo": entry})
     monkeypatch.setattr("mlagents_envs.registry.binary_utils.get_local_binary_path", lambda _, p: p)
-    with UnityGroupEnv(registered_name="Solo", base_port=port, time_scale=3):
+    with plain_env(registered_name="Solo", base_port=port, time_scale=3):
         assert any(c.cmdline()[-2:] == ["-scene", "Solo"] for c in psutil.Process().children())
     assert ("time_scale", 3) in settings(Ledger.load(tmp_path / "ledger"))
 
 
 def test_a_stock_unity_environment_serves_too(tmp_path, port):
     unity = UnityEnvironment(write_build("teams", tmp_path, nan_after=30), base_port=port)
-    ours, theirs = UnityGroupEnv(LocalEnvironment("teams")), UnityGroupEnv(unity)
+    ours, theirs = plain_env(LocalEnvironment("teams")), plain_env(unity)
     results = []
     for env in (ours, theirs):
         torch.manual_seed(0)
@@ -126,23 +126,23 @@ def test_a_player_can_be_started_again_with_its_settings_and_new_ids(tmp_path, p
 def test_a_bare_name_is_a_build_in_the_current_folder(tmp_path, port, monkeypatch):
     write_build("solo", tmp_path, name="Solo", areas=3)
     monkeypatch.chdir(tmp_path)
-    with UnityGroupEnv("Solo", base_port=port) as env:
-        assert repr(env).startswith("UnityGroupEnv('Solo', batch_size=[3]")
+    with plain_env("Solo", base_port=port) as env:
+        assert repr(env).startswith("plain_env('Solo', batch_size=[3]")
 
 
 def test_a_wrong_path(tmp_path, port):
     with pytest.raises(PlayerError, match=r"nowhere.*path of a Unity build"):
-        UnityGroupEnv(tmp_path / "nowhere", base_port=port)
+        plain_env(tmp_path / "nowhere", base_port=port)
 
 
 def test_a_port_in_use(tmp_path, port):
     with socket.create_server(("127.0.0.1", port)), pytest.raises(PlayerError, match="worker_id"):
-        UnityGroupEnv(write_build("solo", tmp_path), base_port=port)
+        plain_env(write_build("solo", tmp_path), base_port=port)
 
 
 def test_a_bad_layout_stops_the_player(tmp_path, port):
     with pytest.raises(LayoutError, match=r"'Probe\?team=0' into areas=5 .* 12 units"):
-        UnityGroupEnv(write_build("solo", tmp_path), base_port=port, areas=5)
+        plain_env(write_build("solo", tmp_path), base_port=port, areas=5)
 
 
 @pytest.mark.parametrize(
@@ -154,9 +154,9 @@ def test_a_bad_layout_stops_the_player(tmp_path, port):
     ],
 )
 def test_a_player_that_fails(tmp_path, port, fault, error, words):
-    env = UnityGroupEnv(write_build("solo", tmp_path, **{fault: 5}), base_port=port)
+    env = plain_env(write_build("solo", tmp_path, **{fault: 5}), base_port=port)
     if fault == "freeze_after":
-        env._player.timeout = 1  # Set here, since the launch itself may be slow.
+        env._lockstep.players[0].timeout = 1  # Set here, since the launch itself may be slow.
     with pytest.raises(error, match=words):
         env.rollout(10, break_when_any_done=False)
     assert env.is_closed
@@ -166,7 +166,7 @@ def test_a_player_that_fails(tmp_path, port, fault, error, words):
 
 @pytest.mark.parametrize("fault", ["crash_after", "silent_after"])
 def test_the_errors_of_a_ready_env_become_ours(fault):
-    env = UnityGroupEnv(LocalEnvironment("solo", **{fault: 3}))
+    env = plain_env(LocalEnvironment("solo", **{fault: 3}))
     with pytest.raises(PlayerError, match="Lost the stand-in player"):
         env.rollout(5, break_when_any_done=False)
 
@@ -178,7 +178,7 @@ def test_the_timeout_bounds_a_whole_step():
 
     unity = Canned(Forever())
     with pytest.raises(PlayerError, match=r"No agent asked .* 0.05 s.*timeout_wait="):
-        UnityGroupEnv(unity, timeout_wait=0.05).reset()
+        plain_env(unity, timeout_wait=0.05).reset()
     assert unity.closed
 
 
@@ -268,7 +268,7 @@ def test_a_misshapen_action_is_refused_before_anything_is_sent(continuous, actio
 )
 def test_bad_options(options, words):
     with pytest.raises(LayoutError, match=words):
-        UnityGroupEnv(**{"source": Canned([rows(0)]), **options})
+        plain_env(**{"source": Canned([rows(0)]), **options})
 
 
 def test_bad_parameters():
@@ -284,7 +284,7 @@ def test_the_users_own_channels_are_used_and_not_overruled(tmp_path, port):
     engine, stats = channels = [EngineConfigurationChannel(), StatsSideChannel()]
     engine.set_configuration_parameters(time_scale=7)
     build = write_build("solo", tmp_path, ledger=tmp_path / "ledger", statistics=True)
-    with UnityGroupEnv(build, base_port=port, side_channels=channels) as env:
+    with plain_env(build, base_port=port, side_channels=channels) as env:
         env.rollout(20, break_when_any_done=False)
     assert settings(Ledger.load(tmp_path / "ledger")) == [("seed", 0), ("time_scale", 7)]
     assert stats.stats["Probe/Endings"]
@@ -309,11 +309,11 @@ def test_a_later_seed_warns_once():
 
 
 def test_repr_is_a_table():
-    assert repr(UnityGroupEnv(LocalEnvironment("unequal"))).splitlines() == [
-        "UnityGroupEnv(LocalEnvironment, batch_size=[4], device=None)",
+    assert repr(plain_env(LocalEnvironment("unequal"))).splitlines() == [
+        "plain_env(LocalEnvironment, batch_size=[4], device=None)",
         "  group    behaviours      areas  seats  sensors  actions",
         "  Goalie   Goalie?team=0   4      1      12       discrete (3, 3, 3)",
         "  Striker  Striker?team=1  4      2      7, 3     discrete (3, 3, 3)",
     ]
-    food = repr(UnityGroupEnv(LocalEnvironment("food")))
+    food = repr(plain_env(LocalEnvironment("food")))
     assert food.endswith("5x8x8, 6  3 continuous + discrete (2)")

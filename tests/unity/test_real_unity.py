@@ -12,7 +12,7 @@ import torch
 from mlagents_envs.exception import UnityCommunicatorStoppedException, UnityObservationException
 
 from tests.unity import oracle
-from torchrl_groupstack import UnityGroupEnv
+from tests.unity.plain import plain_env
 from torchrl_groupstack.errors import DataError
 from torchrl_groupstack.standin import LocalEnvironment, write_build
 
@@ -66,7 +66,7 @@ def test_a_trace_gives_the_transitions_of_unitys_trainer(traces, name, warmup_st
     path = traces / f"{name}-1.trace"
     asking = [i for i, steps in enumerate(messages(path)) if any(d for d, _ in steps)]
     unity = LocalEnvironment(path)
-    env = UnityGroupEnv(unity, areas=areas, warmup_steps=warmup_steps)
+    env = plain_env(unity, areas=areas, warmup_steps=warmup_steps)
     assert (*env.batch_size, env.n_agents) == shape
     if warmup_steps:
         unity.game.source.position = -1  # Rewind, so that the warm-up costs no transitions.
@@ -114,7 +114,7 @@ def test_the_dead_of_the_dungeon_trace_are_brought_level_with_the_living(traces)
     path = traces / "dungeon-1.trace"
     trace, unity = messages(path), LocalEnvironment(path)
     asking = [i for i, ((decisions, _),) in enumerate(trace) if decisions]
-    seats = oracle.collect(UnityGroupEnv(unity), unity, len(asking) - 1)["next", "agents"]
+    seats = oracle.collect(plain_env(unity), unity, len(asking) - 1)["next", "agents"]
     paid = Counter()
     amounts = seats["info", "posthumous_reward"].flatten().tolist()
     for agent, amount in zip(seats["agent_id"].flatten().tolist(), amounts, strict=True):
@@ -147,15 +147,15 @@ def test_a_recording_arrives_unchanged(recordings, name, tmp_path, free_port):
     except UnityObservationException:
         # No release of mlagents-envs decodes both layouts of PNG. Our own link does.
         with pytest.raises(DataError, match="FastUnityEnvironment"):
-            UnityGroupEnv(LocalEnvironment(path))
-        with UnityGroupEnv(write_build(path, tmp_path), base_port=free_port) as env:
+            plain_env(LocalEnvironment(path))
+        with plain_env(write_build(path, tmp_path), base_port=free_port) as env:
             pixels = env.rollout(5)["agents", "pixels"]
         assert pixels.shape[-3:] == (3, 84, 84)
         assert 0 <= pixels.min() < pixels.max() <= 1
         return
     while not rows[-1][0]:
         rows.pop()
-    env = UnityGroupEnv(LocalEnvironment(path))
+    env = plain_env(LocalEnvironment(path))
     data = env.rollout(sum(len(decisions) for decisions, _ in rows) - 1, break_when_any_done=False)
     asked = [i for i, (decisions, _) in enumerate(rows) if decisions]
     for step, i in zip(data[0].unbind(0), asked, strict=False):

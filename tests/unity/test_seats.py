@@ -10,7 +10,7 @@ from torchrl.envs import MarlGroupMapType
 from torchrl.envs.utils import check_marl_grouping
 
 from tests.unity.canned import Canned, Row, ends, flags, rows, seen, serve, start, step
-from torchrl_groupstack import UnityGroupEnv
+from tests.unity.plain import plain_env
 from torchrl_groupstack.errors import LayoutError
 from torchrl_groupstack.standin import LocalEnvironment
 from torchrl_groupstack.unity import parse_name
@@ -60,12 +60,12 @@ def test_group_names_that_clash_are_refused(names):
 def test_a_group_map_is_resolved_over_the_seats():
     blue, purple = ([f"SoccerTwos?team={t}?seat={i}" for i in (0, 1)] for t in (0, 1))
     wanted = {"rest": [purple[1], blue[0], purple[0]], "keeper": [blue[1]]}
-    env = UnityGroupEnv(LocalEnvironment("teams", areas=2), group_map=wanted)
+    env = plain_env(LocalEnvironment("teams", areas=2), group_map=wanted)
     assert list(env.group_map.items()) == sorted(wanted.items())
     check_marl_grouping(env.group_map, blue + purple)
     assert (ids(env, "rest"), ids(env, "keeper")) == ([[3, 0, 2], [7, 4, 6]], [[1], [5]])
     with pytest.raises(LayoutError, match=r"Goalie\?team=0\?seat=0"):
-        UnityGroupEnv(LocalEnvironment("unequal"), group_map=lambda seat: "all")
+        plain_env(LocalEnvironment("unequal"), group_map=lambda seat: "all")
 
 
 UNEVEN = [Row(9, 2), Row(-4, 7), Row(3, 2), Row(1), Row(5, 4)]
@@ -201,7 +201,7 @@ def test_a_warm_up_counts_agents_and_not_ids(messages, expected):
 
 def test_a_warm_up_plays_legal_actions():
     unity = LocalEnvironment("teams")
-    UnityGroupEnv(unity, warmup_steps=5)
+    plain_env(unity, warmup_steps=5)
     assert (len(unity.ledger.decisions), unity.ledger.illegal_actions) == (5 * 16, 0)
 
 
@@ -234,7 +234,7 @@ class Mayflies(Canned):
 
 
 def test_memory_stays_flat_over_a_million_respawns():
-    env = UnityGroupEnv(Mayflies(), areas=1)
+    env = plain_env(Mayflies(), areas=1)
     now, used = serve(env), []
     tracemalloc.start()
     try:

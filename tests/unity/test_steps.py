@@ -69,7 +69,7 @@ def test_a_seat_that_decides_again_cuts_its_area_short():
         spare_seats=1,
     )
     then, now = step(env, step(env, now)[1])
-    assert (flags(then), seen(then, "reward")) == ("C:TCC.", [0, 2, 0, 0])
+    assert (flags(then), seen(then, "reward")) == ("T:TCC.", [0, 2, 0, 0])
     assert seen(then, "observation") == [0, 301, 102, 0]
     assert seen(now, "observation") == [300, 301, 102, 303]
     assert seen(now, "mask") == [True, True, False, True]
@@ -232,7 +232,7 @@ def test_posthumous_reward(messages, paid):
 def test_a_team_mate_that_restarts_alone_reports_for_the_dead():
     env, _, now = start(TEAM, [ends(0, 1), ends(1, 1)], [Row(1, 1, shared=1)])
     then, _ = step(env, now)
-    assert (flags(then), seen(then, "info", "posthumous_reward")) == ("C:TTC", [1, 1, 0])
+    assert (flags(then), seen(then, "info", "posthumous_reward")) == ("T:TTC", [1, 1, 0])
 
 
 def test_first_rows_count_towards_the_total_that_the_dead_are_brought_to():

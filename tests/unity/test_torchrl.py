@@ -19,13 +19,14 @@ from torchrl.envs import (
 from torchrl.modules import LSTMModule
 
 from tests.unity import oracle
-from torchrl_groupstack import UnityGroupEnv, UnstackAgents
+from tests.unity.plain import plain_env
+from torchrl_groupstack import UnstackAgents
 from torchrl_groupstack.standin import PROBES, LocalEnvironment
 
 
 def make(scene, **options):
     unity = LocalEnvironment(scene)
-    return UnityGroupEnv(unity, **options), unity
+    return plain_env(unity, **options), unity
 
 
 def collect(env, policy, steps, **options):
@@ -142,14 +143,13 @@ def test_step_counter_and_init_tracker_follow_each_area():
     assert torch.equal(count[:, 1:], (count[:, :-1] + 1) * ~done[:, :-1])
     assert torch.equal(data["collector", "traj_ids"].diff() != 0, done[:, :-1])
 
-    # Its cut sets only the root flags, and the game goes on from where it was.
-    seats_done = data["next", "agents", "done"].any(2)[..., 0]
-    cut = (done & ~seats_done)[:, :-1]
+    # It cuts the seats, and the game goes on from where it was.
+    cut = (data["next", "agents", "seat_state"] == 4).all(2)[:, :-1, 0]
     assert cut.sum() > 3
     assert (count[:, :-1][cut] == 5).all()
     before, after = data["next", "agents"][:, :-1][cut], data["agents"][:, 1:][cut]
     assert torch.equal(before["observation"], after["observation"])
-    assert torch.equal(before["mask"], after["mask"])
+    assert (before["mask"].any(), after["mask"].all()) == (False, True)
     assert {d.serial for d in unity.ledger.decisions} == set(
         data["agents", "observation"][data["agents", "mask"]][:, oracle.SERIAL].tolist()
     )

@@ -10,16 +10,15 @@ from torchrl.envs import InitTracker, RewardSum, StepCounter, check_env_specs
 
 from tests.unity import oracle
 from tests.unity.canned import Canned, Row, ends, rows, start, step
-from torchrl_groupstack import UnityGroupEnv, make_unity_env
+from tests.unity.plain import plain_env
+from torchrl_groupstack import make_unity_env
 from torchrl_groupstack.errors import LayoutError
 from torchrl_groupstack.standin import LocalEnvironment, Probe, Team
 from torchrl_groupstack.unity.seated import discovery, warmup
 
 
 def play(scene, steps=100, **options):
-    return UnityGroupEnv(LocalEnvironment(scene), **options).rollout(
-        steps, break_when_any_done=False
-    )
+    return plain_env(LocalEnvironment(scene), **options).rollout(steps, break_when_any_done=False)
 
 
 def advice(scene, steps=100, **options):
@@ -86,7 +85,7 @@ def test_discovery_is_linear_in_respawns():
         before = sys.gettrace()
         sys.settrace(trace)
         try:
-            assert UnityGroupEnv(Canned(messages), warmup_steps=3).batch_size == (agents,)
+            assert plain_env(Canned(messages), warmup_steps=3).batch_size == (agents,)
         finally:
             sys.settrace(before)
         return count
@@ -157,7 +156,7 @@ def test_a_behaviour_name_works_or_the_advice_does(name):
     options = {}
     if name in REFUSED:
         options["group_map"] = eval(re.search(r"(lambda .*)\.$", advice(scene))[1])
-    env = UnityGroupEnv(LocalEnvironment(scene), **options)
+    env = plain_env(LocalEnvironment(scene), **options)
     groups = env.group_map
     for transform in (StepCounter(), InitTracker(), RewardSum()):
         env = env.append_transform(transform)

@@ -40,7 +40,8 @@ from tests.stacking.envs import (
     mpe,
     samples,
 )
-from torchrl_groupstack import UnityGroupEnv, UnstackAgents, as_vmas
+from tests.unity.plain import plain_env
+from torchrl_groupstack import UnstackAgents, as_vmas
 from torchrl_groupstack.errors import DataError, LayoutError
 from torchrl_groupstack.standin import LocalEnvironment, Probe, Team
 
@@ -83,22 +84,24 @@ def test_no_transition_straddles_a_reset_and_reward_sums_are_right():
                     outcome.next_serial,
                     outcome.reward,
                 )
-                assert after["terminated"][step, row] == (outcome.done and not outcome.interrupted)
+                died = after["seat_state"][step, row] == 2
+                assert died == (outcome.done and not outcome.interrupted)
                 sums[row] += outcome.reward
                 checked += 1
         assert after["episode_reward"][step, :, 0].equal(sums)
         sums *= ~data["next", "done"][step]
     assert checked > 300
     assert data["next", "done"].sum() > 10
-    assert after["done"].equal(data["next", "done"][:, None].expand(-1, 12, 1))
-    assert after["truncated"].equal(after["done"] & ~after["terminated"])
+    assert (after["seat_state"] > 1).equal(data["next", "done"][:, None].expand(-1, 12, 1))
 
 
 @pytest.mark.parametrize("scene", ["ball", "teams", "masked", "hybrid", "camera", "sorter"])
 def test_the_same_specs_as_unity_group_env(scene):
     _, ours = wrapped(scene, areas=1)
     check_env_specs(ours)
-    with UnityGroupEnv(LocalEnvironment(scene, areas=1), areas=1, group_map=ALL) as direct:
+    with plain_env(
+        LocalEnvironment(scene, areas=1), areas=1, group_map=ALL, agent_flags=False
+    ) as direct:
         extra = {
             ("agents", "agent_id"),
             ("agents", "group_id"),
@@ -271,12 +274,6 @@ def test_only_the_finished_env_of_a_batch_is_reset():
     assert clocks.tolist() == [[0, 1, 0, 1], [0, 1, 2, 3]]
 
 
-def test_a_later_cut_sets_only_root_flags():
-    data = chain(as_vmas(Clocks()), StepCounter(2)).rollout(4)
-    assert data["next", "truncated"].flatten().tolist() == [False, True]
-    assert not data["next", "team", "done"].any()
-
-
 def test_an_agent_that_was_not_asked_is_normalised_once():
     unity, env = wrapped(Probe([Team(size=2, periods=(1, 3))], areas=1))
     env = chain(env, ObservationNorm(0, 2, [("agents", "observation")]))
@@ -295,7 +292,7 @@ def test_vmas_keeps_its_numbers():
         ours = play(as_vmas(VmasEnv("balance", num_envs=2, max_steps=3, group_map=own_groups), ALL))
         for key in theirs.keys(True, True):
             assert ours[key].equal(theirs[key])
-        assert ours["agents", "terminated"][:, :, 0].equal(theirs["terminated"])
+        assert (ours["agents", "seat_state"] == 2)[:, :, 0].equal(theirs["terminated"])
 
 
 @pytest.mark.parametrize("continuous", [False, True])
@@ -345,13 +342,15 @@ def test_a_mask_of_floats_is_no_sensor():
     assert team["observation"].shape == (2, 1)
 
 
-def test_padded_choices_are_masked_and_refused():
+def test_padded_choices_are_masked_and_replaced():
     acts = {"a": {"x": Binary(1), "y": OneHot(2)}, "b": {"x": Binary(2), "y": OneHot(3)}}
     env = as_vmas(samples(SEES, acts), pad=True)
     data = env.reset()
     assert data["team", "action_mask"].int().tolist() == [[1, 1, 1, 0, 1, 1, 0], [1] * 7]
-    with pytest.raises(DataError, match=r"is 2 for a, in a branch of 2 .*'action_mask'"):
-        env.step(data.set(("team", "action"), torch.tensor([[0, 0, 2], [0, 0, 2]])))
+    stored = env.step(data.set(("team", "action"), torch.tensor([[0, 0, 2], [0, 0, 2]])))
+    assert stored["team", "action"][:, 2].tolist() == [2, 2]
+    with pytest.raises(DataError, match=r"is 3 for a, in a branch of 3 .*'action_mask'"):
+        env.step(data.set(("team", "action"), torch.tensor([[0, 0, 3], [0, 0, 2]])))
 
 
 def test_sensors_nested_under_observation():

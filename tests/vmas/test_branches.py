@@ -22,7 +22,7 @@ def game(continuous=0, branches=SIZES):
 def test_unity_gets_each_part_of_the_choice_and_the_mask_allows_the_legal_combinations(continuous):
     key = ("agents", "action", "discrete") if continuous else ("agents", "action")
     flat = make_unity_env(game(continuous), warmup_steps=0).append_transform(FlattenBranches())
-    unities = flat.base_env._scene.player.source, game(continuous)
+    unities = flat.base_env._lockstep.players[0].source, game(continuous)
     plain = make_unity_env(unities[1], warmup_steps=0)
     ours, theirs = flat.reset(), plain.reset()
     for _ in range(25):

@@ -60,7 +60,7 @@ def test_unequal_agents_that_die(categorical, batched):
         options = {"use_mask": True, "done_on_any": False, "categorical_actions": categorical}
         return PettingZooWrapper(Mortals(), **options)
 
-    env = as_vmas(SerialEnv(1, make) if batched else make(), ALL, pad=True)
+    env = as_vmas(SerialEnv(1, make) if batched else make(), ALL, pad=True, agent_flags=True)
     data = env.rollout(5, break_when_any_done=False).reshape(5)
     team, after = data["agents"], data["next", "agents"]
     alive = [[1, 1, 1], [1, 1, 1], [0, 1, 1], [0, 1, 0], [1, 1, 1]]
@@ -72,7 +72,7 @@ def test_unequal_agents_that_die(categorical, batched):
 
 def test_players_that_take_turns():
     game = tictactoe.env()
-    env = as_vmas(PettingZooWrapper(game, use_mask=True), ALL)
+    env = as_vmas(PettingZooWrapper(game, use_mask=True), ALL, agent_flags=True)
     moves = iter([[0, 0], [0, 3], [1, 0], [0, 4], [2, 0]])
     data = env.rollout(9, lambda td: td.set(("agents", "action"), torch.tensor(next(moves))))
     assert data["agents", "mask"].int().argmax(-1).tolist() == [0, 1, 0, 1, 0]

@@ -46,11 +46,11 @@ def parse(arguments: list[str]) -> dict[str, Any]:
 
 
 def open_env(build: str | None, **options: Any) -> "UnityGroupEnv":
-    from torchrl_groupstack.make import first_run_options
     from torchrl_groupstack.parallel.factories import unity_factories
+    from torchrl_groupstack.unity.players.launcher import trainer_defaults
     from torchrl_groupstack.unity.seated.env import UnityGroupEnv
 
-    options = first_run_options(build, options)
+    options = trainer_defaults(build, options)
     if build is None:
         return UnityGroupEnv(**options)
     print(f"Launching {build}", file=sys.stderr)

@@ -5,7 +5,7 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from multiprocessing.util import Finalize
@@ -29,25 +29,6 @@ def leave_with_parent() -> None:
     if not any(thread.name == _FOLLOWER for thread in threading.enumerate()):
         arguments = parent, os.getppid()
         threading.Thread(target=_follow, args=arguments, name=_FOLLOWER, daemon=True).start()
-
-
-def stop_workers(workers: Sequence[BaseProcess]) -> None:
-    """Ask the workers that still run to clean up and leave, and kill those that do not."""
-    running = [worker for worker in workers if not has_ended(worker)]
-    for worker in running:
-        worker.terminate()
-    deadline = time.monotonic() + _GRACE
-    for worker in running:
-        worker.join(max(deadline - time.monotonic(), 0))
-        worker.kill()
-        worker.join()
-
-
-def has_ended(worker: BaseProcess) -> bool:
-    try:
-        return not worker.is_alive()
-    except ValueError:  # TorchRL has closed its handle.
-        return True
 
 
 def carry_on(*_: object) -> None:

@@ -1,6 +1,5 @@
 """One picklable env factory for each worker."""
 
-import inspect
 import os
 from collections.abc import Sequence
 from functools import partial
@@ -11,7 +10,7 @@ from torchrl_groupstack.parallel.exits import call_on_exit, leave_with_parent
 from torchrl_groupstack.unity.players.channels import check_range
 from torchrl_groupstack.unity.players.player import PLAYER_OPTIONS, Player
 from torchrl_groupstack.unity.players.restarts import MAX_RESTARTS, Restarts
-from torchrl_groupstack.unity.seated.env import UnityGroupEnv
+from torchrl_groupstack.unity.seated.env import UnityGroupEnv, check_options
 
 Source = str | os.PathLike | Sequence[str | os.PathLike] | None
 
@@ -50,7 +49,7 @@ def unity_factories(
     if options.get("base_port") not in (None, "auto"):
         check_range("base_port", options["base_port"], 1, (1 << 16) - first - n)
     env_options = {name: value for name, value in options.items() if name not in PLAYER_OPTIONS}
-    inspect.signature(UnityGroupEnv.__init__).bind(None, source, **env_options)
+    check_options(env_options)
     return [
         partial(worker_env, source, max_restarts=max_restarts, worker_id=first + k, **options)
         for k in range(n)
@@ -59,7 +58,10 @@ def unity_factories(
 
 def worker_env(source: Source, **options: Any) -> UnityGroupEnv:
     player, options = split_options(source, **options)
-    return open_env(player, **options)
+    leave_with_parent()
+    env = UnityGroupEnv(player, **options)
+    call_on_exit(env, player.close)
+    return env
 
 
 def split_options(source: Source, **options: Any) -> tuple[Player, dict[str, Any]]:
@@ -68,15 +70,8 @@ def split_options(source: Source, **options: Any) -> tuple[Player, dict[str, Any
     return Player(source, worker=True, **its_own), options
 
 
-def open_env(player: Player, **options: Any) -> UnityGroupEnv:
-    leave_with_parent()
-    env = UnityGroupEnv(player, **options)
-    call_on_exit(env, player.close)
-    return env
-
-
 def _check_source(source: object, options: dict[str, Any]) -> None:
-    words = source if isinstance(source, list | tuple) else [source]
+    words = source if isinstance(source, Sequence) and not isinstance(source, str) else [source]
     if words and all(isinstance(word, str | os.PathLike) for word in words):
         return
     if source is None and (options.get("file_name") or options.get("registered_name")):

@@ -1,6 +1,6 @@
 """Root done flags, for an env that has only nested ones."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any, Literal
@@ -81,10 +81,13 @@ class DoneFlags:
     def add(self, data: TensorDict, held: Held, reset: Tensor | None = None) -> TensorDict:
         """Add the root's flags to a step's output, or to a reset's, and update `held`."""
         if self.waits:
-            self._hold(data, held, reset)
+            before = dict(held)
+            self._hold(data, held, reset, self.nodes)
             self._add_masks(data)
-        if self.nodes:
-            self._add_to_root(data)
+            self._add_to_root(data, before)
+            self._hold(data, held, reset, [()])
+        elif self.nodes:
+            self._add_to_root(data, {})
         return data
 
     def add_to_stored(self, data: TensorDict) -> TensorDict:
@@ -111,8 +114,8 @@ class DoneFlags:
             data.set((*path, "_reset"), expand_right(reset, (*data.shape, *shape)).clone())
         return data
 
-    def _add_to_root(self, data: TensorDict) -> None:
-        """The episode is terminated only if everyone is. Any other ending is a truncation."""
+    def _add_to_root(self, data: TensorDict, before: Held) -> None:
+        """The episode is terminated if an agent terminates in the step that ends it."""
         ended, finished, dim = [], [], data.batch_dims
         for path in self.nodes:
             flags: Any = entries(data)
@@ -123,16 +126,22 @@ class DoneFlags:
                 done = terminated | flags.get("truncated", False)
             if terminated is None:
                 terminated = done > flags.get("truncated", False)
+            if path in before:
+                terminated = terminated > before[path]["done"]
             ended.append(_over_agents(torch.all if self.waits else torch.any, done, dim))
-            finished.append(_over_agents(torch.all, terminated, dim))
+            finished.append(_over_agents(torch.any, terminated, dim))
         done = reduce(torch.logical_and if self.waits else torch.logical_or, ended)
-        terminated = reduce(torch.logical_and, finished)
+        terminated = reduce(torch.logical_or, finished)
+        if self.waits:
+            terminated = terminated & done
         entries(data).update(done=done, terminated=terminated, truncated=done > terminated)
 
-    def _hold(self, data: TensorDict, held: Held, reset: Tensor | None) -> None:
+    def _hold(
+        self, data: TensorDict, held: Held, reset: Tensor | None, paths: Iterable[Path]
+    ) -> None:
         """Keep the flags of those who have ended. At a partial reset, keep the other envs'."""
-        for path in self.nodes:
-            node, old = data.get(path), held.get(path)
+        for path in paths:
+            node, old = data.get(path) if path else data, held.get(path)
             flags = {flag: node.get(flag) for flag in FLAGS if flag in node}
             if old is not None:
                 keep = old["done"]

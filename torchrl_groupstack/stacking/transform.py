@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
 from torchrl.data import Composite
 from torchrl.envs import EnvBase, Transform
 
@@ -28,8 +29,14 @@ class KeyTable:
     def to_env(self, data: TensorDictBase, reads: Collection[str]) -> TensorDictBase:
         return data
 
-    def from_env(self, stacked: TensorDict, actions: Composite, held: Held | None) -> TensorDict:
-        """`actions` has the latest masks. `held` is as before this step, or None at a reset."""
+    def from_step(self, stacked: TensorDict, actions: Composite, held: Held) -> TensorDict:
+        """`actions` has the latest masks, and `held` is as before this step."""
+        return stacked
+
+    def from_reset(
+        self, stacked: TensorDict, actions: Composite, reset: Tensor | None
+    ) -> TensorDict:
+        """`reset` marks the envs of the batch that were reset, unless all were."""
         return stacked
 
 
@@ -98,7 +105,7 @@ class Regroup(Transform):
         env = self._attached()
         before = dict(env.held)
         stacked = self._done_flags.add(move_data(output, env.plan.forward), env.held)
-        return env.keys.from_env(stacked, env.masks.refresh(), before)
+        return env.keys.from_step(stacked, env.masks.refresh(), before)
 
     # A reset.
 
@@ -115,7 +122,7 @@ class Regroup(Transform):
         if (reset := tensordict.get("_reset", None)) is None:
             env.held.clear()
         stacked = self._done_flags.add(move_data(output, env.plan.forward), env.held, reset)
-        return env.keys.from_env(stacked, env.masks.refresh(), None)
+        return env.keys.from_reset(stacked, env.masks.refresh(at_reset=True), reset)
 
     # Stored data.
 

@@ -2,6 +2,8 @@
 
 import logging
 
+from torchrl_groupstack.vmas.legal import FORBIDDEN_CHOICE
+
 log = logging.getLogger("torchrl_groupstack")
 
 _MANY_CUTS = 50
@@ -55,6 +57,9 @@ class Advice:
             group,
         )
 
+    def forbidden_choice(self, behavior: str) -> None:
+        self._once(FORBIDDEN_CHOICE, f"behaviour {behavior!r}")
+
     def silent_after_an_ending(self) -> None:
         self._once(f"Still waiting for Unity, after %g s. {MAY_WAIT}", PATIENCE)
 
@@ -66,7 +71,7 @@ class Advice:
             "Decision Requester, from its end until the reset."
         )
 
-    def _once(self, text: str, *values: float) -> None:
+    def _once(self, text: str, *values: object) -> None:
         if text not in self._given:
             self._given.add(text)
             log.warning(text, *values)

@@ -1,5 +1,6 @@
 """Turn a stacked group's action leaves into the convention's one action, and back."""
 
+import logging
 from collections.abc import Mapping
 from math import prod
 from typing import Any
@@ -9,12 +10,15 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 from torchrl.data import Bounded, Composite, TensorSpec, Unbounded
 
-from torchrl_groupstack._compat import bounded, share_mask
+from torchrl_groupstack._compat import bounded, draw_under
 from torchrl_groupstack.errors import DataError, LayoutError
 from torchrl_groupstack.grouping.agents import listing, show_key
 from torchrl_groupstack.grouping.kinds import Kind, Path, Shape, kind_of, leaves
 from torchrl_groupstack.stacking.padding import Padding
 from torchrl_groupstack.vmas import keys
+from torchrl_groupstack.vmas.legal import FORBIDDEN_CHOICE, is_allowed, made_legal
+
+logger = logging.getLogger("torchrl_groupstack")
 
 
 class GroupActions:
@@ -50,10 +54,11 @@ class GroupActions:
         self.continuous_key: Path = ("action", "continuous") if hybrid else ("action",)
         self.discrete_key: Path = ("action", "discrete") if hybrid else ("action",)
         self._real = self._real_choices(paddings)
-        self._sizes = self._own_sizes()
+        self._sizes = torch.tensor(self.branches, dtype=torch.int64)
         self._own_places: tuple[Tensor, Tensor] | None = None
+        self._state: dict[Any, Any] = {}
         if self.branches:
-            share_mask(self.spec[self.discrete_key], self.mask(stacked, None))
+            self._allowed = self.mask(stacked, None)
 
     def expect_own_mask(self, shape: Shape, padding: Padding | None) -> None:
         """Line up the env's `action_mask` with the choices, which are padded branch by branch."""
@@ -74,16 +79,20 @@ class GroupActions:
                 row[real] = own.nonzero().flatten()
         self._own_places = places, ~given.any(-1, keepdim=True)
 
-    def keep_mask_in(self, state: dict[Any, Any]) -> None:
+    def keep_mask_in(self, state: dict[Any, Any], is_stateless: bool) -> None:
         """Use one mask for as long as the env lives, since the specs of outer envs share it."""
+        self._state, self._is_stateless = state, is_stateless
         if self.branches:
             spec = self.spec[self.discrete_key]
-            key = self._group, spec.mask.shape, spec.device
-            share_mask(spec, state.setdefault(key, spec.mask))
+            key = self._group, self._allowed.shape, spec.device
+            self._allowed = state.setdefault(key, self._allowed)
+            draw_under(spec, self._allowed)
 
-    def publish(self, mask: Tensor) -> Tensor:
-        """Put a mask in the action spec, and so in all its clones."""
-        self.spec[self.discrete_key].mask.copy_(mask)
+    def publish(self, mask: Tensor, reset: Tensor | None) -> Tensor:
+        """Make this the mask that actions must obey. A partial `reset` leaves the other envs'."""
+        if reset is not None:
+            mask = mask.where(reset.unsqueeze(-1), self._allowed)
+        self._allowed.copy_(mask)
         return mask
 
     def mask(self, stacked: Composite, own: Tensor | None) -> Tensor:
@@ -113,7 +122,7 @@ class GroupActions:
             parts = self._read(values, self.continuous_key).split([*self.continuous.values()], -1)
             own.update(zip(self.continuous, parts, strict=True))
         if self.branches:
-            choices = self._in_range(self._read(values, self.discrete_key))
+            choices = self._legal(self._in_range(self._read(values, self.discrete_key)), values)
             parts = choices.split([len(sizes) for sizes in self._discrete.values()], -1)
             for (key, sizes), part in zip(self._discrete.items(), parts, strict=True):
                 if self.kinds[key].is_one_hot:
@@ -137,14 +146,6 @@ class GroupActions:
                 marks.append(padding.real.reshape(n_agents, -1).repeat_interleave(2, -1))
         return torch.cat(marks, -1)
 
-    def _own_sizes(self) -> Tensor:
-        """Each agent's number of choices in each branch. One that it lacks is cut off whole."""
-        sizes = torch.tensor(self.branches, dtype=torch.int64).repeat(len(self._agents), 1)
-        if not self.branches:
-            return sizes
-        own = torch.stack([part.sum(-1) for part in self._real.split(self.branches, -1)], -1)
-        return torch.where(own > 0, own, sizes)
-
     def _continuous_spec(self, specs: list[TensorSpec], device: keys.Device) -> TensorSpec | None:
         if not specs:
             return None
@@ -155,6 +156,8 @@ class GroupActions:
             torch.cat([end.reshape(*self._rows, -1).float() for end in ends], -1)
             for ends in zip(*(spec.space for spec in specs), strict=True)
         )
+        widest = torch.finfo(torch.float32).max
+        low, high = low.clamp_min(-widest), high.clamp_max(widest)
         return bounded(low, high, len(self._rows), shape=shape, device=device)
 
     def _read(self, values: Mapping[Path, Any], key: Path) -> Tensor:
@@ -167,13 +170,26 @@ class GroupActions:
             )
         return value
 
+    def _legal(self, choices: Tensor, values: Mapping[Path, Any]) -> Tensor:
+        allowed = self._allowed
+        if self._is_stateless:
+            allowed = values.get(("action_mask",), allowed)
+        legal = is_allowed(choices, allowed, self.branches)
+        if legal.all():
+            return choices
+        counts = ~legal.all(-1) & values.get(("mask",), True)
+        if counts.any() and not self._state.get("warned of masks"):
+            self._state["warned of masks"] = True
+            logger.warning(FORBIDDEN_CHOICE, f"group {self._group!r}")
+        return made_legal(choices, allowed, self.branches)
+
     def _in_range(self, action: Tensor) -> Tensor:
         given = action.reshape(*self._rows, -1)
         choices = given.long()
         wrong = (choices != given) | (choices < 0) | (choices >= self._sizes.to(choices.device))
         if wrong.any():
             *_, row, branch = place = wrong.nonzero()[0].tolist()
-            size = int(self._sizes[row, branch])
+            size = self.branches[branch]
             raise DataError(
                 f"In group {self._group!r}, {show_key(self.discrete_key)} is "
                 f"{given[tuple(place)].item()} for {self._agents[row]}, in a branch of {size} "

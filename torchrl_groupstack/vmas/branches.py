@@ -9,7 +9,7 @@ from torch import Tensor
 from torchrl.data import Categorical, Composite, MultiCategorical
 from torchrl.envs import Transform
 
-from torchrl_groupstack._compat import share_mask
+from torchrl_groupstack._compat import draw_under
 from torchrl_groupstack.errors import DataError, LayoutError
 from torchrl_groupstack.vmas.keys import Shape, flag_spec
 
@@ -20,7 +20,7 @@ class _Branched(NamedTuple):
     action: tuple[str, ...]
     mask: tuple[str, str]
     sizes: Shape
-    allowed: Tensor  # The action spec's mask, from which random actions are drawn.
+    allowed: Tensor  # The latest mask, under which random actions are drawn.
 
 
 class FlattenBranches(Transform):
@@ -57,7 +57,7 @@ class FlattenBranches(Transform):
     def transform_action_spec(self, action_spec: Composite) -> Composite:
         for action, _, _, allowed in self._branched():
             spec = Categorical(allowed.shape[-1], allowed.shape[:-1], device=allowed.device)
-            action_spec[action] = share_mask(spec, allowed)
+            action_spec[action] = draw_under(spec, allowed)
         return action_spec
 
     def transform_observation_spec(self, observation_spec: Composite) -> Composite:

@@ -5,12 +5,14 @@ from typing import Any, cast
 
 from torchrl.envs import EnvBase, TransformedEnv
 
+from torchrl_groupstack._compat import innermost, is_unity_wrapper
 from torchrl_groupstack.errors import LayoutError
 from torchrl_groupstack.grouping.resolve import GroupMap
 from torchrl_groupstack.stacking.done_flags import Done
 from torchrl_groupstack.stacking.stack import StackAgents
 from torchrl_groupstack.vmas import keys, render, wrappers
 from torchrl_groupstack.vmas.naming import VmasNaming, VmasTable
+from torchrl_groupstack.vmas.seat_rules import follow_seat_rules
 
 
 def as_vmas(
@@ -19,7 +21,7 @@ def as_vmas(
     *,
     pad: bool = False,
     done: Done = "any",
-    agent_flags: bool = True,
+    agent_flags: bool = False,
     integer_sensors: bool | None = None,
 ) -> TransformedEnv:
     """Stack an env's agents and give them the keys of `VmasEnv`, which TorchRL's scripts expect.
@@ -31,9 +33,10 @@ def as_vmas(
       `uint8` images. An image counts as HWC if its last dimension is shorter than its first.
     - `action` holds the continuous leaves concatenated, and an index for each discrete branch.
     - `action_mask` joins the masks in the action spec and the env's own `action_mask`. Padded
-      choices are False. A branch with nothing allowed allows choice 0.
-    - `mask` is the env's own, or OpenSpiel's turn, less those who have ended under `done="all"`.
-      Otherwise it is True, as under Unity's wrapper, which does not say who was asked.
+      choices are False. A branch with nothing allowed allows choice 0. In place of a forbidden
+      choice the env gets a random legal one.
+    - `mask` is the env's own, or says who is asked in Unity or OpenSpiel, less those who have ended
+      under `done="all"`. An agent that plays but is not asked repeats its last decision.
     - `reward` is the sum of `info`'s `group_reward` (a leaf of that name, and the rewards above the
       agent) and `individual_reward` (its other rewards). Under `done="all"` it stops at an ending.
     - The done flags and `seat_state` follow each agent's flags, or else the root's. An agent that
@@ -44,8 +47,8 @@ def as_vmas(
         group_map: As for `resolve_group_map`. Sensors match by position, not by name.
         pad: As for `StackAgents`.
         done: As for `StackAgents`.
-        agent_flags: Whether each group has `done`, `terminated` and `truncated`. TorchRL's
-            trainers and BenchMARL need `False`. `(group, "seat_state")` tells the same.
+        agent_flags: Whether each group has `done`, `terminated` and `truncated`, on which TorchRL's
+            trainers fail. `(group, "seat_state")` tells the same.
         integer_sensors: Whether integer and boolean observations are sensors, or keep their keys.
             By default they are sensors in a group that has no floating-point one.
 
@@ -93,6 +96,7 @@ class _VmasLikeEnv(TransformedEnv):
         }
         self.package_version = wrappers.package_version(env)
         self._screen = screen
+        follow_seat_rules(self)
         for group in groups.values():
             group.report_unused()
 
@@ -100,10 +104,14 @@ class _VmasLikeEnv(TransformedEnv):
         """Give an env from the first release the attributes that it lacks."""
         no_goals: dict[str, list[int]] = {group: [] for group in state["group_map"]}
         super().__setstate__({"goal_sensors": no_goals, "package_version": None, **state})
+        follow_seat_rules(self)
 
     def __getattr__(self, name: str) -> Any:
         """Give VMAS's `render` and `world` to an env that has none of its own."""
         try:
+            # A ParallelEnv claims to have every attribute.
+            if name in ("render", "world") and is_unity_wrapper(innermost(self)):
+                raise AttributeError(name)
             return super().__getattr__(name)
         except AttributeError:
             if name not in ("render", "world") or "_screen" not in vars(self):

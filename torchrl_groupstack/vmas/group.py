@@ -34,7 +34,7 @@ logger = logging.getLogger("torchrl_groupstack")
 class KeyOptions:
     """Those of `as_vmas`. Only the first release's pickles have no `seat_state`."""
 
-    agent_flags: bool = True
+    agent_flags: bool = False
     integer_sensors: bool | None = None
     seat_state: bool = True
 
@@ -53,12 +53,12 @@ class GroupKeys:
         specs: Mapping[str, Composite],
         paddings: Mapping[Path, Padding],
         bookkeeping: Collection[str],
-        players: Tensor | None,
+        turns: wrappers.Turns | None,
         options: KeyOptions,
     ) -> None:
         observation = specs["observation"]
         self.name, self._agents = name, agents
-        self._options, self._players = options, players
+        self._options, self._turns = options, turns
         self._rows, self._device = observation.shape, observation.device
         kinds = {
             key: kind_of(leaf, len(self._rows))
@@ -106,6 +106,7 @@ class GroupKeys:
         action_spec: Composite,
         shared_reward: Tensor | float | None,
         ended: Tensor | None,
+        reset: Tensor | None = None,
     ) -> TensorDict:
         """Convert the group. A reset has no `shared_reward`, and who has `ended` earns nothing."""
         own = _flat(group)
@@ -114,11 +115,11 @@ class GroupKeys:
         named.update(self._joined_marks(own))
         if self.actions.branches:
             mask = self.actions.mask(action_spec, own.get(_ACTION_MASK))
-            named[_ACTION_MASK] = self.actions.publish(mask)
+            named[_ACTION_MASK] = self.actions.publish(mask, reset)
         named.update(self._flags(own, root))
         named[_MASK] = who_is_asked(group, root["done"].device)
-        if self._players is not None:
-            named[_MASK] = named[_MASK] & wrappers.whose_turn(self._players, root["current_player"])
+        if self._turns is not None and (asked := self._turns(root)) is not None:
+            named[_MASK] = named[_MASK] & asked
         named.update(self._rewards(own, shared_reward, ended, root["done"].device))
         return _nested(named, self._rows, self._device)
 

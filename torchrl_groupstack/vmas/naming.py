@@ -4,6 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from tensordict import NestedKey, TensorDict, TensorDictBase
+from torch import Tensor
 from torchrl.data import Composite
 from torchrl.envs import EnvBase, RewardSum, TensorDictPrimer
 
@@ -20,6 +21,7 @@ from torchrl_groupstack.vmas import keys, wrappers
 from torchrl_groupstack.vmas.group import GroupKeys, KeyOptions
 from torchrl_groupstack.vmas.render import Screen
 from torchrl_groupstack.vmas.rewards import SharedRewards
+from torchrl_groupstack.vmas.seat_rules import forget_decisions
 from torchrl_groupstack.vmas.sensors import matched_by_position
 
 
@@ -55,12 +57,13 @@ class VmasTable(KeyTable):
             for part, spec in specs_of(env).items()
         }
         agents, bookkeeping = {agent.name: agent for agent in plan.agents}, _bookkeeping_in(env)
+        self._state = _compat.episode_state(env)
         self.groups: dict[str, GroupKeys] = {}
         for name, rows in plan.group_map.items():
             own = {part: spec.get(name, Composite()) for part, spec in specs.items()}
-            players = wrappers.player_numbers(env, [agents[row] for row in rows])
-            group = GroupKeys(name, rows, own, plan.paddings(name), bookkeeping, players, naming)
-            group.actions.keep_mask_in(_compat.episode_state(env))
+            turns = wrappers.turns_of(env, [agents[row] for row in rows])
+            group = GroupKeys(name, rows, own, plan.paddings(name), bookkeeping, turns, naming)
+            group.actions.keep_mask_in(self._state, is_stateless=not env.batch_locked)
             self.groups[name] = group
         self._batch, self._screen = env.batch_size, naming.screen
         self._shared = SharedRewards(env.full_reward_spec, plan)
@@ -88,7 +91,19 @@ class VmasTable(KeyTable):
             root[name] = self.groups[name].to_env(root[name], "observation" in reads)
         return assemble(root, data.batch_size, data.device)
 
-    def from_env(self, stacked: TensorDict, actions: Composite, held: Held | None) -> TensorDict:
+    def from_step(self, stacked: TensorDict, actions: Composite, held: Held) -> TensorDict:
+        return self._from_env(stacked, actions, held, None)
+
+    def from_reset(
+        self, stacked: TensorDict, actions: Composite, reset: Tensor | None
+    ) -> TensorDict:
+        reset = None if reset is None else reset.reshape(*self._batch, 1)
+        forget_decisions(self._state, reset)
+        return self._from_env(stacked, actions, None, reset)
+
+    def _from_env(
+        self, stacked: TensorDict, actions: Composite, held: Held | None, reset: Tensor | None
+    ) -> TensorDict:
         if stacked.batch_size != self._batch:
             raise DataError(
                 f"as_vmas keeps the env's batch size of {list(self._batch)}, but the env gave "
@@ -100,7 +115,7 @@ class VmasTable(KeyTable):
             paid = None if held is None else self._shared.paid_to(name, stacked)
             # What an agent earns after its ending belongs to its next episode.
             ended = (held or {}).get((name,), {}).get("done")
-            root[name] = group.from_env(root[name], root, actions[name], paid, ended)
+            root[name] = group.from_env(root[name], root, actions[name], paid, ended, reset)
         root["truncated"] = root["done"] > root["terminated"]
         self._screen.keep(output, self.groups)
         return output

@@ -1,16 +1,23 @@
 """What TorchRL's wrappers of Unity and OpenSpiel know, but leave out of their specs."""
 
 import logging
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torchrl.envs import EnvBase, OpenSpielWrapper, UnityMLAgentsWrapper
 
-from torchrl_groupstack._compat import innermost
-from torchrl_groupstack._torchrl import unity_beneath
+from torchrl_groupstack._compat import innermost, is_unity_wrapper
+from torchrl_groupstack._torchrl import on_workers, unity_beneath
 from torchrl_groupstack.grouping.agents import Agent
 from torchrl_groupstack.grouping.kinds import Path
+
+# Given the root's entries, who of a group is asked to act. None stands for everyone.
+Turns = Callable[[Mapping[str, Any]], Tensor | None]
 
 # OpenSpiel's `current_player` when all players move at once.
 _SIMULTANEOUS = -2
@@ -42,14 +49,19 @@ def goal_sensors(env: EnvBase, agents: Sequence[Agent], sensors: Iterable[Path])
     return [position for position, key in enumerate(sensors) if key in goals]
 
 
-def player_numbers(env: EnvBase, agents: Sequence[Agent]) -> Tensor | None:
-    """Each agent's number in an OpenSpiel game, or None for any other env."""
+def turns_of(env: EnvBase, agents: Sequence[Agent]) -> Turns | None:
+    """Find who is asked in Unity or OpenSpiel. Any other env must say so in its own `mask`."""
+    game = innermost(env)
+    if is_unity_wrapper(game):
+        names = [re.fullmatch(r"agent_(-?\d+)", agent.name) for agent in agents]
+        ids = [int(name[1]) for name in names if name]
+        return _UnityTurns(game, np.array(ids)) if len(ids) == len(agents) else None
     if "current_player" not in env.full_observation_spec:
         return None
-    game = innermost(env)
     if isinstance(game, OpenSpielWrapper) and all(a.group in game.group_map for a in agents):
         names = [game.group_map[agent.group][agent.row or 0] for agent in agents]
-        return torch.tensor([game.agent_names_to_indices_map[name] for name in names])
+        numbers = [game.agent_names_to_indices_map[name] for name in names]
+        return partial(_open_spiel_turns, torch.tensor(numbers))
     if "OpenSpiel" in repr(game):  # A batched env tells no more of its workers until it starts.
         logger.warning(
             "as_vmas cannot tell whose turn it is, or which moves are legal, through a batched "
@@ -58,5 +70,26 @@ def player_numbers(env: EnvBase, agents: Sequence[Agent]) -> Tensor | None:
     return None
 
 
-def whose_turn(players: Tensor, current_player: Tensor) -> Tensor:
-    return (current_player == players.to(current_player.device)) | (current_player == _SIMULTANEOUS)
+def _open_spiel_turns(players: Tensor, root: Mapping[str, Any]) -> Tensor:
+    current = root["current_player"]
+    return (current == players.to(current.device)) | (current == _SIMULTANEOUS)
+
+
+class _UnityTurns:
+    def __init__(self, wrapper: EnvBase, ids: np.ndarray) -> None:
+        self._wrapper, self._ids = wrapper, ids
+        self._behaviors: list[str] = []
+        self._everyone = 0
+
+    def __call__(self, root: Mapping[str, Any]) -> Tensor | None:
+        if not self._behaviors:  # A batched env's workers have only now started.
+            behaviors = on_workers(self._wrapper, "agent_name_to_behavior_map")[0]
+            self._behaviors = sorted(set(behaviors.values()))
+            self._everyone = len(behaviors) * self._wrapper.batch_size.numel()
+        rows = [on_workers(self._wrapper, "get_steps", name) for name in self._behaviors]
+        asked = [[decisions.agent_id for decisions, _ in workers] for workers in rows]
+        if sum(len(ids) for workers in asked for ids in workers) == self._everyone:
+            return None
+        found = [np.isin(self._ids, np.concatenate(ids)) for ids in zip(*asked, strict=True)]
+        mask = torch.from_numpy(np.stack(found)).reshape(*self._wrapper.batch_size, -1)
+        return mask.to(root["done"].device)

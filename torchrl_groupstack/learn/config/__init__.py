@@ -1,5 +1,3 @@
 """The YAML file and the flags, read into settings. Nothing here imports torch."""
 
-from torchrl_groupstack.learn.config.loading import ConfigError, load_settings
-
-__all__ = ["ConfigError", "load_settings"]
+from torchrl_groupstack.learn.config.loading import load_settings as load_settings

@@ -18,7 +18,9 @@ from torchrl.envs import EnvBase, ExplorationType
 from torchrl.envs.utils import exploration_type
 from torchrl.modules import recurrent_mode
 
+from torchrl_groupstack._torchrl import is_open
 from torchrl_groupstack.errors import DataError
+from torchrl_groupstack.training.groups.bounds import PartlyBoundedNormal
 from torchrl_groupstack.training.groups.features import Features
 from torchrl_groupstack.training.groups.memory import MemoryPrimer, replay
 from torchrl_groupstack.training.networks.distributions import FORBIDDEN, Branches, Hybrid, normal
@@ -127,7 +129,11 @@ class Sampler(ProbabilisticTensorDictModule):
     bounds: Tensor | None
 
     def __init__(self, group: str | None, specs: GroupSpecs) -> None:
-        names = ["loc", "scale"] * bool(specs.continuous) + ["logits"] * bool(specs.branches)
+        names = []
+        if specs.continuous:
+            names += ["loc", "scale"]
+        if specs.branches:
+            names.append("logits")
         super().__init__(
             in_keys=[key_in(group, name) for name in names],
             out_keys=[key_in(group, "action")],
@@ -142,11 +148,17 @@ class Sampler(ProbabilisticTensorDictModule):
     def get_dist(self, tensordict: TensorDictBase) -> Distribution:
         seats = _rows(tensordict, self.group)
         if not self.branches:
-            return normal(seats.get("loc"), seats.get("scale"), self.bounds)
+            return self._normal(seats)
         discrete = Branches(seats.get("logits"), self.branches, self.flat_choice)
         if not self.continuous:
             return discrete
-        return Hybrid(normal(seats.get("loc"), seats.get("scale"), self.bounds), discrete)
+        return Hybrid(self._normal(seats), discrete)
+
+    def _normal(self, seats: TensorDictBase) -> Distribution:
+        loc, scale = seats.get("loc"), seats.get("scale")
+        if self.bounds is not None and is_open(self.bounds).any():
+            return PartlyBoundedNormal(loc, scale, *self.bounds)
+        return normal(loc, scale, self.bounds)
 
     def forward(
         self,

@@ -44,9 +44,7 @@ class DecisionGAE(TensorDictModuleBase):
 
     Batches may be flattened, sliced or joined. A step continues the one before only if their
     `traj_ids`, `agent_id` and `decided_at` agree, or their sensors where there is no `decided_at`.
-    Endings come from `seat_state`, or else the group's flags, or else the root's. With flags alone,
-    a cut is known by the agent waiting on with an unchanged observation. Where a transform hides
-    that, the cut is bootstrapped, and it warns once of the reward that this loses.
+    Endings come from `seat_state`, or else the group's flags, or else the root's.
 
     Args:
         group: the group whose advantages to compute.
@@ -126,8 +124,6 @@ class DecisionGAE(TensorDictModuleBase):
         if not advantages.isfinite().all():
             raise DataError(_why_not_finite(tensordict, self.group, spans))
         self._warn_of_losses(seats, spans, reward)
-        if "agent_id" in (names := tensordict.get(self.group)) and "seat_state" not in names:
-            self._warn_of_hidden_cuts(seats, reward)
 
         def spread(values: Tensor) -> Tensor:
             dense = values.new_zeros(value.numel()).index_copy(0, spans.first, values)
@@ -219,21 +215,6 @@ class DecisionGAE(TensorDictModuleBase):
                 "credit",
                 f"{lost / total:.0%} of the reward that group {self.group!r} got after a death was "
                 f"not credited, since the death was in an earlier batch. {longer} steps.",
-            )
-
-    def _warn_of_hidden_cuts(self, seats: SeatSteps, reward: Tensor) -> None:
-        """Reward before a seat's first decision of an episode belongs to one in the last."""
-        begins = (seats.breaks & ~seats.jumps).roll(1, -2)
-        begins[..., 0, :] = False
-        opens = by_seat(seats.asked | seats.breaks.roll(1, -2))
-        is_unasked = by_seat(begins & ~seats.asked)[opens][opens.cumsum(0) - 1]
-        if by_seat(reward)[is_unasked].any():
-            self._warn_once(
-                "cuts",
-                f"Some decisions of group {self.group!r} are trained on without their reward, "
-                "which came after their area's episode was cut. Keep "
-                f"{(self.group, 'seat_state')} in the steps and in their 'next', so that agents "
-                "can be followed over a cut.",
             )
 
     def _warn_once(self, kind: str, message: str) -> None:

@@ -1,12 +1,8 @@
 """Flat keys, for single-agent trainers."""
 
-import torch
-from tensordict import NestedKey, TensorDictBase
-from torch import Tensor
 from torchrl.data import Composite
-from torchrl.envs import Compose, EnvBase, RemoveEmptySpecs, RenameTransform, Transform
+from torchrl.envs import Compose, EnvBase, RemoveEmptySpecs, RenameTransform
 
-from torchrl_groupstack._compat import share_mask
 from torchrl_groupstack.errors import LayoutError
 from torchrl_groupstack.stacking.unstack import UnstackAgents
 from torchrl_groupstack.training.specs import read_specs
@@ -54,30 +50,5 @@ def flat_keys(env: EnvBase) -> EnvBase:
     rename = RenameTransform(
         [(*seat, key) for key in outputs], outputs, [(*seat, *key) for key in actions], actions
     )
-    transforms = [UnstackAgents({group: ["seat"]}), rename, RemoveEmptySpecs()]
-    if specs.has_action_mask:
-        shape = (*env.batch_size, sum(specs.branches))
-        allowed = torch.ones(shape, dtype=torch.bool, device=env.device)
-        transforms.append(_LegalRandomActions(actions[-1], allowed))
-    return env.append_transform(Compose(*transforms))
-
-
-class _LegalRandomActions(Transform):
-    """Keeps `action_mask` in the action's spec. `ActionMask` misses a collector's copy of it."""
-
-    def __init__(self, action: NestedKey, allowed: Tensor) -> None:
-        super().__init__()
-        self._action, self._allowed = action, allowed
-
-    def transform_action_spec(self, action_spec: Composite) -> Composite:
-        share_mask(action_spec[self._action], self._allowed)
-        return action_spec
-
-    def _call(self, next_tensordict: TensorDictBase) -> TensorDictBase:
-        self._allowed.copy_(next_tensordict.get("action_mask"))
-        return next_tensordict
-
-    def _reset(
-        self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase
-    ) -> TensorDictBase:
-        return self._call(tensordict_reset)
+    unstack = UnstackAgents({group: ["seat"]})
+    return env.append_transform(Compose(unstack, rename, RemoveEmptySpecs()))

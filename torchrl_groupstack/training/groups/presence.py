@@ -1,12 +1,13 @@
-"""Who is in a group's seats, read from `seat_state` or, in data without it, from the flags."""
+"""Who is in a group's seats, read from `seat_state` or, for an env that has none, its flags."""
 
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from torchrl_groupstack.errors import DataError
 from torchrl_groupstack.vmas.keys import SeatState
 
-PRESENCE_KEYS = ("mask", "seat_state", "done", "terminated", "agent_id")
+PRESENCE_KEYS = ("mask", "seat_state", "done", "terminated")
 
 
 def column(seats: TensorDictBase, name: str) -> Tensor | None:
@@ -17,13 +18,16 @@ def column(seats: TensorDictBase, name: str) -> Tensor | None:
 
 
 def seat_states(seats: TensorDictBase) -> Tensor:
-    """Give each seat's `SeatState`, as `[*rows]`. Flags cannot tell a cut from an interruption."""
+    """Give each seat's `SeatState`, as `[*rows]`."""
     if (states := column(seats, "seat_state")) is not None:
         return states
+    if column(seats, "agent_id") is not None and column(seats, "group_id") is not None:
+        raise DataError(
+            "These steps of a Unity env have lost their 'seat_state', which tells who plays and "
+            "how each agent ended. Keep it in the steps and in their 'next'."
+        )
     device = next(iter(seats.values(True, True))).device
     states = torch.full(seats.shape, SeatState.PLAYING, dtype=torch.int8, device=device)
-    if (ids := column(seats, "agent_id")) is not None:
-        states = states.masked_fill(ids == -1, SeatState.EMPTY)
     for flag, state in (("done", SeatState.INTERRUPTED), ("terminated", SeatState.TERMINATED)):
         if (raised := column(seats, flag)) is not None:
             states = states.masked_fill(raised, state)

@@ -52,12 +52,8 @@ def read_steps(steps: TensorDictBase, group: str) -> SeatSteps:
 
     same = _same_moment(now, after)
     crosses = ~everyone
-    if column(after, "agent_id") is not None:
-        if "seat_state" not in after and "done" in after:
-            hidden = root_done & (before == SeatState.PLAYING) & (states == SeatState.INTERRUPTED)
-            hidden &= _was_cut(now, after, same)
-            states, ended = states.masked_fill(hidden, SeatState.CUT), ended & ~hidden
-        # A transform's cut leaves the seat playing. With an outcome, that is a plain truncation.
+    if "seat_state" in after and column(after, "agent_id") is not None:
+        # A collector's cut leaves the seat playing. With an outcome, that is a plain truncation.
         cut = (states == SeatState.CUT) & (before != SeatState.CUT)
         left_open = cut | (states == SeatState.PLAYING) & ~reported
         crosses = root_done & ~ended & left_open & same & (before == SeatState.PLAYING).roll(-1, -2)
@@ -101,11 +97,12 @@ def _endings(after: TensorDictBase, done: Tensor, terminated: Tensor) -> tuple[T
         ended = died | (states == SeatState.INTERRUPTED)
         if column(after, "agent_id") is None:  # Without ids, nobody can be followed over a cut.
             ended = ended | (states == SeatState.CUT)
-    else:
-        own_done, own_terminated = column(after, "done"), column(after, "terminated")
-        ended = done.expand(after.shape) if own_done is None else own_done
-        died = terminated if own_terminated is None else own_terminated
-    return ended | terminated, died | (terminated & ~ended)
+        # The root's flag is some other agent's, unless it was raised with the seat still playing.
+        stopped = terminated & (states == SeatState.PLAYING)
+        return ended | stopped, died | stopped
+    own_done, own_terminated = column(after, "done"), column(after, "terminated")
+    ended = done.expand(after.shape) if own_done is None else own_done
+    return ended, terminated & ended if own_terminated is None else own_terminated
 
 
 def _same_moment(now: TensorDictBase, after: TensorDictBase) -> Tensor:
@@ -116,29 +113,16 @@ def _same_moment(now: TensorDictBase, after: TensorDictBase) -> Tensor:
     for name in stamps:
         if (stamp := column(now, name)) is not None:
             same &= column(after, name) == stamp.roll(-1, -2)
-    return same if "decided_at" in stamps else same & (_same_sensors(now, after, 1) | ~playing)
+    return same if "decided_at" in stamps else same & (_same_sensors(now, after) | ~playing)
 
 
-def _was_cut(now: TensorDictBase, after: TensorDictBase, same: Tensor) -> Tensor:
-    """Tell a cut from an interruption, where the flags say only that a seat was truncated.
-
-    A cut brings no reward and no new observation, and the next step shows that one again, unasked.
-    After an interruption the seat is asked, or shows nothing.
-    """
-    has_next = same.clone()
-    has_next[..., -1, :] = False
-    waits = ~now.get("mask", torch.ones_like(same)).roll(-1, -2) & _same_sensors(now, after, 1)
-    unpaid = after.get("reward").reshape(same.shape) == 0
-    return unpaid & _same_sensors(now, after, 0) & (waits | ~has_next)
-
-
-def _same_sensors(now: TensorDictBase, after: TensorDictBase, later: int) -> Tensor:
-    """Compare what each step ends with to what the step that is so many `later` begins with."""
+def _same_sensors(now: TensorDictBase, after: TensorDictBase) -> Tensor:
+    """Compare what each step ends with to what the following one begins with."""
     same = after.get("reward").new_ones(after.shape, dtype=torch.bool)
     for name in filter(is_sensor, after.keys()):
         ends, begins = after.get(name), now.get(name, None)
         if isinstance(begins, Tensor) and begins.shape == ends.shape and ends.numel():
-            ends, begins = _sample(ends, same.ndim), _sample(begins, same.ndim).roll(-later, -3)
+            ends, begins = _sample(ends, same.ndim), _sample(begins, same.ndim).roll(-1, -3)
             same &= ((ends == begins) | ends.isnan()).all(-1)
     return same
 

@@ -5,16 +5,11 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from torchrl_groupstack.unity.game import DecisionSteps, Message, TerminalSteps
 from torchrl_groupstack.unity.names import parse_name
-
-if TYPE_CHECKING:
-    from mlagents_envs.base_env import DecisionSteps, TerminalSteps
-
-    from torchrl_groupstack.unity.players.player import Message
 
 # Behaviours between which agents switch, or one behaviour alone.
 Family = tuple[str, ...]
@@ -52,7 +47,7 @@ class Discovery:
         """Whether every behaviour has had an episode that ended."""
         return len(self._ended) == len(self._seen)
 
-    def take(self, message: "Message", step: int) -> None:
+    def take(self, message: Message, step: int) -> None:
         for behavior, (_, endings) in message.items():
             if ids := self._note(behavior, endings, step):
                 self._left_at.update(dict.fromkeys(ids, self._messages))

@@ -2,15 +2,12 @@
 
 import math
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
-from torchrl_groupstack._imports import needs_extra
 from torchrl_groupstack.unity.advice import MAY_WAIT, PATIENCE, Advice
+from torchrl_groupstack.unity.game import Actions, DecisionSteps, Message
 from torchrl_groupstack.unity.link.failures import PlayerSilentError
-from torchrl_groupstack.unity.players.player import Message, Player
-
-with needs_extra("unity"):
-    from mlagents_envs.base_env import ActionTuple, DecisionSteps
+from torchrl_groupstack.unity.players.player import Player
 
 
 class Driver:
@@ -23,32 +20,42 @@ class Driver:
     def __init__(self, player: Player, advice: Advice, *, reset_when_done: bool) -> None:
         self.player = player
         self.steps = 0  # Since the launch.
+        self.waits = False  # Whether another message must be received before the next move.
         self._advice, self._reset_when_done = advice, reset_when_done
         self._never_times_out = player.connection is not None and player.timeout == math.inf
+        self._follows_endings = False
         self._playing: set[int] = set()
         self._ended: set[int] = set()  # Since the last reset.
 
-    def reset(self) -> Iterator[Message]:
+    def send_reset(self) -> None:
         self._playing.clear()
         self._ended.clear()
-        return self._watch(self.player.reset())
+        self.player.send_reset()
+        self.waits, self._follows_endings = True, False
 
-    def step(self, actions: Mapping[str, ActionTuple]) -> Iterator[Message]:
+    def send(self, actions: Actions) -> None:
         self.steps += 1
-        return self._watch(self.player.step(actions))
+        self.player.send(actions)
+        self.waits, self._follows_endings = True, False
 
-    def _watch(self, messages: Iterator[Message]) -> Iterator[Message]:
-        message: Message | None = next(messages)
-        while message is not None:
-            if self._reset_when_done and self._ends_everyone(message):
-                yield self._endings(message)
-                yield from self.reset()
-                return
-            yield message
-            may_wait = not self._reset_when_done and _has_only_endings(message)
-            message = self._after_endings(messages) if may_wait else next(messages, None)
+    def receive(self) -> Message:
+        """Give the next message. One that asks for no decision has been answered."""
+        message = self._after_endings() if self._follows_endings else self.player.receive()
+        if self._reset_when_done and self._ends_everyone(message):
+            self.send_reset()
+            return self._endings(message)
+        self.waits = not any(len(asked) for asked, _ in message.values())
+        if self.waits:
+            has_endings = any(len(ended) for _, ended in message.values())
+            self._follows_endings = has_endings and not self._reset_when_done
+            self.player.send({})
+        return message
 
-    def _after_endings(self, messages: Iterator[Message]) -> Message:
+    def messages(self) -> Iterator[Message]:
+        while self.waits:
+            yield self.receive()
+
+    def _after_endings(self) -> Message:
         """Give the next message. If none comes, name the option for a game that waits."""
         reminder = None
         if self._never_times_out:
@@ -56,7 +63,7 @@ class Driver:
             reminder.daemon = True  # Ctrl-C may land inside `start`.
             reminder.start()
         try:
-            return next(messages)
+            return self.player.receive()
         except PlayerSilentError as error:
             raise PlayerSilentError(f"{error} {MAY_WAIT}") from None
         finally:
@@ -79,8 +86,3 @@ class Driver:
     def _endings(self, message: Message) -> Message:
         specs = self.player.specs
         return {name: (DecisionSteps.empty(specs[name]), message[name][1]) for name in message}
-
-
-def _has_only_endings(message: Message) -> bool:
-    rows = message.values()
-    return not any(len(asked.agent_id) for asked, _ in rows) and any(len(end) for _, end in rows)

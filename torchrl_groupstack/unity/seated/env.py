@@ -1,11 +1,12 @@
-"""One Unity process as a vectorised multi-agent TorchRL env."""
+"""A Unity scene as a vectorised multi-agent TorchRL env."""
 
-import os
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from difflib import get_close_matches
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal, NoReturn
 
 import numpy as np
 import torch
@@ -13,24 +14,36 @@ from tensordict import TensorDictBase
 from torchrl.data import Composite
 from torchrl.envs import EnvBase
 
+from torchrl_groupstack._compat import draw_under
 from torchrl_groupstack._tensordict import assemble, entries
-from torchrl_groupstack.errors import LayoutError, PlayerError
+from torchrl_groupstack.errors import PlayerError
 from torchrl_groupstack.grouping.resolve import GroupMap
-from torchrl_groupstack.unity.advice import Advice
+from torchrl_groupstack.unity.game import Flags
 from torchrl_groupstack.unity.parameters import Parameters
 from torchrl_groupstack.unity.players.player import PLAYER_OPTIONS, Player, Source
+from torchrl_groupstack.unity.reader import check_pixel_dtype
 from torchrl_groupstack.unity.seated.areas import Areas
-from torchrl_groupstack.unity.seated.layout import Layout
-from torchrl_groupstack.unity.seated.legal import LegalRandAction, keep_legal
+from torchrl_groupstack.unity.seated.lockstep import Lockstep, Losses
 from torchrl_groupstack.unity.seated.merge import merge_reset
-from torchrl_groupstack.unity.seated.scene import SceneOptions, SeatedScene
-from torchrl_groupstack.unity.seated.seats import Flags
-from torchrl_groupstack.unity.seated.tensors import GroupTensors, as_tensordict, tensors
+from torchrl_groupstack.unity.seated.scene import SceneOptions
+from torchrl_groupstack.unity.seated.tensors import (
+    GroupTensors,
+    as_tensordict,
+    scene_arrays,
+    stacked,
+    tensors,
+)
+from torchrl_groupstack.unity.statistics import merge_statistics, summarize
 from torchrl_groupstack.vmas import keys
 from torchrl_groupstack.vmas.render import WORLD, Picture, Screen
+from torchrl_groupstack.vmas.seat_rules import follow_seat_rules
 
-if TYPE_CHECKING:
-    from mlagents_envs.side_channel.side_channel import SideChannel
+
+@dataclass(frozen=True)
+class SeveralPlayers:
+    """A source whose players make the env's first batch dimension."""
+
+    players: Sequence[Player]
 
 
 class UnityGroupEnv(EnvBase):
@@ -39,8 +52,6 @@ class UnityGroupEnv(EnvBase):
     The copies of the game in the scene, its areas, are the batch dimension. Each area has a fixed
     number of seats in each group, and Unity's agents come and go on them. `(group, "mask")` says
     whose action is used. An area's episode ends without disturbing the others.
-
-    `make_unity_env` builds one with the defaults that a first run needs.
 
     Args:
         source: A build's path, a command as a list of words, a ready `mlagents_envs` `BaseEnv`
@@ -52,41 +63,17 @@ class UnityGroupEnv(EnvBase):
         group_map: As for `resolve_group_map`, over seats named like `Striker?team=0?seat=1`. By
             default each behaviour and team is a group.
         spare_seats: Empty seats to add to each area, for each behaviour.
-        warmup_steps: Steps to play with idle actions before the specs are fixed, to find agents
-            that appear late. `"auto"` plays legal random actions until no more appear, for 100 to
-            3,200 steps, and discards the statistics of those steps.
+        warmup_steps: `"auto"` plays legal random actions before the specs are fixed, until no
+            more agents appear, for 100 to 3,200 steps. It discards the statistics of those steps.
+            A number plays that many steps with idle actions.
         max_steps: The steps after which an area's episode is truncated. Its agents play on.
         agent_flags: Whether each group has `done`, `terminated` and `truncated` for its seats.
             `seat_state` says the same, and is always there.
         reset_when_done: Reset Unity whenever every agent has ended, for a game that waits for it.
         pixel_dtype: `torch.float32` for images from 0 to 1, or `torch.uint8` for 0 to 255.
-        time_scale: Unity's speed. By default 20 for a build, and left alone in the editor.
-        width: The width of a build's window. This and the next four are left alone by default.
-        height: The window's height.
-        quality_level: The place of a level in the project's quality settings.
-        target_frame_rate: The frames per second that Unity aims at, or -1 for no limit.
-        capture_frame_rate: The frames in a second of game time, or 0 to follow the wall clock.
-        environment_parameters: The first values for `set_environment_parameters`.
-        package_version: The version of Unity's C# package, in place of what the player reports.
-            It decides the order in which the values of an uncompressed image are read.
-        timeout_wait: The seconds that the launch, or one whole step, may take. By default 60 for
-            a build, and unlimited otherwise.
-        max_restarts: How often to launch again after a crash or a hang, or `None` for no limit.
-        restart_rate_limit: `(n, seconds)`. More than n restarts within that time raise.
-        file_name: Another name for a `source` that is a path.
-        registered_name: A build in the registry of mlagents-envs, which downloads it.
-        worker_id: Added to the port. It also keeps this player's ids apart from others'.
-        base_port: By default 5005 for a build and 5004 for the editor. `"auto"` takes a free one.
-        seed: Unity's seed, which can be set only at launch.
-        no_graphics: Whether to run a build without rendering. Cameras then see nothing.
-        no_graphics_monitor: The same, unless `worker_id` is 0.
-        additional_args: More arguments for a build's command line.
-        side_channels: Side channels of your own. With a ready `BaseEnv`, those that it has.
-        log_folder: Where a build writes its log.
-        num_areas: How many copies a scene's `TrainingAreaReplicator` makes.
-        host: The address to listen on, loopback by default.
-        max_message_bytes: The largest message to take from Unity, 256 MiB by default.
         device: Where the tensors go.
+        **player_options: How to launch and run the player, such as `no_graphics`, `seed`,
+            `time_scale`, `timeout_wait` and `side_channels`. The docs' Unity page lists them.
 
     Attributes:
         group_map: Each group's seats, in the order of its rows.
@@ -102,84 +89,59 @@ class UnityGroupEnv(EnvBase):
         torch.Size([3, 5, 4, 8])
     """
 
-    rand_action = LegalRandAction()
     world = WORLD
 
     def __init__(
         self,
-        source: Source | Player = None,
+        source: Source | Player | SeveralPlayers = None,
         *,
         areas: Areas = "auto",
         group_map: GroupMap = None,
         spare_seats: int = 0,
-        warmup_steps: int | Literal["auto"] = 0,
+        warmup_steps: int | Literal["auto"] = "auto",
         max_steps: int | None = None,
-        agent_flags: bool = True,
+        agent_flags: bool = False,
         reset_when_done: bool = False,
-        pixel_dtype: torch.dtype = torch.float32,
-        time_scale: float | None = None,
-        width: int | None = None,
-        height: int | None = None,
-        quality_level: int | None = None,
-        target_frame_rate: int | None = None,
-        capture_frame_rate: int | None = None,
-        environment_parameters: Parameters | None = None,
-        package_version: str | None = None,
-        timeout_wait: float | None = None,
-        max_restarts: int | None = 0,
-        restart_rate_limit: tuple[int, float] | None = None,
-        file_name: str | os.PathLike | None = None,
-        registered_name: str | None = None,
-        worker_id: int = 0,
-        base_port: int | Literal["auto"] | None = None,
-        seed: int | None = None,
-        no_graphics: bool = False,
-        no_graphics_monitor: bool = False,
-        additional_args: Sequence[str] | None = None,
-        side_channels: "Sequence[SideChannel] | None" = None,
-        log_folder: str | os.PathLike | None = None,
-        num_areas: int | None = None,
-        host: str | None = None,
-        max_message_bytes: int | None = None,
+        pixel_dtype: torch.dtype | str = torch.float32,
         device: torch.device | str | int | None = None,
-        _layout: Layout | None = None,
+        **player_options: Any,
     ) -> None:
-        given = locals()
+        dtype = check_pixel_dtype(pixel_dtype)
         options = SceneOptions(
-            areas, group_map, spare_seats, warmup_steps, max_steps, reset_when_done, pixel_dtype
+            areas, group_map, spare_seats, warmup_steps, max_steps, reset_when_done, dtype
         )
-        player = source
-        if not isinstance(player, Player):
-            player = Player(
-                player, **{name: given[name] for name in given if name in PLAYER_OPTIONS}
-            )
-        advice = Advice()
+        check_options(player_options)
+        if isinstance(source, SeveralPlayers):
+            players, batch = source.players, [len(source.players)]
+        else:
+            players = [source if isinstance(source, Player) else Player(source, **player_options)]
+            batch = []
+        lockstep = Lockstep(players, options)
         try:
-            player.start()
-            scene = SeatedScene(player, options, advice, _layout)
-            if warmup_steps == "auto":
-                with suppress(LayoutError):  # A ready env may have no statistics.
-                    player.channels.pop_statistics()
-            super().__init__(device=device, batch_size=(scene.layout.areas,))
-            self._player, self._layout, self._agent_flags = player, scene.layout, agent_flags
-            self._new_scene = partial(SeatedScene, player, options, advice, scene.layout)
+            lockstep.start()
+            layout = lockstep.scenes[0].layout
+            super().__init__(device=device, batch_size=(*batch, layout.areas))
+            self._lockstep, self._layout, self._agent_flags = lockstep, layout, agent_flags
+            self._groups = [GroupTensors(group, self.batch_size) for group in layout.groups]
             self._screen = Screen()
             self._warned_of_seed = self._has_failed = False
-            self._adopt(scene)
-            self._make_specs(pixel_dtype)
+            self._adopt_scenes()
+            self._make_specs(dtype)
+            follow_seat_rules(self)
         except BaseException:
-            player.close()
+            lockstep.close()
             raise
 
     @property
     def package_version(self) -> str | None:
         """The version of Unity's C# package, if it is known."""
-        return self._player.package_version
+        return self._lockstep.players[0].package_version
 
     @property
-    def restarts(self) -> int:
-        """How often the player was launched again after a crash or a hang."""
-        return self._player.restarts
+    def restarts(self) -> int | list[int]:
+        """How often the player, or each of several, was launched again after a crash or a hang."""
+        counts = [player.restarts for player in self._lockstep.players]
+        return counts if self.ndim > 1 else counts[0]
 
     def set_environment_parameters(self, parameters: Parameters) -> None:
         """Set values that the game reads from `Academy.EnvironmentParameters`.
@@ -200,7 +162,8 @@ class UnityGroupEnv(EnvBase):
             >>> unity.game.parameters["gravity"]
             4.0
         """
-        self._player.channels.set_parameters(parameters)
+        for player in self._lockstep.players:
+            player.channels.set_parameters(parameters)
 
     def pop_stats(self, *, histograms: bool = False) -> dict[str, Any]:
         """Give what the game's `StatsRecorder` has recorded since the last call.
@@ -218,7 +181,8 @@ class UnityGroupEnv(EnvBase):
             >>> list(env.pop_stats()), env.pop_stats()
             (['Ball/Drops'], {})
         """
-        return self._player.channels.pop_stats(histograms=histograms)
+        popped = [player.channels.pop_statistics() for player in self._lockstep.players]
+        return summarize(merge_statistics(popped), histograms=histograms)
 
     def render(self, mode: str = "rgb_array", env_index: int = 0, **options: Any) -> Picture:
         """Draw one area's seats from the last step, as `uint8` of shape `[height, width, 3]`."""
@@ -227,18 +191,19 @@ class UnityGroupEnv(EnvBase):
     def maybe_reset(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Reset the areas that are done, with the same result as `EnvBase.maybe_reset`."""
         done = _areas_in(tensordict, "done")
-        if done is None or not (rows := done.nonzero()[0]).size:
+        if done is None or not (count := np.count_nonzero(done)):
             return tensordict
-        if rows.size < done.size == self.batch_size[0] and "_reset" not in entries(tensordict):
-            self._scene.episodes.reset(done)
-            if merge_reset(tensordict, self._arrays(with_reward=False, copy=False), rows):
+        if count < done.size == self.batch_size.numel() and "_reset" not in entries(tensordict):
+            self._reset_areas(done)
+            fresh = self._arrays(with_reward=False, copy=False)
+            if merge_reset(tensordict, fresh, done.reshape(self.batch_size).nonzero()):
                 return tensordict
         return super().maybe_reset(tensordict)
 
     def close(self, *, raise_if_closed: bool = True) -> None:
         """Stop the player. Closing twice is harmless, and `reset()` launches a build again."""
         self.is_closed = True
-        self._player.close()
+        self._lockstep.close()
 
     def __enter__(self) -> "UnityGroupEnv":
         return self
@@ -246,27 +211,20 @@ class UnityGroupEnv(EnvBase):
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "A running game cannot be copied or sent to another process. Pass a function that "
+            "makes the env, or give a multi-process collector unity_factories(...)."
+        )
+
     def __repr__(self) -> str:
         table = "".join(f"\n  {line}" for line in self._layout.table())
-        about = f"{self._player.describe()}, batch_size={list(self.batch_size)}"
+        about = f"{self._lockstep.players[0].describe()}, batch_size={list(self.batch_size)}"
         return f"{type(self).__name__}({about}, device={self.device}){table}"
 
-    def _legal_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
-        """Draw random actions that obey the `action_mask` in `tensordict`."""
-        tensordict = EnvBase.rand_action(self, tensordict)
-        for group in self._groups:
-            group.make_legal(tensordict)
-        return tensordict
-
-    def _allowed(self, group: str) -> Flags:
-        return next(each.allowed() for each in self._groups if each.name == group)
-
-    def _adopt(self, scene: SeatedScene) -> None:
-        self._scene = scene
-        self._groups = [
-            GroupTensors(group, scene.layout.areas, sensors)
-            for group, sensors in zip(scene.layout.groups, scene.sensors, strict=True)
-        ]
+    def _adopt_scenes(self) -> None:
+        for place, group in enumerate(self._groups):
+            group.follow([scene.sensors[place] for scene in self._lockstep.scenes])
         self.is_closed = False
 
     def _make_specs(self, pixel_dtype: torch.dtype) -> None:
@@ -286,23 +244,33 @@ class UnityGroupEnv(EnvBase):
         self.full_action_spec = by_group(lambda group: group.body.action_spec(group.rows, device))
         self.full_reward_spec = by_group(lambda group: keys.reward_spec(group.rows, device))
         self.full_done_spec = keys.done_spec(self.batch_size, device)
-        keep_legal(self, self._allowed)
+        for group in self._groups:
+            if group.discrete_key:
+                spec = self.full_action_spec[group.discrete_key]
+                draw_under(spec, torch.from_numpy(group.allowed), is_local=True)
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
         if self.is_closed:
             raise self._closed()
-        actions = [group.actions(tensordict) for group in self._groups]
+        scenes = self._lockstep.scenes
+        actions = zip(*(group.actions(tensordict) for group in self._groups), strict=True)
         stepped = _areas_in(tensordict, "_step")
-        loss = self._play(self._scene.step, actions, None if stepped is None else ~stepped)
-        if loss is None:
-            return self._output(with_reward=True)
-        # The lost player's episodes end on the last that it said. The new one's areas then wait
-        # for their reset, as any that have ended do.
-        self._scene.episodes.cut_all()
-        last = self._output(with_reward=True)
-        self._relaunch(loss)
-        self._scene.episodes.cut_all()
-        return last
+        left_out = [None] * len(scenes) if stepped is None else ~stepped.reshape(len(scenes), -1)
+        moves = [
+            partial(scene.send, its_actions, its_left_out)
+            for scene, its_actions, its_left_out in zip(scenes, actions, left_out, strict=True)
+        ]
+        with self._closing_on_failure():
+            losses = self._lockstep.play(moves)
+            # A lost player's episodes end on the last that it said. The new one's areas then wait
+            # for their reset, as any that have ended do.
+            for place in losses:
+                scenes[place].episodes.cut_all()
+            output = self._output(with_reward=True)
+            self._replace(losses)
+            for place in losses:
+                scenes[place].episodes.cut_all()
+        return output
 
     def _step_proc_data(self, output: TensorDictBase) -> TensorDictBase:
         # TorchRL would see to the shapes of rewards and flags, which takes an eighth of a step.
@@ -316,15 +284,21 @@ class UnityGroupEnv(EnvBase):
     def _reset(self, tensordict: TensorDictBase | None = None, **_: Any) -> TensorDictBase:
         areas = _areas_in(tensordict, "_reset")
         if areas is not None:
-            self._scene.episodes.reset(areas)
+            self._reset_areas(areas)
             return self._output(with_reward=False)
-        if self.is_closed:
-            if self._has_failed or not isinstance(self._player.source, str | list):
-                raise self._closed()
-            self._relaunch(None)
-        if loss := self._play(self._scene.reset):
-            self._relaunch(loss)
+        if self.is_closed and (self._has_failed or not self._can_launch):
+            raise self._closed()
+        with self._closing_on_failure():
+            if self.is_closed:
+                self._lockstep.start()
+                self._adopt_scenes()
+            self._replace(self._lockstep.play([each.send_reset for each in self._lockstep.scenes]))
         return self._output(with_reward=False)
+
+    def _reset_areas(self, areas: Flags) -> None:
+        scenes = self._lockstep.scenes
+        for scene, its_own in zip(scenes, areas.reshape(len(scenes), -1), strict=True):
+            scene.episodes.reset(its_own)
 
     def _set_seed(self, seed: int | None) -> None:
         if seed is not None and not self._warned_of_seed:
@@ -335,38 +309,29 @@ class UnityGroupEnv(EnvBase):
                 stacklevel=3,
             )
 
-    def _play(self, move: Callable[..., None], *args: Any) -> BaseException | None:
-        """Make a move. Give the error if it lost a player that may be replaced."""
-        try:
-            move(*args)
-        except BaseException as error:
-            if self._player.can_restart(error):
-                return error
-            self._fail()
-            raise
-        return None
+    def _replace(self, losses: Losses) -> None:
+        if losses:
+            self._lockstep.replace(losses)
+            self._adopt_scenes()
 
-    def _relaunch(self, loss: BaseException | None) -> None:
-        """Replace a player that was lost, or else closed."""
+    @contextmanager
+    def _closing_on_failure(self) -> Iterator[None]:
+        """An error leaves Python and Unity out of step, so the players go with it."""
         try:
-            if loss is None:
-                self._player.start()
-            scene = self._player.restart(loss, self._new_scene) if loss else self._new_scene()
+            yield
         except BaseException:
-            self._fail()
+            self._has_failed = True
+            self.close()
             raise
-        self._adopt(scene)
 
-    def _fail(self) -> None:
-        """An error leaves Python and Unity out of step, so the player goes with it."""
-        self._has_failed = True
-        self.close()
+    @property
+    def _can_launch(self) -> bool:
+        return isinstance(self._lockstep.players[0].source, str | list)
 
     def _closed(self) -> PlayerError:
         if self._has_failed:
             return PlayerError("This env is closed, after an earlier error. Make a new one.")
-        can_launch = isinstance(self._player.source, str | list)
-        remedy = "Call reset() to launch its player again." if can_launch else "Make a new one."
+        remedy = "Call reset() to launch it again." if self._can_launch else "Make a new one."
         return PlayerError(
             f"This env is closed, by close() or by a collector that reached total_frames. {remedy}"
         )
@@ -379,31 +344,20 @@ class UnityGroupEnv(EnvBase):
         return output
 
     def _arrays(self, *, with_reward: bool, copy: bool) -> dict[str, Any]:
-        episodes = self._scene.episodes
-        seats = episodes.seats.shape
-        shape = (*seats, 1)
-        showing, mask = episodes.showing()
-        agent_id, group_id = episodes.ids()
-        rewards = episodes.rewards.reshape(-1, *shape)
-        state = {
-            "mask": mask.reshape(seats),
-            "seat_state": episodes.states(showing).reshape(shape),
-            "agent_id": agent_id.reshape(shape),
-            "group_id": group_id.reshape(shape),
-            "decided_at": episodes.decided_at.reshape(shape),
-        }
-        if self._agent_flags:
-            state["done"] = episodes.ended.reshape(shape)
-            state["terminated"] = episodes.terminated.reshape(shape)
-            state["truncated"] = episodes.truncated.reshape(shape)
-        if with_reward:
-            state["reward"] = rewards[0] + rewards[1] + rewards[2]
-        done, truncated = episodes.done[:, None].copy(), episodes.interrupted()[:, None].copy()
-        blank = ~showing.reshape(seats)
-        groups = {
-            group.name: group.arrays(state, rewards, blank, copy=copy) for group in self._groups
-        }
-        return {"done": done, "terminated": done ^ truncated, "truncated": truncated, **groups}
+        trees = [
+            scene_arrays(
+                scene, self._groups, flags=self._agent_flags, reward=with_reward, copy=copy
+            )
+            for scene in self._lockstep.scenes
+        ]
+        return stacked(trees) if len(self.batch_size) > 1 else trees[0]
+
+
+def check_options(options: Iterable[str]) -> None:
+    known = PLAYER_OPTIONS.union(UnityGroupEnv.__init__.__kwdefaults__ or ())
+    for name in sorted(set(options) - known):
+        nearest = "".join(f" Did you mean {each}=?" for each in get_close_matches(name, known, 1))
+        raise TypeError(f"A Unity env has no option {name}=.{nearest}")
 
 
 def _areas_in(tensordict: TensorDictBase | None, key: str) -> Flags | None:

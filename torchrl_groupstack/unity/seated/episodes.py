@@ -4,8 +4,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from torchrl_groupstack.unity.advice import Advice
+from torchrl_groupstack.unity.game import Flags, Floats, Ints
 from torchrl_groupstack.unity.seated.posthumous import Posthumous
-from torchrl_groupstack.unity.seated.seats import Flags, Floats, Ints, Seats
+from torchrl_groupstack.unity.seated.seats import Seats
 from torchrl_groupstack.vmas.keys import SeatState
 
 INDIVIDUAL, GROUP, POSTHUMOUS = range(3)
@@ -26,7 +27,7 @@ class Episodes:
         self.seats = seats
         self._max_steps, self._advice = max_steps, advice
         self._steps = np.zeros(seats.shape[0], np.int64)
-        self._cut_areas = np.zeros(seats.shape[0], bool)
+        self.fatal = np.zeros(seats.shape[0], bool)  # An agent's termination ended its episode.
         count = seats.area.size
         self.playing = np.zeros(count, bool)  # It has an open decision.
         self.asked = np.zeros(count, bool)  # Unity waits for its action now.
@@ -36,6 +37,7 @@ class Episodes:
         self.rewards = np.zeros((3, count), np.float32)
         self.ended = np.zeros(count, bool)
         self._cut = np.zeros(count, bool)  # It was cut short in this step.
+        self._died = np.zeros(count, bool)  # It terminated in this step.
         self._ending = np.zeros(count, np.int8)  # A `SeatState`, or 0 until it ends.
         self._acted = np.zeros(count, bool)  # Its open decision got the policy's action.
         self._last_ids = np.zeros((2, count), np.int64)
@@ -45,7 +47,7 @@ class Episodes:
 
     def reset(self, areas: Flags) -> None:
         """Begin new episodes in these areas, with whoever is playing there."""
-        self.done[areas] = self._cut_areas[areas] = False
+        self.done[areas] = self.fatal[areas] = False
         self._steps[areas] = 0
         others = ~areas.repeat(self.seats.shape[1])
         for flags in (self.terminated, self.truncated, self.ended):
@@ -82,7 +84,9 @@ class Episodes:
         self._advice.count_endings(seats.size)
         counts = ~self.done[self.seats.area[seats]]
         self._finish(seats[counts], interrupted[counts])
-        self.done |= self._any_by_area(self.ended) & ~self._any_by_area(self.playing)
+        ending = self._any_by_area(self.ended) & ~self._any_by_area(self.playing) & ~self.done
+        self.done |= ending
+        self.fatal |= ending & self._any_by_area(self._died)
 
     def decide(self, seats: Ints, reward: Floats, group_reward: Floats) -> None:
         """Take a message's decision rows."""
@@ -91,15 +95,17 @@ class Episodes:
             self._pay_the_dead(*self.posthumous.decide(seats, group_reward, self.playing))
         again = seats[self.ended[seats]]
         if again.size:
-            self.cut_short(self.seats.area[again])
+            deaths = self._any_by_area(self._died)
+            deaths[self.seats.area[again[self.terminated[again]]]] = True
+            self.fatal |= self.cut_short(self.seats.area[again]) & deaths
             self._advice.count_cuts(int(np.count_nonzero(self._cut)))
         self.asked.fill(False)
         self.asked[seats] = self.playing[seats] = True
         self._messages += 1
         self.decided_at[seats] = self._messages
 
-    def cut_short(self, areas: Ints) -> None:
-        """End these areas' episodes, and truncate the seats that are playing there."""
+    def cut_short(self, areas: Ints) -> Flags:
+        """End these areas' episodes, cut their playing seats, and give those that ended now."""
         ending = np.zeros_like(self.done)
         ending[areas] = True
         ending &= ~self.done
@@ -108,7 +114,7 @@ class Episodes:
             self._finish(cut, True)
             self._cut[cut], self._ending[cut] = True, _CUT
             self.done |= ending
-            self._cut_areas |= ending
+        return ending
 
     def cut_all(self) -> None:
         self.cut_short(np.arange(self.done.size))
@@ -138,15 +144,10 @@ class Episodes:
         last = self._last_ids
         return np.where(self.ended, last[0], now[0]), np.where(self.ended, last[1], now[1])
 
-    def interrupted(self) -> Flags:
-        """Give the areas that are done, and in which some seat did not terminate."""
-        if not np.count_nonzero(self.done):
-            return self.done
-        return self._cut_areas | self.done & self._any_by_area(self.truncated)
-
     def _begin(self) -> None:
         self.rewards.fill(0)
         self._cut.fill(False)
+        self._died.fill(False)
 
     def _pay(self, seats: Ints, reward: Floats, group_reward: Floats) -> None:
         acted = self._acted[seats]
@@ -161,6 +162,7 @@ class Episodes:
     def _finish(self, seats: Ints, truncated: Flags | bool) -> None:
         self.ended[seats] = True
         self.truncated[seats], self.terminated[seats] = truncated, np.logical_not(truncated)
+        self._died[seats] = self.terminated[seats]
         self._ending[seats] = np.where(truncated, _INTERRUPTED, _TERMINATED)
         self._last_ids[0][seats] = self.seats.agent_id[seats]
         self._last_ids[1][seats] = self.seats.group_id[seats]

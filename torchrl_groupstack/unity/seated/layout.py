@@ -4,49 +4,17 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import TYPE_CHECKING
 
-import torch
 from torchrl.data import Composite, Unbounded
 
 from torchrl_groupstack.errors import LayoutError
 from torchrl_groupstack.grouping.resolve import GroupMap, resolve_group_map
+from torchrl_groupstack.unity.agents import AgentShape, goal_sensors
+from torchrl_groupstack.unity.game import BehaviorSpec
 from torchrl_groupstack.unity.names import check_group_names, group_names, seat_name
 from torchrl_groupstack.unity.seated.areas import Area
 from torchrl_groupstack.unity.seated.discovery import Family
 from torchrl_groupstack.vmas import keys
-from torchrl_groupstack.vmas.keys import Shape
-
-if TYPE_CHECKING:
-    from mlagents_envs.base_env import BehaviorSpec
-
-_GOAL_SIGNAL = 1  # Unity's ObservationType.
-
-
-@dataclass(frozen=True)
-class AgentShape:
-    """An agent's sensors (images as CHW) and actions."""
-
-    sensors: tuple[Shape, ...]
-    continuous: int
-    branches: Shape
-
-    @classmethod
-    def of(cls, spec: "BehaviorSpec") -> "AgentShape":
-        shapes = [tuple(map(int, sensor.shape)) for sensor in spec.observation_specs]
-        for position in channels_last(spec):
-            height, width, channels = shapes[position]
-            shapes[position] = channels, height, width
-        keys.sensor_keys(shapes)
-        actions = spec.action_spec
-        branches = tuple(map(int, actions.discrete_branches))
-        return cls(tuple(shapes), int(actions.continuous_size), branches)
-
-    def action_spec(self, rows: Shape, device: torch.device | None = None) -> Composite:
-        continuous = (
-            keys.continuous_spec(rows, self.continuous, device) if self.continuous else None
-        )
-        return keys.action_spec(rows, continuous, self.branches, device)
 
 
 @dataclass(frozen=True)
@@ -85,18 +53,9 @@ class Layout:
         return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
-def channels_last(spec: "BehaviorSpec") -> list[int]:
-    """Give the positions of the sensors that send HWC images."""
-    return [
-        position
-        for position, sensor in enumerate(spec.observation_specs)
-        if len(sensor.shape) == 3 and keys.is_channels_last(sensor.shape, sensor.dimension_property)
-    ]
-
-
 def lay_out(
     found: Mapping[Family, Sequence[Area]],
-    specs: Mapping[str, "BehaviorSpec"],
+    specs: Mapping[str, BehaviorSpec],
     spare_seats: int,
     group_map: GroupMap,
 ) -> Layout:
@@ -126,7 +85,7 @@ def lay_out(
 
 def check_fit(
     found: Mapping[Family, Sequence[Area]],
-    specs: Mapping[str, "BehaviorSpec"],
+    specs: Mapping[str, BehaviorSpec],
     layout: Layout,
     *,
     complete: bool,
@@ -158,11 +117,6 @@ def check_fit(
 
 def _by_behavior(found: Mapping[Family, Sequence[Area]]) -> dict[str, Sequence[Area]]:
     return {behavior: areas for family, areas in found.items() for behavior in family}
-
-
-def goal_sensors(spec: "BehaviorSpec") -> tuple[int, ...]:
-    kinds = (sensor.observation_type for sensor in spec.observation_specs)
-    return tuple(i for i, kind in enumerate(kinds) if kind.value == _GOAL_SIGNAL)
 
 
 def _members(

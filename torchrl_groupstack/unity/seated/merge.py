@@ -6,10 +6,10 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 
 from torchrl_groupstack._tensordict import assemble, dimension_names, entries
-from torchrl_groupstack.unity.seated.seats import Ints
+from torchrl_groupstack.unity.game import Ints
 
 
-def merge_reset(now: TensorDictBase, fresh: dict[str, Any], rows: Ints) -> bool:
+def merge_reset(now: TensorDictBase, fresh: dict[str, Any], rows: tuple[Ints, ...]) -> bool:
     """Give `now` new tensors, whose `rows` come from the arrays in `fresh`, or else are zeros.
 
     Returns False, and leaves `now` alone, unless it is a tree of plain CPU tensors in which
@@ -21,7 +21,7 @@ def merge_reset(now: TensorDictBase, fresh: dict[str, Any], rows: Ints) -> bool:
     return merged is not None
 
 
-def _merged(now: Any, fresh: Any, rows: Ints) -> dict[str, Any] | None:
+def _merged(now: Any, fresh: Any, rows: tuple[Ints, ...]) -> dict[str, Any] | None:
     if type(now) is not TensorDict or now.is_locked or type(fresh) is not dict:
         return None
     merged = {
@@ -34,14 +34,14 @@ def _merged(now: Any, fresh: Any, rows: Ints) -> dict[str, Any] | None:
     return merged if whole else None
 
 
-def _branch(old: Any, fresh: Any, rows: Ints) -> TensorDict | None:
+def _branch(old: Any, fresh: Any, rows: tuple[Ints, ...]) -> TensorDict | None:
     merged = _merged(old, fresh, rows)
     if merged is None:
         return None
     return assemble(merged, old.batch_size, old.device, dimension_names(old))
 
 
-def _leaf(old: torch.Tensor, new: Any, rows: Ints) -> torch.Tensor | None:
+def _leaf(old: torch.Tensor, new: Any, rows: tuple[Ints, ...]) -> torch.Tensor | None:
     try:
         values = old.numpy().copy()
     except (TypeError, RuntimeError):  # It is on a GPU, has a gradient, or NumPy lacks its dtype.
@@ -49,7 +49,7 @@ def _leaf(old: torch.Tensor, new: Any, rows: Ints) -> torch.Tensor | None:
     if new is None:
         values[rows] = 0
     elif type(new) is not dict and new.dtype == values.dtype and new.shape == values.shape:
-        values[rows] = new.take(rows, axis=0) if new.flags.c_contiguous else new[rows]
+        values[rows] = new[rows]
     else:
         return None
     return torch.from_numpy(values)

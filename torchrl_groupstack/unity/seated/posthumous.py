@@ -6,7 +6,7 @@ members' rows cannot be compared, but their running totals can.
 
 import numpy as np
 
-from torchrl_groupstack.unity.seated.seats import Flags, Floats, Ints
+from torchrl_groupstack.unity.game import Flags, Floats, Ints
 
 
 class Posthumous:

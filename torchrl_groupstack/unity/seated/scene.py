@@ -1,9 +1,9 @@
 """A running Unity scene as arrays over seats: one step, or one reset, at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import numpy as np
 import torch
@@ -12,19 +12,16 @@ from numpy.typing import NDArray
 from torchrl_groupstack.errors import LayoutError
 from torchrl_groupstack.grouping.resolve import GroupMap
 from torchrl_groupstack.unity.advice import Advice
-from torchrl_groupstack.unity.players.player import Message, Player
-from torchrl_groupstack.unity.reader import check_pixel_dtype
+from torchrl_groupstack.unity.game import DecisionSteps, Flags, Message, TerminalSteps
+from torchrl_groupstack.unity.players.player import Player
 from torchrl_groupstack.unity.seated.areas import Area, Areas, check_areas, find_areas
 from torchrl_groupstack.unity.seated.behavior import Actions, BehaviorRouter
 from torchrl_groupstack.unity.seated.driver import Driver
 from torchrl_groupstack.unity.seated.episodes import Episodes
 from torchrl_groupstack.unity.seated.layout import Layout, check_fit, lay_out
-from torchrl_groupstack.unity.seated.seats import EMPTY, Flags, NoSeatError, Seats
+from torchrl_groupstack.unity.seated.seats import EMPTY, NoSeatError, Seats
 from torchrl_groupstack.unity.seated.sensors import Sensors
 from torchrl_groupstack.unity.seated.warmup import WarmUp
-
-if TYPE_CHECKING:
-    from mlagents_envs.base_env import DecisionSteps, TerminalSteps
 
 
 @dataclass(frozen=True)
@@ -46,7 +43,6 @@ class SceneOptions:
             _check_count("warmup_steps", self.warmup_steps, 0, ", or 'auto'")
         if self.max_steps is not None:
             _check_count("max_steps", self.max_steps, 1, ", or None")
-        check_pixel_dtype(self.pixel_dtype)
 
 
 class SeatedScene:
@@ -77,22 +73,28 @@ class SeatedScene:
         ]
         self._routers = {
             name: BehaviorRouter(
-                name, player.specs[name], layout, self.sensors, options.pixel_dtype
+                name, player.specs[name], layout, self.sensors, options.pixel_dtype, advice
             )
             for name in layout.columns
         }
         for family, areas in found.items():
             for name in family:
                 self._seat(name, areas, layout.columns[name])
+        self._idle: Flags | None = None  # The areas that the step under way leaves out.
         self._take(player.message())
 
-    def reset(self) -> None:
-        """Reset Unity, and advance it to a decision."""
-        self.episodes.forget()
-        self._advance(self._driver.reset())
+    @property
+    def waits(self) -> bool:
+        """Whether `receive` must be called again, to advance Unity to a decision."""
+        return self._driver.waits
 
-    def step(self, actions: Sequence[Actions], left_out: Flags | None) -> None:
-        """Send each group's actions, and advance Unity to a decision."""
+    def send_reset(self) -> None:
+        self.episodes.forget()
+        self._idle = None
+        self._driver.send_reset()
+
+    def send(self, actions: Sequence[Actions], left_out: Flags | None) -> None:
+        """Begin a step with each group's actions."""
         idle = self.episodes.done.copy() if left_out is None else self.episodes.done | left_out
         idle_seats = idle[self.seats.area] if np.count_nonzero(idle) else None
         answers = {
@@ -101,10 +103,15 @@ class SeatedScene:
             if (asked := router.asked).size
         }
         self.episodes.act(idle_seats)
-        self._advance(self._driver.step(answers))
-        if idle_seats is not None:
-            self.episodes.rewards[:, idle_seats] = 0
-        self.episodes.count_step(idle)
+        self._idle = idle
+        self._driver.send(answers)
+
+    def receive(self) -> None:
+        self._take(self._driver.receive())
+        if self._idle is not None and not self.waits:
+            if np.count_nonzero(self._idle):
+                self.episodes.rewards[:, self._idle[self.seats.area]] = 0
+            self.episodes.count_step(self._idle)
 
     def _seat(self, behavior: str, areas: Sequence[Area], columns: Sequence[int]) -> None:
         places = [
@@ -115,10 +122,6 @@ class SeatedScene:
         seats, ids, groups = np.array(places).T
         self.seats.assign(behavior, seats, self.seats.agent_ids(ids))
         self.episodes.enrol(seats, self.seats.group_ids(groups))
-
-    def _advance(self, messages: Iterator[Message]) -> None:
-        for message in messages:
-            self._take(message)
 
     def _take(self, message: Message) -> None:
         self.episodes.posthumous.next_message()
@@ -134,7 +137,7 @@ class SeatedScene:
         if asked := {name: steps for name, (steps, _) in message.items() if len(steps.agent_id)}:
             self._decide(asked)
 
-    def _end(self, router: BehaviorRouter, steps: "TerminalSteps") -> tuple[NDArray, ...]:
+    def _end(self, router: BehaviorRouter, steps: TerminalSteps) -> tuple[NDArray, ...]:
         """Keep the terminal rows that close a decision: at most one for each seat."""
         seats = self.seats.find(router.name, self.seats.agent_ids(steps.agent_id))
         known, playing = seats != EMPTY, self.episodes.playing[seats]
@@ -150,7 +153,7 @@ class SeatedScene:
         self.episodes.enrol(seats, self.seats.group_ids(steps.group_id)[rows])
         return seats, steps.reward[rows], steps.group_reward[rows], steps.interrupted[rows]
 
-    def _decide(self, asked: dict[str, "DecisionSteps"]) -> None:
+    def _decide(self, asked: dict[str, DecisionSteps]) -> None:
         seats, posthumous = self.seats, self.episodes.posthumous
         who = {}
         for name, steps in asked.items():

@@ -3,14 +3,12 @@
 from collections.abc import Mapping
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from torchrl_groupstack.unity.advice import Advice
+from torchrl_groupstack.unity.agents import unique_agent_ids, unique_group_ids
+from torchrl_groupstack.unity.game import Flags, Ints
 from torchrl_groupstack.unity.seated.layout import Layout
-
-Ints = NDArray[np.int64]
-Flags = NDArray[np.bool_]
-Floats = NDArray[np.floating]
 
 EMPTY = -1
 
@@ -181,18 +179,6 @@ class Seats:
         near, home = near[self.area[free]], self._home[free]
         own = near & ((home == group) | (home == 0))
         return np.lexsort((~near, ~own))
-
-
-def unique_agent_ids(unity_ids: ArrayLike, launch: int) -> Ints:
-    """Put the player's launch number above Unity's 32 bits."""
-    ids = np.asarray(unity_ids).astype(np.uint32).astype(np.int64)
-    return ids | launch << 32 if launch else ids
-
-
-def unique_group_ids(unity_ids: ArrayLike, launch: int) -> Ints:
-    """As `unique_agent_ids`, but no group stays 0."""
-    ids = unique_agent_ids(unity_ids, launch)
-    return np.where(ids == launch << 32, 0, ids) if launch else ids
 
 
 def unity_id(agent_id: int) -> int:

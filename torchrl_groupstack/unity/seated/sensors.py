@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from torchrl_groupstack.unity.game import Flags, Floats, Ints
 from torchrl_groupstack.unity.reader import allowed_choices
 from torchrl_groupstack.unity.seated.layout import AgentShape
-from torchrl_groupstack.unity.seated.seats import Flags, Floats, Ints
 from torchrl_groupstack.vmas.keys import sensor_keys
 
 

@@ -1,26 +1,27 @@
-"""One group's side of the tensordicts: its specs, its entries and its actions."""
+"""The tensordicts of a seated env: each group's specs, entries and actions."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from tensordict import TensorDict, TensorDictBase
-from torchrl.data import Bounded, Composite, Unbounded
+from torchrl.data import Composite, Unbounded
 
 from torchrl_groupstack._tensordict import assemble
 from torchrl_groupstack.errors import DataError
+from torchrl_groupstack.unity.agents import retype_pixels
+from torchrl_groupstack.unity.game import Flags, Floats
 from torchrl_groupstack.unity.seated.behavior import Actions
 from torchrl_groupstack.unity.seated.layout import Group
-from torchrl_groupstack.unity.seated.legal import draw
-from torchrl_groupstack.unity.seated.seats import Flags, Floats
+from torchrl_groupstack.unity.seated.scene import SeatedScene
 from torchrl_groupstack.unity.seated.sensors import Sensors
 from torchrl_groupstack.vmas import keys
 from torchrl_groupstack.vmas.keys import Device
 
 INFO = (*keys.REWARD_PARTS, "posthumous_reward")
 IDS = ("agent_id", "group_id", "decided_at")
-_NO_ACTION = np.zeros((0, 0))
 
 
 def tensors(arrays: dict[str, NDArray], device: Device) -> dict[str, torch.Tensor]:
@@ -35,23 +36,17 @@ def as_tensordict(arrays: dict[str, Any], rows: torch.Size, device: Device) -> T
     return assemble({**tensors(arrays, device), "info": info}, rows, device)
 
 
-def retype_pixels(spec: Composite, pixel_dtype: torch.dtype) -> None:
-    """Give the images in a spec of sensors this dtype, in place."""
-    if pixel_dtype == torch.uint8:
-        for key, image in list(spec.items()):
-            if key.startswith("pixels"):
-                spec[key] = Bounded(0, 255, image.shape, dtype=torch.uint8, device=spec.device)
-
-
 class GroupTensors:
     """Cuts a group's entries out of arrays that are laid out as `[areas, all seats, ...]`."""
 
-    def __init__(self, group: Group, areas: int, sensors: Sensors) -> None:
+    def __init__(self, group: Group, batch: torch.Size) -> None:
         self.name = group.name
         self.body = group.body
-        self.rows = torch.Size((areas, len(group.seats)))
+        self.rows = torch.Size((*batch, len(group.seats)))
         self._columns = (slice(None), group.columns)
-        self._sensors = sensors
+        self._players = batch[:-1].numel()
+        # The action mask of each seat's last decision, which the players' sensors keep up to date.
+        self.allowed = np.ones((*self.rows, sum(self.body.branches)), bool)
         action = self.body.action_spec(self.rows)
         self._actions = {
             "continuous" if spec.dtype.is_floating_point else "discrete": (
@@ -74,35 +69,36 @@ class GroupTensors:
         return spec
 
     def arrays(
-        self, state: dict[str, NDArray], rewards: Floats, blank: Flags, *, copy: bool
+        self, sensors: Sensors, state: dict[str, NDArray], rewards: Floats, blank: Flags, copy: bool
     ) -> dict[str, Any]:
-        """Give the group's part of `state`, with its sensors and the parts of its reward."""
+        """Give the group's part of one player's `state`, with its sensors and rewards."""
         arrays = {key: values[self._columns] for key, values in state.items()}
         info = {key: rewards[i][self._columns] for i, key in enumerate(INFO)}
         if copy:
             arrays = {key: values.copy() for key, values in arrays.items()}
             info = {key: values.copy() for key, values in info.items()}
-        for key, values in self._sensors.show(blank[self._columns].ravel().nonzero()[0]).items():
-            arrays[key] = values.reshape(*self.rows, *values.shape[1:])
+        for key, values in sensors.show(blank[self._columns].ravel().nonzero()[0]).items():
+            arrays[key] = values.reshape(*self.rows[-2:], *values.shape[1:])
         return {**arrays, "info": info}
 
-    def actions(self, tensordict: TensorDictBase) -> Actions:
-        return Actions(self._action(tensordict, "continuous"), self._action(tensordict, "discrete"))
+    def actions(self, tensordict: TensorDictBase) -> list[Actions]:
+        """Give each player's actions."""
+        kinds = self._action(tensordict, "continuous"), self._action(tensordict, "discrete")
+        return [Actions(kinds[0][place], kinds[1][place]) for place in range(self._players)]
 
-    def allowed(self) -> Flags:
-        """Give the action mask of each seat's last decision."""
-        return self._sensors.allowed.reshape(*self.rows, -1)
+    @property
+    def discrete_key(self) -> tuple[str, ...] | None:
+        return self._actions["discrete"][0] if "discrete" in self._actions else None
 
-    def make_legal(self, tensordict: TensorDictBase) -> None:
-        """Draw the group's discrete action again, from the choices that its mask allows."""
-        allowed = tensordict.get((self.name, "action_mask"), None)
-        if allowed is not None:
-            key, _ = self._actions["discrete"]
-            tensordict.set(key, draw(allowed, self.body.branches))
+    def follow(self, sensors: Sequence[Sensors]) -> None:
+        """Have each player's sensors write their masks into `allowed`."""
+        masks = self.allowed.reshape(len(sensors), *sensors[0].allowed.shape)
+        for each, mask in zip(sensors, masks, strict=True):
+            mask[:], each.allowed = each.allowed, mask
 
     def _action(self, tensordict: TensorDictBase, kind: str) -> NDArray:
         if kind not in self._actions:
-            return _NO_ACTION
+            return np.zeros((self._players, 0, 0))
         key, shape = self._actions[kind]
         action = _get(tensordict, key)
         if not isinstance(action, torch.Tensor) or action.shape != shape:
@@ -118,7 +114,48 @@ class GroupTensors:
                 f"The action {key} is {action.dtype}, but group {self.name!r} takes the index of "
                 "each discrete choice. Pass integers."
             )
-        return action.numpy(force=True).reshape(shape[0] * shape[1], -1)
+        return action.numpy(force=True).reshape(self._players, self.rows[-2:].numel(), -1)
+
+
+def scene_arrays(
+    scene: SeatedScene, groups: Sequence[GroupTensors], *, flags: bool, reward: bool, copy: bool
+) -> dict[str, Any]:
+    """Give one player's output as a tree of arrays, with or without the seats' flags and reward."""
+    episodes = scene.episodes
+    seats = episodes.seats.shape
+    shape = (*seats, 1)
+    showing, mask = episodes.showing()
+    agent_id, group_id = episodes.ids()
+    rewards = episodes.rewards.reshape(-1, *shape)
+    state = {
+        "mask": mask.reshape(seats),
+        "seat_state": episodes.states(showing).reshape(shape),
+        "agent_id": agent_id.reshape(shape),
+        "group_id": group_id.reshape(shape),
+        "decided_at": episodes.decided_at.reshape(shape),
+    }
+    if flags:
+        state["done"] = episodes.ended.reshape(shape)
+        state["terminated"] = episodes.terminated.reshape(shape)
+        state["truncated"] = episodes.truncated.reshape(shape)
+    if reward:
+        state["reward"] = rewards[0] + rewards[1] + rewards[2]
+    done, terminated = episodes.done[:, None].copy(), episodes.fatal[:, None].copy()
+    arrays: dict[str, Any] = {
+        "done": done,
+        "terminated": terminated,
+        "truncated": done ^ terminated,
+    }
+    blank = ~showing.reshape(seats)
+    for group, sensors in zip(groups, scene.sensors, strict=True):
+        arrays[group.name] = group.arrays(sensors, state, rewards, blank, copy)
+    return arrays
+
+
+def stacked(trees: Sequence[Any]) -> Any:
+    if isinstance(trees[0], dict):
+        return {key: stacked([tree[key] for tree in trees]) for key in trees[0]}
+    return np.stack(trees)
 
 
 def _get(tree: TensorDictBase | None, key: tuple[str, ...]) -> TensorDictBase | torch.Tensor | None:

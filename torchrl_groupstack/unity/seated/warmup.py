@@ -37,7 +37,8 @@ class WarmUp:
     def find_agents(self, layout: Layout | None) -> Population:
         """With another player's `layout`, "auto" stops on finding as many agents as that did."""
         discovery = Discovery(layout.head_count if layout else ())
-        for message in self._driver.reset():
+        self._driver.send_reset()
+        for message in self._driver.messages():
             discovery.take(message, 0)
         if self._steps != "auto":
             self._play(discovery, self._steps, idle_actions)
@@ -76,7 +77,7 @@ class WarmUp:
         """Say what would make room for an agent that appears now. `also` is one more remedy."""
         step = self._driver.steps
         if not self.is_auto and step <= FEWEST_STEPS // 2:
-            return "Pass warmup_steps='auto', as make_unity_env does, to find every agent first."
+            return "Use the default, warmup_steps='auto', to find every agent first."
         return (
             f"This is step {step}, and the warm-up had {self._played}. If it comes with time, "
             f"however the agents play, pass warmup_steps={2 * step}. {also}Otherwise use "
@@ -89,5 +90,6 @@ class WarmUp:
             specs, rows = player.specs, player.message()
             actions = {name: act(specs[name], asked) for name, (asked, _) in rows.items() if asked}
             self._played += 1
-            for message in self._driver.step(actions):
+            self._driver.send(actions)
+            for message in self._driver.messages():
                 discovery.take(message, self._played)

@@ -1,0 +1,206 @@
+"""What a step stores for a script that reads neither `mask` nor `seat_state`.
+
+- A seat that plays but was not asked repeats its last decision.
+- When a transform such as `StepCounter` ends the episode, the seats say so.
+
+Both concern the data as stored, with every transform applied, so the outermost env sees to them.
+"""
+
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.utils import expand_as_right
+from torch import Tensor, nn
+from torchrl.data import Composite
+from torchrl.envs import EnvBase, ParallelEnv, SerialEnv, TransformedEnv
+
+from torchrl_groupstack._compat import episode_state
+from torchrl_groupstack._tensordict import entries
+from torchrl_groupstack.grouping.kinds import Path, leaves
+from torchrl_groupstack.vmas.keys import SeatState
+
+_NOT_THE_POLICYS = {"next", "collector", "_reset", "_step"}
+
+
+class _Group(NamedTuple):
+    """Where a group's entries are. Under `flat_keys` the two nodes differ."""
+
+    acts_at: Path
+    state_at: Path
+    from_env: frozenset[str]  # The entries beside the action that the policy does not write.
+    plays_on: bool  # Whether its agents outlive an episode, as Unity's do.
+
+
+class _Decisions(NamedTuple):
+    """What the policy last wrote for a group, and the seats for which that still stands."""
+
+    written: dict[Path, Tensor]
+    stands: Tensor
+
+
+def follow_seat_rules(env: EnvBase) -> None:
+    """Apply the rules to this env's steps, and to those of every `TransformedEnv` around it."""
+    if "step" not in vars(env):
+        vars(env).update(step=_Step(env, "step"), _step=_Step(env, "_step"))
+
+
+def forget_decisions(state: dict[Any, Any], reset: Tensor | None) -> None:
+    """Note that a reset has restarted the agents of these envs, or with None of all."""
+    for decisions in state.get("decisions", {}).values():
+        stands = decisions.stands
+        if reset is None:
+            stands.fill_(False)
+        else:
+            stands &= ~expand_as_right(reset.squeeze(-1), stands)
+
+
+class _Step:
+    """Stands in for an env's `step`, or for its `_step`, which is what `SerialEnv` calls."""
+
+    def __init__(self, env: EnvBase, method: str) -> None:
+        self._env, self._method = weakref.ref(env), method
+        self._spec: Composite | None = None
+        self._groups: list[_Group] = []
+        self._state: dict[Any, Any] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Step, (self._env(), self._method)
+
+    def __call__(self, step: TensorDictBase) -> TensorDictBase:
+        env: Any = self._env()
+        plain = getattr(type(env), self._method)
+        if self._state is None:
+            self._state = episode_state(env)
+        if self._state.get("stepping"):  # An env further out applies the rules.
+            return plain(env, step)
+        self._state["stepping"] = True
+        try:
+            return self._apply(env, step, partial(plain, env))
+        finally:
+            self._state["stepping"] = False
+
+    def _apply(self, env: EnvBase, step: TensorDictBase, plain: Callable) -> TensorDictBase:
+        if env.output_spec is not self._spec:
+            self._spec, self._groups = env.output_spec, _groups_of(env)
+        assert self._state is not None
+        last: dict[Path, _Decisions] = self._state.setdefault("decisions", {})
+        repeated = {
+            group: _repeat(step, group, last[group.acts_at])
+            for group in self._groups
+            if group.acts_at in last
+        }
+        output = plain(step)
+        after = entries(output)["next"] if self._method == "step" else output
+        done = entries(after).get("done")
+        has_ended = done is not None and bool(done.any())
+        last.clear()
+        for group in self._groups:
+            if has_ended:
+                _end_seats(after, group)
+            if not _node(after, group.acts_at)["mask"].all():  # Else nobody will wait.
+                last[group.acts_at] = self._record(step, after, group, repeated.get(group))
+        return output
+
+    def _record(
+        self, step: TensorDictBase, after: TensorDictBase, group: _Group, repeated: Tensor | None
+    ) -> _Decisions:
+        state = _node(after, group.state_at)["seat_state"].squeeze(-1)
+        stands = (state == SeatState.PLAYING) | (state == SeatState.CUT)
+        asked = _node(step, group.acts_at).get("mask")
+        if asked is not None:
+            stands &= asked if repeated is None else asked | repeated
+        names = _node(step, group.acts_at).keys() - group.from_env - _NOT_THE_POLICYS
+        if self._method == "_step":  # Transforms around the SerialEnv have entries here too.
+            names = {name for name in names if name == "action" or name.endswith("log_prob")}
+        keys = [(*group.acts_at, name) for name in names]
+        if len(self._groups) == 1:
+            keys += [(name,) for name in entries(step) if name.endswith("log_prob")]
+        written = {
+            key: value.detach().clone()
+            for key, value in step.select(*keys).items(True, True)
+            if isinstance(value, Tensor) and value.shape[: stands.ndim] == stands.shape
+        }
+        return _Decisions(written, stands)
+
+
+def _groups_of(env: EnvBase) -> list[_Group]:
+    seen, acts = env.full_observation_spec, env.full_action_spec
+    specs = (seen, env.full_state_spec, env.full_reward_spec, env.full_done_spec)
+    keys = [key for spec in specs for key, _ in leaves(spec)]
+    groups = []
+    for state_at in [key[:-1] for key, _ in leaves(seen) if key[-1] == "seat_state"]:
+        at = () if "action" in acts else state_at
+        if (*at, "mask") in keys:
+            names = frozenset(key[len(at)] for key in keys if key[: len(at)] == at)
+            groups.append(_Group(at, state_at, names, (*state_at, "decided_at") in keys))
+    return groups
+
+
+def _node(data: TensorDictBase, path: Path) -> dict[str, Any]:
+    for name in path:
+        data = entries(data)[name]
+    return entries(data)
+
+
+def _repeat(step: TensorDictBase, group: _Group, last: _Decisions) -> Tensor | None:
+    """Put the waiting seats' last decisions in this step, and give those seats."""
+    asked = step.get((*group.acts_at, "mask"), None)
+    if asked is None or not (waits := last.stands & ~asked).any():
+        return None
+    values = {key: step.get(key, None) for key in last.written}
+    fitting = {
+        key: value
+        for key, value in values.items()
+        if isinstance(value, Tensor) and value.shape == last.written[key].shape
+    }
+    # A collector or a SerialEnv may keep the tensors in a tensordict of its own.
+    in_place = not any(value.requires_grad or value.is_inference() for value in fitting.values())
+    for key, value in fitting.items():
+        held = torch.where(expand_as_right(waits, value), last.written[key].to(value), value)
+        if in_place and 0 not in value.stride():
+            value.copy_(held)
+        else:
+            step.set(key, held)
+    return waits
+
+
+def _end_seats(after: TensorDictBase, group: _Group) -> None:
+    """End the seats that still play in an episode that a transform has ended."""
+    seats = _node(after, group.state_at)
+    state = seats["seat_state"]
+
+    def in_areas(flag: str) -> Tensor:
+        return expand_as_right(entries(after)[flag].squeeze(-1), state)
+
+    ends = in_areas("done") & (state == SeatState.PLAYING)
+    if not ends.any():
+        return
+    dies = ends & in_areas("terminated")
+    state = state.masked_fill(ends, SeatState.CUT if group.plays_on else SeatState.INTERRUPTED)
+    after.set((*group.state_at, "seat_state"), state.masked_fill(dies, SeatState.TERMINATED))
+    for flag, raised in (("done", ends), ("terminated", dies), ("truncated", ends & ~dies)):
+        if flag in seats:
+            after.set((*group.state_at, flag), seats[flag] | raised)
+    if group.plays_on:
+        mask = (*group.acts_at, "mask")
+        after.set(mask, after.get(mask) & ~ends.squeeze(-1))
+
+
+def _has_seats(env: nn.Module) -> bool:
+    if isinstance(env, SerialEnv | ParallelEnv):
+        return any(key[-1] == "seat_state" for key, _ in leaves(env.full_observation_spec))
+    return isinstance(vars(env).get("step"), _Step)
+
+
+def _on_wrapping(outer: nn.Module, name: str, inner: nn.Module) -> None:
+    if name == "base_env" and isinstance(outer, TransformedEnv) and _has_seats(inner):
+        follow_seat_rules(outer)
+
+
+# An env is not told when `TransformedEnv(env, ...)` wraps it, and gets only a copy of each step.
+# Remove when a base env can hook the outermost `step`.
+nn.modules.module.register_module_module_registration_hook(_on_wrapping)
