@@ -74,7 +74,8 @@ def test_names_stay_text(load):
     ("behavior", "message"),
     [
         ("max_step: 5", "behaviors.A.max_step: unknown key. Did you mean 'max_steps'?"),
-        ("network_settings: {hiden_units: 5}", "network_settings.hiden_units: .*'hidden_units'"),
+        ("reward_signals: {extrinsic: {gama: 1}}", "extrinsic.gama: .*'gamma'"),
+        (r'init_path: "runs\new\best.pt"', "init_path: .* use single quotes"),
         ("batch_size: 5", "A.batch_size: unknown key. It belongs under hyperparameters"),
         ("trainer_type: sac, hyperparameters: {beta: 1}", "beta: .* for trainer_type ppo"),
         ("trainer_type: poca, hyperparameters: {lamda: 1}", "hyperparameters.lamda: .*'lambd'"),
@@ -142,6 +143,66 @@ def test_a_key_without_effect_is_reported(load, caplog):
     assert settings.behaviors["A"].max_steps == 2
     for remark in ("line 4: 'max_steps' is given again", "behaviors.A.threaded", "framework"):
         assert remark in caplog.text
+
+
+SKIPPED = """
+default_settings:
+  network_settings: {hiden_units: 5, memory: {size: 2}}
+behaviors:
+  A:
+    self_play: {snapshots: 3}
+    behavioral_cloning: {demo_path: a.demo, gamma: 1}
+    reward_signals: {rnd: {network_settings: {use_recurrent: false}}}
+environment_parameters:
+  mass: {sampler_type: constant, sampler_parameters: {value: 2}, note: x}
+  wall:
+    curriculum:
+      - {name: a, value: 1, completion_criteria: {behavior: A, min_length: 9}}
+      - {name: b, value: 2}
+torch_settings: {threads: 4}
+"""
+
+
+def test_the_keys_that_unity_skips_are_named_once_and_not_stored(load, caplog):
+    stored = as_yaml(load(SKIPPED))
+    assert sorted(message.split()[1] for message in caplog.messages) == [
+        "behaviors.A.behavioral_cloning.gamma",
+        "behaviors.A.reward_signals.rnd.network_settings.use_recurrent",
+        "behaviors.A.self_play.snapshots",
+        "default_settings.network_settings.hiden_units",
+        "default_settings.network_settings.memory.size",
+        "environment_parameters.mass.note",
+        "environment_parameters.wall.curriculum.0.completion_criteria.min_length",
+        "torch_settings.threads",
+    ]
+    assert "Did you mean 'hidden_units'?" in caplog.text
+    caplog.clear()
+    load(stored)
+    assert not caplog.messages
+
+
+def test_paths_may_start_at_home_and_have_backslashes(load, tmp_path, monkeypatch):
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(tmp_path))
+    load(r"""
+behaviors:
+  A: {init_path: old\A\a.pt, behavioral_cloning: {demo_path: ~\a.demo}}
+env_settings: {env_path: ~/Game}
+checkpoint_settings: {results_dir: ~/runs, initialize_from: ~/old}""")
+    settings = load_settings("~/game.yaml")
+    run, behavior = settings.checkpoint_settings, settings.behaviors["A"]
+    assert Path(behavior.init_path) == Path("old/A/a.pt")
+    paths = [run.folder, run.initialize_from, settings.env_settings.env_path]
+    paths.append(behavior.behavioral_cloning.demo_path)
+    at_home = [Path(path).relative_to(tmp_path).as_posix() for path in paths]
+    assert at_home == ["runs/ppo", "old", "Game", "a.demo"]
+
+
+def test_force_counts_only_as_a_flag(load, caplog):
+    text = "checkpoint_settings: {force: true}"
+    assert load(text, checkpoint_settings={"force": True}).checkpoint_settings.force
+    assert not load(text).checkpoint_settings.force
+    assert "Only --force" in caplog.text
 
 
 def test_a_behaviour_that_the_file_omits(load):

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from torchrl_groupstack.learn.config.settings import RunSettings
+from torchrl_groupstack.learn.config.settings import RunSettings, local_path
 
 # For each section of the file: the flag, what its value is called (None for a switch), and help.
 FLAGS: dict[str, list[tuple[str, str | None, str]]] = {
@@ -13,7 +13,7 @@ FLAGS: dict[str, list[tuple[str, str | None, str]]] = {
         ("run-id", "NAME", "the run's folder under the results"),
         ("results-dir", "FOLDER", "where runs are kept"),
         ("resume", None, "go on with the run, from its steps and lessons"),
-        ("force", None, "overwrite the run"),
+        ("force", None, "move the run aside, and start anew"),
         ("initialize-from", "RUN_ID", "start at step 0 from another run's weights"),
         ("inference", None, "play the run's policies until stopped, and write nothing"),
     ],
@@ -23,13 +23,13 @@ FLAGS: dict[str, list[tuple[str, str | None, str]]] = {
         ("num-areas", "N", "for a game with a TrainingAreaReplicator"),
         ("base-port", "PORT", "the first player's port; without it, free ones"),
         ("seed", "N", "of the players and the networks; -1 draws one"),
-        ("timeout-wait", "SECONDS", "how long to wait for a player"),
+        ("timeout-wait", "SECONDS", "how long to wait for a build"),
         ("max-lifetime-restarts", "N", "of each player; -1 is no limit"),
         ("restarts-rate-limit-n", "N", "of each player in one period; -1 is no limit"),
         ("restarts-rate-limit-period-s", "SECONDS", "that period"),
     ],
     "engine_settings": [
-        ("no-graphics", None, "do not render, which blinds camera sensors"),
+        ("no-graphics", None, "do not render; not for a game with camera sensors"),
         ("no-graphics-monitor", None, "render in the first player alone"),
         ("time-scale", "X", "game seconds in a real second"),
         ("width", "PIXELS", "of the window"),
@@ -54,6 +54,10 @@ def name_and_value(text: str) -> tuple[str, Any]:
         return name, value
 
 
+def path(text: str) -> Path:
+    return Path(local_path(text))
+
+
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="groupstack-learn",
@@ -61,17 +65,18 @@ def make_parser() -> argparse.ArgumentParser:
         "A flag beats the key of the same name in the file.",
     )
     add = parser.add_argument
-    add("config", nargs="?", type=Path, help="the YAML file that mlagents-learn takes")
+    add("config", nargs="?", type=path, help="the YAML file that mlagents-learn takes")
     add("--scene", help="train on a stand-in scene, such as ball, with no Unity")
+    add("--game", metavar="MODULE:CALLABLE", help="train on the TorchRL env or Scene that it makes")
     pairs: dict[str, Any] = {"type": name_and_value, "action": "append", "default": []}
     add("--scene-option", metavar="NAME=VALUE", help="for that scene, such as areas=4", **pairs)
     names: dict[str, Any] = pairs | {"choices": ["tensorboard", "csv", "wandb"], "type": str}
     add("--logger", help="also log there; TensorBoard is always written", **names)
     add("--print-config", action="store_true", help="print the resolved settings, and stop")
-    add("--export", type=Path, metavar="FILE.pt", help="write a checkpoint's model, and stop")
+    add("--export", type=path, metavar="FILE.pt", help="write a checkpoint's model, and stop")
     add("--package-version", metavar="X.Y.Z", help="of the game's ML-Agents, if not as it says")
     add("--reset-when-done", action="store_true", help="for a game that waits once all have ended")
-    add("--deterministic", action="store_true", help="act by the likeliest action")
+    add("--deterministic", action="store_true", help="with --inference, take the likeliest action")
     add("--debug", action="store_true", help="log more, and show tracebacks")
     for old in ("--load", "--train", "--torch", "--tensorflow"):
         add(old, action="append_const", const=old, dest="old", help=argparse.SUPPRESS)

@@ -10,7 +10,7 @@ import yaml
 from pydantic import ValidationError
 
 from torchrl_groupstack.errors import GroupStackError
-from torchrl_groupstack.learn.config.settings import BehaviorSettings, RunSettings
+from torchrl_groupstack.learn.config.settings import BehaviorSettings, RunSettings, Section
 
 MAX_BYTES = 256 * 1024
 MAX_ALIASES = 1000
@@ -67,7 +67,7 @@ class TextLoader(yaml.SafeLoader):
 
 def read_yaml(path: str | os.PathLike) -> dict[str, Any]:
     try:
-        with open(path, "rb") as file:
+        with open(os.path.expanduser(path), "rb") as file:
             content = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}.") from error
@@ -79,6 +79,8 @@ def read_yaml(path: str | os.PathLike) -> dict[str, Any]:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else "?"
         hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
+        if "double-quoted" in str(error.context):
+            hint += " Put a path with backslashes between single quotes."
         if "\N{NO-BREAK SPACE}".encode() in content:
             hint += " The file has no-break spaces, as from a web page: retype them."
         problem = ", ".join(filter(None, [error.context, error.problem]))
@@ -131,11 +133,16 @@ def load_settings(
         problems = [_describe(path, given, overrides, problem) for problem in error.errors()]
         raise ConfigError("\n".join(problems[:10])) from None
 
+    for keys, key, advice in _drop_unknown_keys(settings, []):
+        place = ".".join(map(str, [*_as_written(keys, given), key]))
+        log.warning("%s: %s is unknown, and skipped. %s", path or "flags", place, advice)
     for _, behavior in every_behavior(settings):
         behavior.network_settings.deterministic |= deterministic
-    run = settings.checkpoint_settings
+    run, flags = settings.checkpoint_settings, overrides.get("checkpoint_settings", {})
+    if run.force and "force" not in flags:  # Unity's trainer writes it into configuration.yaml.
+        log.warning("%s: force has no effect in a file. Only --force replaces a run.", path)
+        run.force = False
     if run.resume and run.initialize_from is not None:
-        flags = overrides.get("checkpoint_settings", {})
         if "initialize_from" in flags and "resume" not in flags:
             log.warning("--initialize-from beats the file's resume.")
             run.resume = False
@@ -184,6 +191,7 @@ def _inherit(given: dict[str, Any]) -> dict[str, Any]:
     filled = RunSettings.model_validate({"default_settings": defaults}).default_settings
     if not isinstance(behaviors, dict):
         return given
+    _drop_unknown_keys(filled, [])  # so that each is reported once, and not for every behaviour
     inherited = {}
     for name, own in behaviors.items():
         own = _modern({} if own is None else own)
@@ -193,6 +201,19 @@ def _inherit(given: dict[str, Any]) -> dict[str, Any]:
             base["hyperparameters"] = defaults.get("hyperparameters")  # only those written
         inherited[name] = merged(base, own)
     return given | {"default_settings": defaults, "behaviors": inherited}
+
+
+def _drop_unknown_keys(value: Any, keys: list[Any]) -> list[tuple[list[Any], str, str]]:
+    """Give the path, the name and some advice for each key that was dropped."""
+    dropped = []
+    if isinstance(value, Section):
+        unknown = value.model_extra or {}
+        dropped += [(keys, key, value.advice(key)) for key in unknown]
+        unknown.clear()
+    if isinstance(value, Section | dict | list):
+        for key, inner in enumerate(value) if isinstance(value, list) else dict(value).items():
+            dropped += _drop_unknown_keys(inner, [*keys, key])
+    return dropped
 
 
 def _modern(behavior: Any) -> Any:

@@ -1,11 +1,13 @@
 """Every key of an ML-Agents configuration file, with its type and its default there."""
 
+import os
 from contextlib import suppress
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -26,6 +28,14 @@ def _exponent(value: Any) -> Any:
     return value
 
 
+def local_path(text: str) -> str:
+    """Expand `~`, and read a path that was written on Windows."""
+    if any(character < " " for character in text):
+        raise ValueError("has a backslash between double quotes; use single quotes, or /")
+    return os.path.expanduser(text if os.path.exists(text) else text.replace("\\", os.sep))
+
+
+PathText = Annotated[str, AfterValidator(local_path)]
 Whole = Annotated[int, BeforeValidator(_exponent)]
 Count = Annotated[Whole, Field(ge=0)]
 Size = Annotated[Whole, Field(ge=1)]
@@ -46,8 +56,8 @@ class Section(BaseModel):
     def _check_keys(cls, given: Any) -> Any:
         given = cls.expand({} if given is None else given)
         for key in given if isinstance(given, dict) else ():
-            if key not in cls.model_fields:
-                context = {"key": key, "advice": cls._advice(str(key))}
+            if key not in cls.model_fields and not issubclass(cls, LenientSection):
+                context = {"key": key, "advice": cls.advice(str(key))}
                 raise PydanticCustomError("unknown_key", "unknown key. {advice}", context)
         return given
 
@@ -57,7 +67,7 @@ class Section(BaseModel):
         return given
 
     @classmethod
-    def _advice(cls, key: str) -> str:
+    def advice(cls, key: str) -> str:
         if issubclass(cls, POCASettings | SACSettings):
             for trainer, section in HYPERPARAMETERS.items():
                 if key in section.model_fields:
@@ -70,12 +80,18 @@ class Section(BaseModel):
         return f"The keys here are {', '.join(cls.model_fields)}."
 
 
-class MemorySettings(Section):
+class LenientSection(Section):
+    """A mapping in which Unity's trainer skips unknown keys. `load_settings` warns of them."""
+
+    model_config = ConfigDict(extra="allow")
+
+
+class MemorySettings(LenientSection):
     sequence_length: Size = 64
     memory_size: Annotated[Size, Field(multiple_of=2)] = 128
 
 
-class NetworkSettings(Section):
+class NetworkSettings(LenientSection):
     normalize: bool = False
     hidden_units: Size = 128
     num_layers: Count = 2
@@ -165,7 +181,7 @@ class RNDSettings(CuriositySettings):
 class GAILSettings(CuriositySettings):
     use_actions: bool = False
     use_vail: bool = False
-    demo_path: str
+    demo_path: PathText
 
 
 class RewardSignals(Section):
@@ -190,8 +206,8 @@ class RewardSignals(Section):
         return {name: signal.model_dump() for name, signal in self.given().items()}
 
 
-class CloningSettings(Section):
-    demo_path: str
+class CloningSettings(LenientSection):
+    demo_path: PathText
     steps: Count = 0
     strength: Amount = 1.0
     samples_per_update: Count = 0
@@ -199,7 +215,7 @@ class CloningSettings(Section):
     batch_size: Size | None = None
 
 
-class SelfPlaySettings(Section):
+class SelfPlaySettings(LenientSection):
     save_steps: Size = 20000
     team_change: Size = 100000
     swap_steps: Size = 2000
@@ -228,7 +244,7 @@ class BehaviorSettings(Section):
     checkpoint_interval: Size = 500000
     keep_checkpoints: Whole = 5
     even_checkpoints: bool = False
-    init_path: str | None = None
+    init_path: PathText | None = None
     threaded: bool = False
 
     @field_validator("hyperparameters", mode="before")
@@ -296,7 +312,7 @@ SAMPLERS: dict[str, type[Section]] = {
 }
 
 
-class SamplerSettings(Section):
+class SamplerSettings(LenientSection):
     sampler_type: Literal["constant", "uniform", "gaussian", "multirangeuniform"]
     # One of SAMPLERS, by sampler_type.
     sampler_parameters: Any
@@ -315,7 +331,7 @@ class SamplerSettings(Section):
         return SAMPLERS[kind].model_validate(given) if kind else given
 
 
-class CompletionCriteria(Section):
+class CompletionCriteria(LenientSection):
     behavior: str
     measure: Literal["reward", "progress"] = "reward"
     min_lesson_length: Count = 0
@@ -348,7 +364,7 @@ class ParameterSettings(Section):
 
 
 class EnvSettings(Section):
-    env_path: str | None = None
+    env_path: PathText | None = None
     env_args: list[str] | None = None
     base_port: Annotated[Size, Field(le=65535)] | None = None  # free ones; Unity's is 5005
     num_envs: Size = 1
@@ -364,7 +380,7 @@ class EngineSettings(Section):
     width: Size = 84
     height: Size = 84
     quality_level: Count = 5
-    time_scale: Positive = 20
+    time_scale: Amount = 20
     target_frame_rate: Limit = -1
     capture_frame_rate: Count = 60
     no_graphics: bool = False
@@ -372,26 +388,26 @@ class EngineSettings(Section):
 
 
 class CheckpointSettings(Section):
-    run_id: str = Field(default="ppo", min_length=1)
-    initialize_from: str | None = None
+    run_id: Annotated[PathText, Field(min_length=1)] = "ppo"
+    initialize_from: PathText | None = None
     load_model: bool = False
     resume: bool = False
     force: bool = False
     train_model: bool = False
     inference: bool = False
-    results_dir: str = "results"
+    results_dir: PathText = "results"
 
     @property
     def folder(self) -> Path:
         return Path(self.results_dir, self.run_id)
 
 
-class TorchSettings(Section):
+class TorchSettings(LenientSection):
     device: str | None = None
 
 
 class RunSettings(Section):
-    """The whole file, after `config.py` has merged each behaviour over `default_settings`."""
+    """The whole file, after `load_settings` has merged each behaviour over `default_settings`."""
 
     default_settings: BehaviorSettings | None = None
     behaviors: dict[str, BehaviorSettings] = Field(default_factory=dict)
@@ -409,7 +425,8 @@ class RunSettings(Section):
             return given
         return {
             name: value
-            if isinstance(value, dict) and not value.keys() & SamplerSettings.model_fields
+            if isinstance(value, dict)
+            and ("curriculum" in value or not value.keys() & SamplerSettings.model_fields)
             else {"curriculum": [{"name": name, "value": value}]}
             for name, value in given.items()
         }
