@@ -2,24 +2,28 @@
 
 import csv
 import sys
+from collections import Counter
 from contextlib import suppress
 from statistics import fmean
 from types import SimpleNamespace
 from typing import ClassVar
 
+import numpy as np
 import pytest
 import torch
+import yaml
 from mlagents_envs.side_channel.environment_parameters_channel import EnvironmentParametersChannel
 from mlagents_envs.side_channel.stats_side_channel import StatsSideChannel
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from tests.learn.conftest import SMALL
 from torchrl_groupstack.errors import DataError
 from torchrl_groupstack.learn import command, loop
 from torchrl_groupstack.learn.config.loading import ConfigError, load_settings
-from torchrl_groupstack.learn.run import reports, startup
+from torchrl_groupstack.learn.run import loggers, results, startup
 from torchrl_groupstack.learn.run.curriculum import Curriculum
 from torchrl_groupstack.learn.run.reports import REWARD
-from torchrl_groupstack.standin import LocalEnvironment
+from torchrl_groupstack.standin import Behavior, Body, LocalEnvironment, Probe, Scene, Sensor, Team
 
 pytestmark = pytest.mark.usefixtures("recorder")
 
@@ -97,15 +101,17 @@ def wandb(monkeypatch):
     class Fake:
         runs: ClassVar = []
 
-        def __init__(self, name, save_dir, config):
+        def __init__(self, name, save_dir, id, config, allow_val_change):
             self.name, self.config, self.logged = name, config, []
-            self.experiment = SimpleNamespace(finish=lambda: self.logged.append("finish"))
+            self.experiment = SimpleNamespace(
+                id=id or f"id-{len(self.runs)}", finish=lambda: self.logged.append("finish")
+            )
             self.runs.append(self)
 
         def log_scalar(self, name, value, step):
             self.logged.append((name, step))
 
-    monkeypatch.setattr(loop, "WandbLogger", Fake)
+    monkeypatch.setattr(loggers, "WandbLogger", Fake)
     monkeypatch.setattr(startup, "find_spec", lambda name: True)
     return Fake
 
@@ -115,6 +121,14 @@ def test_weights_and_biases_gets_one_run_with_each_behaviours_tags(train, wandb)
     (run,) = wandb.runs
     assert (run.name, run.config["env_settings"]["seed"], run.logged[-1]) == ("run", 0, "finish")
     assert {f"Goalie/{REWARD}", f"Striker/{REWARD}"} <= {name for name, _ in run.logged[:-1]}
+
+
+def test_weights_and_biases_has_one_run_across_resumes(train, wandb):
+    train(loggers=["wandb"])
+    train(behavior={"max_steps": 700}, run={"resume": True})
+    train(behavior={"max_steps": 900}, run={"resume": True}, loggers=["wandb"])
+    train(run={"force": True}, loggers=["wandb"])
+    assert [run.experiment.id for run in wandb.runs] == ["id-0", "id-0", "id-2"]
 
 
 def test_weights_and_biases_failing_costs_no_other_log(train, wandb, tmp_path):
@@ -146,7 +160,7 @@ def test_a_logger_that_fails_is_reported_once_and_costs_no_checkpoint(
         if step < 600:
             raise RuntimeError("no network")
 
-    monkeypatch.setattr(reports.TensorboardLogger, "log_scalar", offline)
+    monkeypatch.setattr(loggers.SummaryWriter, "add_scalar", offline)
     train(LocalEnvironment("mimic", ticks=3))
     assert caplog.text.count("no network") == 1
     assert (tmp_path / "run/Mimic/checkpoint.pt").exists()
@@ -195,7 +209,7 @@ def test_a_reward_lesson_needs_enough_episodes_and_a_smoothed_mean_above_its_thr
 
     def checks(*returns):
         curriculum.record("A", list(returns))
-        return [bool(curriculum.advance({})) for _ in range(3)]
+        return [bool(curriculum.advance({}, lambda: None)) for _ in range(3)]
 
     assert checks(5, 5) == [False] * 3
     assert checks(0, 0, 0) == [False] * 3
@@ -203,10 +217,84 @@ def test_a_reward_lesson_needs_enough_episodes_and_a_smoothed_mean_above_its_thr
     assert curriculum.values()["level"]["sampler_parameters"]["value"] == 2
 
 
+@pytest.mark.parametrize(("first", "second"), [((1, 100), (10, 0)), ((-9, -2), (-0.9, -1))])
+def test_smoothing_starts_anew_in_each_lesson(first, second):
+    """Each pair is a threshold and a return. Only the first return is above its threshold."""
+    plan = lessons(*({"behavior": "A", "threshold": bar} for bar, _ in (first, second)))
+    curriculum = Curriculum(
+        load_settings(None, {"environment_parameters": plan}).environment_parameters, {}
+    )
+    for _, earned in (first, second):
+        curriculum.record("A", [earned])
+        curriculum.advance({}, lambda: None)
+    assert curriculum.lessons == {"level": 1}
+
+
+class Levels(Scene):
+    """An episode pays 1 at its end if it began at level 1, and else nothing."""
+
+    def bodies(self):
+        return [Body(Behavior("Levels?team=0", [Sensor((1,))], continuous=1), period=3)]
+
+    def awake(self):
+        self.prize, self.left = np.zeros((2, self.areas))
+
+    def begin(self, bodies):
+        self.prize[bodies] = self.academy.channels.parameter("level", 1) == 1
+        self.left[bodies] = self.academy.rng.integers(2, self.longest, len(bodies))
+
+    def observe(self, behavior, bodies):
+        return [np.ones((len(bodies), 1))]
+
+    def update(self):
+        self.left -= 1
+        over = np.flatnonzero(self.left == 0)
+        self.academy.add_reward(over, self.prize[over])
+        self.academy.end(over)
+
+
+@pytest.mark.parametrize(("areas", "longest"), [(1, 7), (40, 7), (12, 200)])
+@pytest.mark.parametrize(("bar", "lesson"), [(0.01, 1), (-1, 2)])
+def test_a_lesson_is_judged_by_the_episodes_that_began_in_it(areas, longest, bar, lesson, train):
+    scene, channels = Levels(areas), [EnvironmentParametersChannel()]
+    scene.longest = longest
+    criteria = {"behavior": "Levels", "min_lesson_length": 1, "signal_smoothing": False}
+    plan = lessons(criteria, criteria | {"threshold": bar})
+    game = LocalEnvironment(scene, side_channels=channels)
+    small_batches = {"max_steps": min(100 * areas, 1200), "hyperparameters": {"buffer_size": 20}}
+    (trainee,) = train(game, small_batches, channels=channels, environment_parameters=plan).values()
+    assert trainee.history[-1]["Environment/Lesson Number/level"] == lesson
+
+
+@pytest.mark.parametrize("horizon", [5, 64, 1000])
+def test_an_update_comes_as_soon_as_the_buffer_is_full(horizon, train):
+    game = LocalEnvironment(Probe([Team(periods=(1,))], areas=8, rates={"end": 0.02}))
+    behavior = {"hyperparameters": {"buffer_size": 1000}, "time_horizon": horizon}
+    (trainee,) = train(game, behavior | {"max_steps": 1900, "summary_freq": 10**6}).values()
+    # Unity's count: a trajectory arrives at its horizon or its end.
+    waiting, ready = Counter(), 0
+    for step in game.ledger.transitions:
+        waiting[step.body] += 1
+        if step.done or waiting[step.body] == horizon:
+            ready += waiting.pop(step.body)
+        if ready > 1000:
+            break
+    serials = trainee.learner.batches[0]["next", "observation"][:, 2].int().tolist()
+    arrived = {each.next_serial: each.next_message for each in game.ledger.transitions}
+    assert 0 <= max(arrived[serial] for serial in serials) - step.next_message <= 32 / 8
+
+
+def test_the_editor_may_be_paused_for_any_time_unless_a_timeout_is_chosen():
+    for written, used in ((60, None), (5, 5)):
+        settings = load_settings(None, {"env_settings": {"timeout_wait": written}})
+        assert startup.player_options(settings, None, None)["timeout_wait"] == used
+        assert startup.player_options(settings, "build", None)["timeout_wait"] == written
+
+
 def test_inference_plays_the_stored_policy_and_writes_nothing(train, tmp_path, monkeypatch):
     train(run={"run_id": "first"}, behavior={"max_steps": 0})
     begun = {"init_path": str(tmp_path / "first/3DBall/checkpoint.pt")}  # not what it plays
-    (trained,) = train(behavior=begun).values()
+    (trained,) = train(behavior=begun | {"max_steps": 300}).values()
     files = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
     game, step = LocalEnvironment("ball"), loop.TrainingRun.step
 
@@ -234,8 +322,39 @@ def test_what_only_a_build_takes_is_reported_for_the_editor(caplog):
     assert [message.split()[0] for message in caplog.messages] == ["no_graphics", "env_args"]
 
 
+GAME = """
+from torchrl.envs import VmasEnv
+from torchrl_groupstack.standin import Probe
+
+def navigation():
+    return VmasEnv("navigation", num_envs=8, max_steps=10, n_agents=2)
+
+def probe():
+    return Probe()
+"""
+
+
+@pytest.mark.parametrize(("name", "behavior"), [("navigation", "agents"), ("probe", "Probe")])
+def test_a_game_from_the_current_folder(name, behavior, tmp_path, monkeypatch, capsys):
+    monkeypatch.undo()  # for the real learner and export
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / f"my_{name}.py").write_text(GAME)
+    (tmp_path / "f.yaml").write_text(yaml.safe_dump({"default_settings": SMALL}))
+    assert command.main(["f.yaml", f"--game=my_{name}:{name}", "--num-envs=2"]) == 0
+    checkpoint = results.load(tmp_path / f"results/ppo/{behavior}/checkpoint.pt")
+    assert checkpoint["step"] >= 600
+    assert checkpoint["history"][-1]["Losses/Value Loss"] > 0
+    assert (tmp_path / f"results/ppo/{behavior}.onnx").stat().st_size
+    for wrong in ([f"--game=my_{name}:absent"], [f"--game=my_{name}:{name}", "--scene=ball"]):
+        assert command.main(["f.yaml", "--force", *wrong]) == 1
+    errors = capsys.readouterr().err
+    assert "Cannot import the game" in errors
+    assert "only one of" in errors
+
+
 def test_a_game_that_waits_for_a_reset(tmp_path, monkeypatch):
-    monkeypatch.setattr(command, "_stand_in", lambda _: LocalEnvironment("waits", areas=8))
+    monkeypatch.setattr(command, "_source", lambda _: LocalEnvironment("waits", areas=8))
     (tmp_path / "f.yaml").write_text("default_settings: {max_steps: 100}")
     flags = [f"{tmp_path}/f.yaml", f"--results-dir={tmp_path}", "--reset-when-done"]
     assert command.main(flags) == 0
@@ -250,6 +369,8 @@ def test_a_game_that_waits_for_a_reset(tmp_path, monkeypatch):
         ({"env_settings": {"num_envs": 2}}, "num_envs must be 1 for the editor"),
         ({"behavior": {"behavioral_cloning": {"demo_path": "absent"}}}, "behavioral_cloning"),
         ({"loggers": ["wandb"]}, "needs the wandb extra"),
+        ({"behavior": {"network_settings": {"hidden_units": 10**6}}}, "Lower .*hidden_units"),
+        ({"behavior": {"hyperparameters": {"buffer_size": 10**11}}}, "Lower .*buffer_size"),
     ],
 )
 def test_a_run_that_cannot_work_is_refused_before_it_starts(

@@ -25,7 +25,7 @@ from torchrl_groupstack.errors import DataError
 from torchrl_groupstack.learn import loop
 from torchrl_groupstack.learn.command import main
 from torchrl_groupstack.learn.config.loading import ConfigError, load_settings
-from torchrl_groupstack.learn.run import results, startup
+from torchrl_groupstack.learn.run import checkpoints, results, startup
 from torchrl_groupstack.learn.run import trainee as trainee_module
 from torchrl_groupstack.learn.run.storage import file_name, is_finite
 from torchrl_groupstack.standin import Ledger, LocalEnvironment, launch, mean_returns, record_demo
@@ -51,7 +51,7 @@ def saved_step(tmp_path, behavior="3DBall"):
 
 
 def test_the_sample_learns_a_stand_in_scene_and_leaves_unitys_layout(tmp_path, capsys):
-    sample = yaml.safe_load(Path(results.__file__).with_name("sample.yaml").read_text())
+    sample = yaml.safe_load(Path(loop.__file__).with_name("sample.yaml").read_text())
     sample["default_settings"] |= {"max_steps": 16000, "checkpoint_interval": 10000}
     (tmp_path / "short.yaml").write_text(yaml.safe_dump(sample))
     flags = [f"{tmp_path}/short.yaml", "--scene=hybrid", f"--results-dir={tmp_path}", "--seed=0"]
@@ -169,6 +169,20 @@ def test_a_stored_run_of_format_1_exports_with_no_player_and_resumes(tmp_path):
     assert history[-1]["Environment/Cumulative Reward"] > 0.5
 
 
+@pytest.mark.usefixtures("no_models")
+def test_a_stored_run_of_format_2_resumes_whole(tmp_path, caplog):
+    """From: groupstack-learn format-2/configuration.yaml --scene hybrid"""
+    folder = shutil.copytree(SAMPLE.with_name("format-2"), tmp_path / "format-2")
+    stored, best = (results.load(folder / f"Hybrid/{name}.pt") for name in ("checkpoint", "best"))
+    resume = {"checkpoint_settings": {"results_dir": str(tmp_path), "resume": True}}
+    settings = load_settings(folder / "configuration.yaml", resume)
+    trainee = loop.train(settings, LocalEnvironment("hybrid"))["Hybrid"]
+    assert (trainee.step, trainee.best.score) == (stored["step"], best["score"])
+    assert torch.equal(trainee.policy.head.weight, stored["parts"]["policy"]["head.weight"])
+    assert len(trainee.parts()["replay"].state_dict()["rows"]["real"]) == 32
+    assert "afresh" not in caplog.text
+
+
 def flip_a_weight(path):
     content = bytearray(path.read_bytes())
     weights = results.load(path)["parts"]["policy"]["head.weight"].numpy().tobytes()
@@ -183,7 +197,7 @@ def flip_a_weight(path):
         (lambda path: path.write_bytes(path.read_bytes()[:-50]), "damaged"),
         (lambda path: path.write_bytes(b""), "damaged"),
         (lambda path: path.unlink(), "No such file.*Copy Hybrid-7.pt"),
-        (lambda path: torch.save({"format": 2}, path), "has format 2"),
+        (lambda path: torch.save({"format": 3}, path), "has format 3"),
         (lambda path: torch.save({"global_step": {}}, path), "is from mlagents-learn"),
     ],
 )
@@ -199,10 +213,9 @@ def test_weights_that_go_nan_never_replace_good_ones(train, recorder, tmp_path, 
     learn = recorder.learn
 
     def diverge(self, batch, step):
-        learn(self, batch, step)
-        if len(self.batches) == 3:
+        if len(self.batches) == 2:
             self.policy.head.weight.data[0] = torch.nan
-        return {}
+        return learn(self, batch, step)
 
     monkeypatch.setattr(recorder, "learn", diverge)
     monkeypatch.setattr(trainee_module, "BACKUP_SECONDS", -1)
@@ -224,7 +237,7 @@ def test_an_optimiser_that_overflows_stops_the_run(train, monkeypatch):
 @pytest.mark.parametrize("stop", [KeyboardInterrupt, PlayerStoppedError])
 def test_a_stop_does_not_hide_a_last_save_that_fails(stop, train, recorder, monkeypatch):
     monkeypatch.setattr(recorder, "learn", Mock(side_effect=stop))
-    monkeypatch.setattr(trainee_module, "write_checkpoint", Mock(side_effect=OSError))
+    monkeypatch.setattr(checkpoints, "write_checkpoint", Mock(side_effect=OSError))
     with pytest.raises((DataError, stop)) as raised:
         train()
     assert "not all was written" in str(raised.value)
@@ -262,7 +275,7 @@ def test_a_full_disk_says_so_and_spoils_nothing(train, tmp_path, monkeypatch, ca
     with pytest.raises(DataError, match="not all was written"):
         train(behavior={"max_steps": 1200, "checkpoint_interval": 400}, run={"resume": True})
     # It trained on after the first failure, in case space was freed.
-    assert caplog.text.count("checkpoint of 3DBall") == 2
+    assert caplog.text.count("the checkpoint of 3DBall") == 2
     assert "The disk is full" in caplog.text
     assert files == {path: path.read_bytes() for path in tmp_path.rglob("*.pt")}
 
@@ -294,17 +307,17 @@ def test_a_signal_in_the_middle_of_an_update_and_another_during_the_save(
     number = getattr(signal, name)
     before = signal.signal(number, signal.SIG_DFL)  # A runner in the background ignores some.
     request.addfinalizer(lambda: signal.signal(number, before))
-    write = trainee_module.write_checkpoint
+    write = checkpoints.write_checkpoint
 
     def impatient(*arguments):
         os.kill(os.getpid(), number)
         write(*arguments)
 
     monkeypatch.setattr(torch.optim.Adam, "step", lambda self: os.kill(os.getpid(), number))
-    monkeypatch.setattr(trainee_module, "write_checkpoint", impatient)
+    monkeypatch.setattr(checkpoints, "write_checkpoint", impatient)
     monkeypatch.setattr(loop, "draw_curves", lambda trainees, path: None)
     monkeypatch.setattr(
-        "torchrl_groupstack.learn.command._stand_in", lambda _: LocalEnvironment("ball")
+        "torchrl_groupstack.learn.command._source", lambda _: LocalEnvironment("ball")
     )
     assert main(flags) == 128 + number
     assert saved_step(tmp_path) > 200
@@ -365,8 +378,7 @@ def test_a_terminal_that_closes_leaves_a_model_and_no_player(flags, tmp_path):
 
 
 def test_the_editors_stop_button(flags, tmp_path, free_port, monkeypatch, capsys):
-    link = "torchrl_groupstack.unity.link.environment.FastUnityEnvironment"
-    monkeypatch.setattr(f"{link}.DEFAULT_EDITOR_PORT", free_port)
+    monkeypatch.setattr("torchrl_groupstack.unity.players.launcher.EDITOR_PORT", free_port)
     record_demo("ball", tmp_path / "ball.demo", episodes=6)
     editor = launch(tmp_path / "ball.demo", free_port)  # It says goodbye at the recording's end.
     try:

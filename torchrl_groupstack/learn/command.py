@@ -1,6 +1,5 @@
 """`groupstack-learn`. It imports torch only once the configuration has been read."""
 
-import json
 import logging
 import os
 import sys
@@ -78,7 +77,9 @@ def _export(checkpoint: Path, package_version: str | None) -> None:
 
 
 def _train(settings: "RunSettings", given: Namespace) -> None:
-    source = _stand_in(given)
+    # Read as torch loads. By default its idle threads spin, on cores that the game needs.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    source = _source(given)
     with needs_extra("learn"):
         import matplotlib  # noqa: F401
         import onnx  # noqa: F401
@@ -98,23 +99,23 @@ def _train(settings: "RunSettings", given: Namespace) -> None:
         log.info("The editor stopped playing.")
 
 
-def _stand_in(given: Namespace) -> list[str] | None:
-    """The command that plays `--scene`."""
+def _source(given: Namespace) -> Any:
+    """What plays `--scene` or `--game`, if either is given."""
     from torchrl_groupstack.learn.config.loading import ConfigError
 
-    if not given.scene:
-        if given.scene_option:
-            raise ConfigError("--scene-option needs --scene. For a build, use --env-args.")
-        return None
-    if getattr(given, "env_settings.env_path"):
-        raise ConfigError("Pass either --scene or --env.")
-    return stand_in_command(given.scene, dict(given.scene_option))
+    if sum(map(bool, (given.scene, given.game, getattr(given, "env_settings.env_path")))) > 1:
+        raise ConfigError("Pass only one of --env, --scene and --game.")
+    if given.scene_option and not given.scene:
+        raise ConfigError("--scene-option needs --scene. For a build, use --env-args.")
+    if given.game:
+        from torchrl_groupstack.unity.players.sources import load_game
+
+        return load_game(given.game)
+    return stand_in_command(given.scene, dict(given.scene_option)) if given.scene else None
 
 
 def stand_in_command(scene: str, options: dict[str, Any]) -> list[str]:
     """The command that starts a stand-in player. It would only log a wrong name or option."""
-    from torchrl_groupstack import standin
+    from torchrl_groupstack.standin.launching import player_command
 
-    unrecorded: dict[str, Any] = options | {"ledger": False}
-    standin.LocalEnvironment(scene, **unrecorded).close()
-    return [sys.executable, "-m", standin.__name__, scene, "--options", json.dumps(options)]
+    return player_command(scene, options)

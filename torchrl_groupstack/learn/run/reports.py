@@ -1,24 +1,18 @@
-"""What people see of a run: progress bars, TensorBoard and other loggers, and a curve."""
+"""What people see of a run: progress bars, summaries and a curve."""
 
 import io
 import logging
 import math
-import shutil
-import threading
 from collections import defaultdict, deque
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-import numpy as np
-import yaml
-from torchrl.record.loggers import CSVLogger, TensorboardLogger, WandbLogger
 from tqdm import tqdm
 
 from torchrl_groupstack.learn.learners.trajectories import EpisodeTally
-from torchrl_groupstack.learn.run.storage import file_name
+from torchrl_groupstack.learn.run.loggers import Loggers
 from torchrl_groupstack.learn.run.trainee import Trainee
 from torchrl_groupstack.training.files import write_atomically
 from torchrl_groupstack.unity.statistics import Statistic
@@ -31,82 +25,6 @@ SHOWN = {REWARD: "reward", GROUP_REWARD: "group", ELO: "Elo"}
 BAR = "{l_bar}{bar}| {n_fmt}, {remaining} left{postfix}"
 
 log = logging.getLogger(__name__)
-
-
-@contextmanager
-def quiet_tensorboard() -> Iterator[None]:
-    """Its thread prints a traceback at each failed write, which `Loggers.write` raises anyway."""
-    before = threading.excepthook
-
-    def hook(failure: threading.ExceptHookArgs) -> None:
-        if not type(failure.thread).__module__.startswith("tensorboard."):
-            before(failure)
-
-    threading.excepthook = hook
-    try:
-        yield
-    finally:
-        threading.excepthook = before
-
-
-class Loggers:
-    """One behaviour's loggers. TensorBoard's is always among them."""
-
-    def __init__(
-        self, trainee: Trainee, folder: Path, resume: bool, csv: bool, wandb: WandbLogger | None
-    ) -> None:
-        if not resume:  # or the curves of two runs would be drawn as one
-            for old in folder.glob("events.out.tfevents.*"):
-                old.unlink()
-            shutil.rmtree(folder / "csv", ignore_errors=True)
-        self._folder = folder
-        self.board: TensorboardLogger | None = self._open_board()
-        text = yaml.safe_dump(trainee.settings.model_dump(mode="json"), sort_keys=False)
-        self.board.experiment.add_text("Hyperparameters", f"```yaml\n{text}```", trainee.step)
-        self._csv = CSVLogger("csv", str(folder)) if csv else None
-        self._wandb = wandb
-        self._files: dict[str, str] = {}
-
-    def write(self, step: int, scalars: Mapping[str, float], histograms: Mapping[str, Any]) -> None:
-        with ExitStack() as each:  # One that fails does not stop the others.
-            if self._wandb:
-                each.callback(self._to_wandb, self._wandb, step, scalars)
-            if self._csv:
-                each.callback(self._to_csv, self._csv, step, scalars)
-            self._to_board(step, scalars, histograms)
-
-    def close(self) -> None:
-        if self.board:
-            self.board.experiment.close()
-
-    def _to_board(
-        self, step: int, scalars: Mapping[str, float], histograms: Mapping[str, Any]
-    ) -> None:
-        # A failed write ends TensorBoard's thread, so the next one starts a new file.
-        board = self.board = self.board or self._open_board()
-        try:
-            for tag, value in scalars.items():
-                board.log_scalar(tag, value, step)
-            for tag, values in histograms.items():
-                if len(finite := np.asarray(values)[np.isfinite(values)]):
-                    board.log_histogram(f"{tag}_hist", finite, step=step, bins="sqrt")
-            board.experiment.flush()
-        except OSError:
-            self.board = None
-            raise
-
-    def _to_csv(self, csv: CSVLogger, step: int, scalars: Mapping[str, float]) -> None:
-        for tag, value in scalars.items():
-            if tag not in self._files:  # The game chooses some tags.
-                self._files[tag] = file_name(tag, self._files.values())
-            csv.log_scalar(self._files[tag], value, step)
-
-    def _to_wandb(self, wandb: WandbLogger, step: int, scalars: Mapping[str, float]) -> None:
-        for tag, value in scalars.items():
-            wandb.log_scalar(f"{self._folder.name}/{tag}", value, step)
-
-    def _open_board(self) -> TensorboardLogger:
-        return TensorboardLogger(self._folder.name, str(self._folder.parent))
 
 
 class Progress:
@@ -140,7 +58,7 @@ class Progress:
         news[REWARD] = [episode.reward for episode in episodes]
         news["Environment/Episode Length"] = [episode.decisions - 1 for episode in episodes]
         if extrinsic := settings.reward_signals.extrinsic:
-            earned = (episode.reward + episode.group_reward for episode in episodes)
+            earned = (each.reward + each.mates_reward + each.group_reward for each in episodes)
             news["Policy/Extrinsic Reward"] = [extrinsic.strength * each for each in earned]
         # A game that pays only the group would otherwise show nothing but 0 under ppo.
         paid = self._recent[GROUP_REWARD] or any(episode.group_reward for episode in episodes)

@@ -1,6 +1,7 @@
 """The folder of a run: where each file goes, and what `--resume` needs before a player starts."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,21 +12,28 @@ from pydantic import BaseModel
 from torchrl_groupstack.errors import DataError
 from torchrl_groupstack.learn.run.storage import file_name, read_checkpoint
 from torchrl_groupstack.training.export.model import export_policy
-from torchrl_groupstack.training.files import write_atomically
+from torchrl_groupstack.training.files import DRAFTS, last_written, write_atomically
 from torchrl_groupstack.training.networks.policy import Policy
 
-FORMAT = 1  # of checkpoints, and of the status
-CHECKPOINT = "checkpoint.pt"
-LOGS = "run_logs"
+FORMAT = 2  # of checkpoints, and of the status
+CHECKPOINT, BEST, REPLAY = "checkpoint.pt", "best.pt", "replay.pt"
+LOGS, LOCK, CONFIGURATION, CURVE = "run_logs", ".lock", "configuration.yaml", "curve.png"
+EVENTS = "events.out.tfevents.*"
+# What shows that a folder holds a run, of ours or of mlagents-learn.
+WEIGHTS = ("*.onnx", "*/*.pt", "*/*.onnx")
+WEIGHTS_OF_TENSORFLOW = ("*.nn", "*/*.nn", "*/*.ckpt*", "*/*graph_def.pb")
 
 
 class RunStatus(BaseModel):
     """What belongs to no one behaviour's checkpoint."""
 
     format: int = FORMAT
+    saved: bool = True  # False from a run's start until its first checkpoint
     folders: dict[str, str] = {}  # by behaviour
     lessons: dict[str, int] = {}  # by parameter
     learning_team: int | None = None
+    longest_absences: dict[str, int] = {}  # by behaviour, in messages
+    wandb_id: str | None = None
 
 
 class RunFolder:
@@ -34,23 +42,40 @@ class RunFolder:
     def __init__(self, path: Path, resume: bool) -> None:
         self.path, self.logs = path, path / LOGS
         self._status_path = self.logs / "status.json"
-        self.status = self._read_status() if resume else RunStatus()
+        self.status = self._read_status() if resume else RunStatus(saved=False)
+        self.moves: list[tuple[Path, Path]] = []  # from where to where `--force` has moved files
+
+    def find(self, *patterns: str) -> list[Path]:
+        """The files that match, but for those of a run that was moved aside."""
+        found = (path for pattern in patterns for path in sorted(self.path.glob(pattern)))
+        return [path for path in found if not path.relative_to(self.path).parts[0].startswith(".")]
 
     def holds_a_run(self) -> bool:
-        """A start that failed leaves only logs, and needs no `--force` to be tried again."""
-        return any(self.path.glob("*/*.pt")) or any(self.path.glob("*.onnx"))
+        """One of ours that never saved does not count, and needs no `--force` to be tried again."""
+        if self.find(*WEIGHTS, *WEIGHTS_OF_TENSORFLOW):
+            return True
+        with suppress(DataError):
+            if not self._read_status().saved:
+                return False
+        return bool(self.find(f"*/{EVENTS}"))
 
-    def claim(self) -> AbstractContextManager[Any]:
-        """Keep a second run out, also before the first checkpoint shows that there is one."""
+    @contextmanager
+    def claim(self) -> Iterator[None]:
+        """Keep a second run out, and clear away the writes that a kill cut short."""
         self.logs.mkdir(parents=True, exist_ok=True)
-        try:
-            return FileLock(self.logs / ".lock").acquire(timeout=0)
-        except Timeout:
-            raise DataError(
-                f"Another run is training in {self.path}. Stop it, or choose another --run-id."
-            ) from None
-        except (NotImplementedError, OSError):  # Some network file systems have no locks.
-            return nullcontext()
+        with ExitStack() as held:
+            try:
+                held.enter_context(FileLock(self.logs / LOCK).acquire(timeout=0))
+            except Timeout:
+                raise DataError(
+                    f"Another run is training in {self.path}. Stop it, or choose another --run-id."
+                ) from None
+            except (NotImplementedError, OSError):
+                pass  # Some network file systems have no locks.
+            for draft in (*self.path.glob(DRAFTS), *self.path.glob(f"*/{DRAFTS}")):
+                with suppress(OSError):
+                    draft.unlink()
+            yield
 
     def of(self, behavior: str) -> Path:
         folders = self.status.folders
@@ -58,34 +83,55 @@ class RunFolder:
             folders[behavior] = file_name(behavior, [LOGS, *folders.values()])
         return self.path / folders[behavior]
 
+    def after_moves(self, path: Path) -> Path:
+        """Where a file is now, since a run may start from the weights of the one it replaces."""
+        for source, target in self.moves:
+            if path.resolve().is_relative_to(source.resolve()):
+                return target / path.resolve().relative_to(source.resolve())
+        return path
+
+    def stored_steps(self) -> dict[str, int]:
+        """How far each behaviour has come. It refuses a checkpoint that cannot be resumed."""
+        checkpoints = (load(path, mmap=True) for path in self.find(f"*/{CHECKPOINT}"))
+        return {each["behavior"]: each["step"] for each in checkpoints}
+
     def write_status(self) -> None:
         write_atomically(self._status_path, self.status.model_dump_json(indent=2).encode())
 
     def _read_status(self) -> RunStatus:
         try:
-            status = RunStatus.model_validate_json(self._status_path.read_bytes())
+            status = RunStatus.model_validate_json(last_written(self._status_path).read_bytes())
         except FileNotFoundError:
             return RunStatus()
         except ValueError as error:
             raise DataError(
                 f"{self._status_path} is damaged. Delete it to go on from the first lessons."
             ) from error
-        if status.format != FORMAT:
+        if not 1 <= status.format <= FORMAT:
             raise DataError(f"{self._status_path} has format {status.format}, not {FORMAT}.")
         if any(Path(name).name != name or name == ".." for name in status.folders.values()):
             raise DataError(f"{self._status_path} names a folder outside its run.")
+        status.format = FORMAT
         return status
 
 
-def load(path: Path) -> dict[str, Any]:
-    """Read one behaviour's checkpoint."""
-    others = [other for other in path.parent.glob("*-*.pt") if other != path]
+def model_of(folder: Path) -> Path:
+    """The latest model lies beside its behaviour's folder."""
+    return folder.with_name(f"{folder.name}.onnx")
+
+
+def load(path: Path, mmap: bool = False) -> dict[str, Any]:
+    """Read one behaviour's checkpoint, in today's format. `mmap` leaves the tensors on disk."""
+    others = [*path.parent.glob("*-*.pt"), *path.parent.glob(BEST)]
     remedy = ""
     if others and path.name == CHECKPOINT:
         remedy = f"Copy {max(others, key=lambda other: other.stat().st_mtime).name} over it."
-    checkpoint = read_checkpoint(path, FORMAT, remedy)
+    checkpoint = read_checkpoint(last_written(path), FORMAT, remedy, mmap)
     if "parts" not in checkpoint:
         raise DataError(f"{path} is not a checkpoint of groupstack-learn.")
+    if checkpoint["format"] == 1:  # Its `parts` may also hold the replay buffer.
+        losses = (tag for summary in checkpoint["history"] for tag in summary if "Losses/" in tag)
+        checkpoint |= {"trained": any(losses), "sensor_names": []}
     return checkpoint
 
 

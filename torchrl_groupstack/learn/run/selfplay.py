@@ -13,6 +13,8 @@ from tensordict import TensorDictBase
 
 from torchrl_groupstack.learn.config.settings import SelfPlaySettings
 from torchrl_groupstack.learn.learners.trajectories import EpisodeTally
+from torchrl_groupstack.learn.run import absences
+from torchrl_groupstack.learn.run.storage import copy_to_cpu
 from torchrl_groupstack.training.networks.policy import Policy
 
 log = logging.getLogger(__name__)
@@ -43,7 +45,7 @@ class Lineage:
             self.take_snapshot()
 
     def take_snapshot(self) -> None:
-        self.snapshots.append(Snapshot(deepcopy(self.policy.state_dict()), self.elo))
+        self.snapshots.append(Snapshot(copy_to_cpu(self.policy.state_dict()), self.elo))
         self.since_save = 0
 
     def state_dict(self) -> dict[str, Any]:
@@ -64,8 +66,14 @@ class Side:
         self.learns = False
         self.frozen = deepcopy(lineage.policy)
         self.rated: Lineage | Snapshot = lineage  # whose rating the frozen weights carry
+        self.absent = 0  # messages since its last decision
+
+    @property
+    def can_learn(self) -> bool:
+        return not self.lineage.finished and self.absent <= absences.PATIENCE
 
     def __call__(self, rows: TensorDictBase) -> dict[str, Any]:
+        self.absent = 0
         if self.learns:
             return self.lineage.policy.act(rows)
         self.lineage.since_swap += rows.batch_size[0]
@@ -122,6 +130,8 @@ class League:
         """
         if not self.sides:
             return False
+        for side in self.sides.values():
+            side.absent += 1
         change = self._turn_is_over()
         swaps = [
             side
@@ -137,13 +147,14 @@ class League:
         return changed
 
     def _turn_is_over(self) -> bool:
-        learning = [side.lineage for side in self.sides.values() if side.learns]
+        learning = [side for side in self.sides.values() if side.learns]
         if not learning:  # A resumed run's team gets a while to appear.
             lineages = (side.lineage for side in self.sides.values())
             return any(each.since_swap > each.settings.swap_steps for each in lineages)
-        if all(lineage.finished for lineage in learning):
-            return any(not side.lineage.finished for side in self.sides.values())
-        return any(each.since_change > each.settings.team_change for each in learning)
+        if not any(side.can_learn for side in learning):
+            return any(side.can_learn for side in self.sides.values())
+        lineages = (side.lineage for side in learning)
+        return any(each.since_change > each.settings.team_change for each in lineages)
 
     def _change_team(self) -> bool:
         before = self.team
@@ -152,8 +163,8 @@ class League:
             log.warning("self_play has no opponent: give the other side its own Team Id in Unity.")
             self._warned = True
         start = teams.index(before) + 1 if before in teams else 0
-        unfinished = {side.team for side in self.sides.values() if not side.lineage.finished}
-        self.team = next((t for t in teams[start:] + teams[:start] if t in unfinished), before)
+        able = {side.team for side in self.sides.values() if side.can_learn}
+        self.team = next((t for t in teams[start:] + teams[:start] if t in able), before)
         for side in self.sides.values():
             side.learns, side.lineage.since_change = side.team == self.team, 0
         if self.team != before:

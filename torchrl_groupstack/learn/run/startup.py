@@ -1,15 +1,20 @@
 """What is settled before a player starts: the checks, the device and the players' options."""
 
 import logging
+import random
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from torchrl_groupstack.learn.config.loading import ConfigError, every_behavior
-from torchrl_groupstack.learn.config.settings import RunSettings
+from torchrl_groupstack.learn.config.loading import ConfigError, every_behavior, read_yaml
+from torchrl_groupstack.learn.config.settings import EnvSettings, RunSettings
 from torchrl_groupstack.learn.run import results
+from torchrl_groupstack.unity.players.sources import has_copies, is_ready
+
+BUILD = str | Path | list  # a source that we launch
 
 log = logging.getLogger(__name__)
 
@@ -17,14 +22,19 @@ log = logging.getLogger(__name__)
 def check_files(settings: RunSettings, folder: results.RunFolder) -> None:
     """Refuse a run that would overwrite another, or that would miss a file an hour from now."""
     run = settings.checkpoint_settings
-    if run.resume and not folder.holds_a_run():
+    if run.resume and not folder.find("*/*.pt"):
+        if folder.holds_a_run():
+            raise ConfigError(
+                f"The run in {folder.path} has no .pt checkpoint to resume from. Those of "
+                "TensorFlow cannot be read. Choose another --run-id."
+            )
         raise ConfigError(
-            f"There is no run to resume in {folder.path}. Check --run-id, or leave out --resume "
-            "and the file's checkpoint_settings.resume."
+            f"There is no run to resume in {folder.path}, or it ended before its first checkpoint. "
+            "Check --run-id, or leave out --resume and the file's checkpoint_settings.resume."
         )
     if folder.holds_a_run() and not (run.resume or run.force or run.inference):
         raise ConfigError(
-            f"{folder.path} holds a run already. Go on with --resume, overwrite it with --force, "
+            f"{folder.path} holds a run already. Go on with --resume, move it aside with --force, "
             "or choose another --run-id."
         )
     if run.initialize_from is not None:
@@ -64,7 +74,22 @@ def check_wandb() -> None:
 def first_weights(
     settings: RunSettings, folder: results.RunFolder, behavior: str, resume: bool
 ) -> Path | None:
-    """The checkpoint that a behaviour starts from, if the settings name one."""
+    """The checkpoint that a behaviour starts from, if it has one."""
+    if (path := _named_weights(settings, folder, behavior, resume)) is None:
+        return None
+    path = folder.after_moves(path)
+    # A behaviour may be new to a run. But a file that was named must be there, as must one of
+    # which other files show that it was.
+    was_named = settings.behaviors[behavior].init_path and not resume
+    if was_named or any(path.parent.glob("*.pt")) or results.model_of(path.parent).exists():
+        return path
+    log.warning("%s starts untrained, since there is no %s", behavior, path)
+    return None
+
+
+def _named_weights(
+    settings: RunSettings, folder: results.RunFolder, behavior: str, resume: bool
+) -> Path | None:
     run, init_path = settings.checkpoint_settings, settings.behaviors[behavior].init_path
     plays_the_run = run.inference and run.initialize_from is None and folder.holds_a_run()
     if resume or plays_the_run:
@@ -73,9 +98,19 @@ def first_weights(
         earlier = results.RunFolder(Path(run.results_dir, run.initialize_from), resume=True)
         if init_path is None or Path(init_path).name == init_path:  # A bare name is in that run.
             return earlier.of(behavior) / (init_path or results.CHECKPOINT)
-    if init_path is not None:
+    if init_path:
         return Path(init_path)
     return folder.of(behavior) / results.CHECKPOINT if run.inference else None
+
+
+def choose_seed(folder: results.RunFolder, resume: bool) -> int:
+    """Draw a seed, unless the run had one."""
+    if resume:
+        with suppress(ValueError, KeyError):  # It is gone, or was edited.
+            stored = read_yaml(folder.path / results.CONFIGURATION)["env_settings"]
+            if (seed := EnvSettings.model_validate(stored).seed) != -1:
+                return seed
+    return random.randrange(10000)
 
 
 def choose_device(name: str | None) -> torch.device:
@@ -90,27 +125,36 @@ def choose_device(name: str | None) -> torch.device:
     return device
 
 
+def is_headless(settings: RunSettings, source: Any) -> bool:
+    """Whether any player runs without graphics."""
+    engine = settings.engine_settings
+    return isinstance(source, BUILD) and (engine.no_graphics or engine.no_graphics_monitor)
+
+
 def player_options(settings: RunSettings, source: Any, logs: Path | None) -> dict[str, Any]:
     """The arguments of `DecisionCollector` that say how to start the players."""
     env, engine = settings.env_settings, settings.engine_settings.model_dump()
-    is_build = isinstance(source, str | Path | list)
-    if env.num_envs > 1 and not is_build:
+    if env.num_envs > 1 and not has_copies(source, {}):
         raise ConfigError("num_envs must be 1 for the editor. Pass --env with a build for more.")
-    if source is not None and not is_build:
-        return {}  # It is running already.
+    if is_ready(source):
+        return {}
     no_window = {key: engine.pop(key) for key in ("no_graphics", "no_graphics_monitor")}
-    options = engine | {"seed": env.seed, "num_areas": env.num_areas}
-    options["timeout_wait"] = env.timeout_wait
-    if source is None:
-        port = None if env.base_port == 5005 else env.base_port  # Unity writes that in any file.
+    options = {"seed": env.seed, "num_areas": env.num_areas, "players": env.num_envs}
+    if not isinstance(source, BUILD):
+        # Unity's trainer writes its defaults, such as this port, into any file.
+        port = None if env.base_port == 5005 else env.base_port
         given = no_window | {"env_args": env.env_args, "base_port": port}
         for key in filter(given.get, given):
-            log.warning("%s has no effect on the editor. It needs --env with a build.", key)
-        return options
+            log.warning("%s has no effect without --env and a build.", key)
+        if source is not None:
+            return options
+        timeout = None if env.timeout_wait == 60 else env.timeout_wait  # The editor may be paused.
+        return options | engine | {"timeout_wait": timeout}
     rate = (env.restarts_rate_limit_n, env.restarts_rate_limit_period_s)
     return options | {
+        **engine,
         **no_window,
-        "players": env.num_envs,
+        "timeout_wait": env.timeout_wait,
         "base_port": env.base_port or "auto",
         "additional_args": env.env_args,
         "log_folder": logs and str(logs.absolute()),

@@ -1,6 +1,6 @@
 """Checkpoint files that can be trusted, and safe names for them."""
 
-import io
+import copy
 import re
 import zipfile
 from collections.abc import Iterable, Mapping
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from torchrl_groupstack.errors import DataError
-from torchrl_groupstack.training.files import write_atomically
+from torchrl_groupstack.training.files import replacing
 
 _DEVICES = r"(con|prn|aux|nul|com\d|lpt\d)(\.|$)"  # names that Windows keeps for itself
 _OUR_SUFFIXES = r"\.(?=(onnx|png|yaml)$)"
@@ -39,20 +39,35 @@ def is_finite(state: Any) -> bool:
     return not isinstance(state, list | tuple) or all(map(is_finite, state))
 
 
+def copy_to_cpu(state: Any) -> Any:
+    """Copy nested containers, with every tensor on the CPU."""
+    if isinstance(state, torch.Tensor):
+        return state.detach().to("cpu", copy=True)
+    if isinstance(state, dict):
+        copied = copy.copy(state)  # which keeps the `_metadata` of a module's state
+        copied.update({key: copy_to_cpu(value) for key, value in state.items()})
+        return copied
+    return type(state)(map(copy_to_cpu, state)) if isinstance(state, list | tuple) else state
+
+
 def write_checkpoint(path: Path, checkpoint: Mapping[str, Any]) -> None:
     """Replace the file in one step, or leave it as it was."""
-    content = io.BytesIO()
-    torch.save(checkpoint, content)
-    write_atomically(path, content.getvalue())
+    with replacing(path) as file:
+        try:
+            torch.save(checkpoint, file)
+        except RuntimeError as error:  # torch hides a full disk behind an error of its own.
+            raise error.__context__ or error from None
 
 
-def read_checkpoint(path: Path, version: int, remedy: str = "") -> dict[str, Any]:
-    """Load a checkpoint whose `format` is `version`, running no code that it may hold."""
+def read_checkpoint(
+    path: Path, version: int, remedy: str = "", mmap: bool = False
+) -> dict[str, Any]:
+    """Load a checkpoint whose `format` is `version` or earlier, running no code that it holds."""
     try:
         with zipfile.ZipFile(path) as archive:
             if archive.testzip():  # torch.load skips the checksums
                 raise ValueError("it is damaged: a checksum is wrong")
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
     except Exception as error:  # Damage takes many forms, in zip, pickle and torch.
         cause = getattr(error, "strerror", None) or str(error).partition("\n")[0]
         if isinstance(error, zipfile.BadZipFile):
@@ -61,6 +76,6 @@ def read_checkpoint(path: Path, version: int, remedy: str = "") -> dict[str, Any
     found = checkpoint.get("format") if isinstance(checkpoint, dict) else None
     if found is None and isinstance(checkpoint, dict) and "global_step" in checkpoint:
         raise DataError(f"{path} is from mlagents-learn, whose weights do not fit these networks.")
-    if found != version:
-        raise DataError(f"{path} has format {found}, and this release reads format {version}.")
+    if found not in range(1, version + 1):
+        raise DataError(f"{path} has format {found}, and this release reads up to {version}.")
     return checkpoint

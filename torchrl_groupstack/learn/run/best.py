@@ -1,0 +1,46 @@
+"""Choosing a behaviour's best weights, by the episodes that they played."""
+
+from statistics import fmean
+from typing import Any
+
+from torchrl_groupstack.learn.learners.trajectories import EpisodeTally
+
+# A score needs this many episodes, or where they are long the second and `summary_freq` steps.
+EPISODES, FEWEST_EPISODES = 100, 20
+
+
+class Best:
+    """A later lesson beats an earlier one. Within a lesson, the higher return or Elo wins.
+
+    Attributes:
+        score: The number of lessons passed, and the mean return or the rating.
+        unsaved: The checkpoint that has the score, until it is written.
+    """
+
+    def __init__(self, summary_freq: int) -> None:
+        self.score: tuple[int, float] | None = None
+        self.unsaved: dict[str, Any] | None = None
+        self._summary_freq = summary_freq
+        self._lessons_passed = 0
+        self._episodes: list[EpisodeTally] = []
+
+    def begin_lesson(self, lessons_passed: int) -> None:
+        self._lessons_passed, self._episodes = lessons_passed, []
+
+    def record(self, episodes: list[EpisodeTally]) -> None:
+        self._episodes += episodes
+
+    def is_beaten(self, elo: float | None) -> bool:
+        """Once there are enough episodes, use them up for a score, and keep it if it is higher."""
+        episodes = self._episodes
+        if len(episodes) < FEWEST_EPISODES:
+            return False
+        if len(episodes) < EPISODES and sum(e.decisions for e in episodes) < self._summary_freq:
+            return False
+        self._episodes = []
+        mean = fmean(episode.reward + episode.group_reward for episode in episodes)
+        score = (self._lessons_passed, mean if elo is None else elo)
+        if self.score is not None and score < self.score:
+            return False
+        self.score = score
+        return True
