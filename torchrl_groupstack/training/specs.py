@@ -12,7 +12,7 @@ from torchrl.data import Bounded, Categorical, Composite, MultiCategorical, Tens
 from torchrl.envs import EnvBase, ParallelEnv, SerialEnv, TransformedEnv
 
 from torchrl_groupstack.errors import LayoutError
-from torchrl_groupstack.training.export.scaling import changes_policy
+from torchrl_groupstack.training.scaling import changes_policy
 from torchrl_groupstack.vmas.keys import Shape, sensor_keys
 
 _SENSOR = re.compile(r"observation|(entities|pixels)(_\d+)?")

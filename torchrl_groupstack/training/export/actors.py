@@ -11,14 +11,14 @@ from torchrl.envs import EnvBase
 
 from torchrl_groupstack.errors import LayoutError
 from torchrl_groupstack.training.export.modules import acting_modules
-from torchrl_groupstack.training.export.scaling import (
+from torchrl_groupstack.training.export.views import ActorView, Described
+from torchrl_groupstack.training.groups.actor import Sampler
+from torchrl_groupstack.training.scaling import (
     Scaling,
     byte_images,
     flattened_branches,
     scalings,
 )
-from torchrl_groupstack.training.export.views import ActorView, Described
-from torchrl_groupstack.training.groups.actor import Sampler
 from torchrl_groupstack.training.specs import AgentSpec, key_in, own_attribute, read_specs
 from torchrl_groupstack.vmas.keys import Shape
 

@@ -13,10 +13,10 @@ from torchrl.modules import Delta, QValueModule, TanhDelta, TanhNormal
 
 from torchrl_groupstack.errors import LayoutError
 from torchrl_groupstack.training.export.modules import DRAWS, action_key
-from torchrl_groupstack.training.export.scaling import Scaling
 from torchrl_groupstack.training.groups.actor import Heads, RecurrentHeads, Sampler
 from torchrl_groupstack.training.networks.distributions import FORBIDDEN, to_unity
 from torchrl_groupstack.training.networks.policy import Policy
+from torchrl_groupstack.training.scaling import Scaling
 
 # The sensors by key, and where the agent has them `action_mask`, as 0 or 1, and `memory`.
 Inputs = Mapping[str, Tensor]
