@@ -52,11 +52,8 @@ def entries(tensordict: TensorDictBase) -> dict[str, Any]:
 
 
 def entries_of(nodes: Iterable[Any]) -> list[dict[str, Any]]:
-    """The `entries` of each node, with no call for each. None has no entries."""
-    return [
-        node._tensordict if type(node) is TensorDict else {} if node is None else entries(node)
-        for node in nodes
-    ]
+    """The `entries` of each node, with no call for each."""
+    return [node._tensordict if type(node) is TensorDict else entries(node) for node in nodes]
 
 
 def dimension_names(tensordict: TensorDictBase) -> list[str | None] | None:

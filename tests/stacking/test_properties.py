@@ -132,17 +132,18 @@ def layout(data):
     return {key: (type(value), value.shape, value.device) for key, value in nodes}
 
 
-def check_shortcut(data, route, reads=()):
-    """It must serve this data, and give just what the general move gives."""
+def check_shortcut(data, route, must_serve, reads=()):
+    """It gives just what the general move gives, or leaves the data to that."""
     before = layout(data)
     quick, wanted = route.shortcut(data, reads), move(data, route, TensorOps(data, reads))
-    assert layout(quick) == layout(wanted)
-    assert_same(quick, wanted)
     assert layout(data) == before
-    return quick
+    if must_serve or quick is not None:
+        assert layout(quick) == layout(wanted)
+        assert_same(quick, wanted)
+    return wanted
 
 
-@settings(max_examples=40)
+@settings(max_examples=60)
 @given(st.booleans().flatmap(envs), st.booleans(), st.randoms())
 def test_the_shortcut_agrees_with_the_general_move(env, one_row, random):
     if one_row:
@@ -150,10 +151,12 @@ def test_the_shortcut_agrees_with_the_general_move(env, one_row, random):
     groups = resolve_group_map(env, ALL, pad=True)
     groups = {name: random.sample(agents, len(agents)) for name, agents in groups.items()}
     plan = StackAgents.from_env(env, groups, pad=True)._planned()
+    leaves = [{key: kind.family for key, kind in agent.kinds} for agent in plan.agents]
+    is_usual = all(own == leaves[0] and "NonTensor" not in own.values() for own in leaves)
     data = env.full_observation_spec.rand().update(env.full_action_spec.rand())
-    stacked = check_shortcut(data.exclude("done", "terminated"), plan.forward)
-    for reads in [(), {"action"}, {"action", "observation"}]:
-        check_shortcut(stacked, plan.inverse, reads)
+    stacked = check_shortcut(data, plan.forward, is_usual)
+    for reads in [{"action"}, {"action", "observation"}]:
+        check_shortcut(stacked, plan.inverse, is_usual, reads)
 
 
 SMALL_SPECS = st.dictionaries(

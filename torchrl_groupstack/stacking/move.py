@@ -1,18 +1,20 @@
-"""Follow a route: take each agent out of its group, and put it in its new one."""
+"""Follow a route. One gather and one scatter serve specs and data, so the two cannot disagree."""
 
 from collections.abc import Collection, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
+import torch
 from tensordict import TensorDict, TensorDictBase
 from torchrl.data import Composite
 
 from torchrl_groupstack.errors import LayoutError
 from torchrl_groupstack.grouping.kinds import Path
-from torchrl_groupstack.stacking.leaves import Ops, stack_group, unstack_group
 from torchrl_groupstack.stacking.specs import SpecOps
-from torchrl_groupstack.stacking.table import Entries, KeyedGroup, Route, StackedGroup
+from torchrl_groupstack.stacking.table import VALID, Entries, KeyedGroup, Route, StackedGroup
 from torchrl_groupstack.stacking.tensors import TensorOps
 
+Ops = TensorOps | SpecOps
 # Each agent's entries, by its name.
 Rows = dict[str, Entries]
 
@@ -33,7 +35,7 @@ def move_spec(spec: Composite, route: Route, marks_padding: bool = False) -> Com
 
 
 def move(tree: Any, route: Route, ops: Ops) -> Any:
-    """Move data or specs, whatever they hold or lack. `tree` is left as it is."""
+    """Take each agent out of its group, and put it in its new one. `tree` is left as it is."""
     draft, rows = _Draft(ops.entries(tree), ops), {}
     for group in route.source:
         if isinstance(group, KeyedGroup):
@@ -53,6 +55,40 @@ def move(tree: Any, route: Route, ops: Ops) -> Any:
         if entries:
             draft.open(path).update(entries)
     return ops.node(draft.close(), ops.batch)
+
+
+def gather(rows: list[Entries], group: StackedGroup, ops: Ops, path: Path = ()) -> Entries:
+    """Stack the agents' entries, leaf by leaf. A node whose leaves are all left out goes too."""
+    stacked = {}
+    for name in dict.fromkeys(chain.from_iterable(rows)):
+        key, values = (*path, name), [row.get(name) for row in rows]
+        first = values[0] if values[0] is not None else next(v for v in values if v is not None)
+        if ops.is_node(first):
+            below = [{} if value is None else ops.entries(value) for value in values]
+            own = () if group.padded else first.shape[len(ops.batch) :]
+            if (entries := gather(below, group, ops, key)) or not any(below):
+                stacked[name] = ops.node(entries, torch.Size((*ops.batch, len(rows), *own)))
+        elif (value := ops.stack(values, group.column(key))) is not None:
+            stacked[name] = value
+    return stacked
+
+
+def scatter(stacked: Entries, group: StackedGroup, ops: Ops, path: Path = ()) -> list[Entries]:
+    """Split a group's entries into each agent's, leaf by leaf."""
+    rows: list[Entries] = [{} for _ in group.agents]
+    for name, value in stacked.items():
+        if ops.is_node(value):
+            below = scatter(entries := ops.entries(value), group, ops, (*path, name))
+            nodes = ops.nodes(below, ops.batch + value.shape[len(ops.batch) + 1 :])
+            values = [
+                n if own or not entries else None for n, own in zip(nodes, below, strict=True)
+            ]
+        else:
+            values = ops.unstack(value, group.column((*path, name)))
+        for row, own in zip(rows, values, strict=False):
+            if own is not None:
+                row[name] = own
+    return rows
 
 
 def _take_keyed(draft: "_Draft", group: KeyedGroup, ops: Ops) -> Rows:
@@ -75,7 +111,9 @@ def _take_stacked(draft: "_Draft", group: StackedGroup, route: Route, ops: Ops) 
         if keyed & (stacked.keys() - listed):
             staying = [key for key in stacked if key in keyed or key not in listed]
             draft.open(group.path).update({key: stacked.pop(key) for key in staying})
-    rows = zip(group.agents, unstack_group(stacked, group, ops), strict=True)
+    if group.padded:
+        stacked.pop(VALID, None)
+    rows = zip(group.agents, scatter(stacked, group, ops), strict=True)
     return {name: row for name, row in rows if row}
 
 
@@ -110,15 +148,24 @@ def _put_stacked(draft: "_Draft", group: StackedGroup, rows: Rows, ops: Ops) -> 
     if group.lazy:
         node = ops.lazy_stack(ops.nodes([dict(row) for row in members], ops.batch))
     else:
-        node = stack_group(members, group, ops)
+        shape, stacked = torch.Size((*ops.batch, len(members))), gather(members, group, ops)
+        node = ops.node(stacked | _valid(group, shape, ops) if group.padded else stacked, shape)
     draft.add(group.path[:-1], {group.path[-1]: node})
+
+
+def _valid(group: StackedGroup, shape: torch.Size, ops: Ops) -> Entries:
+    marks = _Draft({}, ops, shape)
+    for column in group.padded:
+        if (entry := ops.valid(column.real)) is not None:
+            marks.open((VALID, *column.key[:-1]))[column.key[-1]] = entry
+    return marks.close()
 
 
 class _Draft:
     """A tree that is being edited. A node is copied to a plain dict when it is first opened."""
 
-    def __init__(self, entries: Entries, ops: Ops) -> None:
-        self._root, self._ops = dict(entries), ops
+    def __init__(self, entries: Entries, ops: Ops, shape: torch.Size | None = None) -> None:
+        self._root, self._ops, self._shape = dict(entries), ops, shape or ops.batch
 
     def entries(self, node: Any) -> Entries:
         if type(node) is dict:
@@ -162,7 +209,7 @@ class _Draft:
     def _closed(self, node: Any) -> Any:
         if type(node) is not dict:
             return node
-        return self._ops.node(entries, self._ops.batch) if (entries := self.close(node)) else None
+        return self._ops.node(entries, self._shape) if (entries := self.close(node)) else None
 
     def _absorb(self, node: Any, old: Any) -> Any:
         for key, value in self.entries(old).items():

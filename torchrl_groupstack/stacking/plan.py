@@ -11,7 +11,7 @@ from torchrl_groupstack.errors import LayoutError
 from torchrl_groupstack.grouping.agents import Agent, node_at, specs_of
 from torchrl_groupstack.grouping.kinds import Path
 from torchrl_groupstack.stacking.padding import Padding
-from torchrl_groupstack.stacking.shortcut import with_shortcut
+from torchrl_groupstack.stacking.shortcut import with_shortcuts
 from torchrl_groupstack.stacking.table import VALID, AnyGroup, KeyedGroup, Route, StackedGroup
 
 # TorchRL gives these first-level keys a meaning, or refuses them in a Composite.
@@ -80,9 +80,9 @@ class Plan:
         shared = [(path, (key,)) for path, key, _ in self.shared if path in keyed]
         keyed_anew = {group.path: group.keys for group in new if isinstance(group, KeyedGroup)}
         restored = {name: [(b, a) for a, b in pairs] for name, pairs in renames.items()}
-        return (
-            with_shortcut(Route(old, new, shared, renames, keyed_anew)),
-            with_shortcut(Route(new, old, [(b, a) for a, b in shared], restored, keyed)),
+        return with_shortcuts(
+            Route(old, new, shared, renames, keyed_anew),
+            Route(new, old, [(b, a) for a, b in shared], restored, keyed),
         )
 
     def _new_groups(self) -> list[AnyGroup]:

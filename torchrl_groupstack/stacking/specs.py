@@ -26,7 +26,7 @@ class SpecOps:
 
     def __init__(self, spec: Composite, marks_padding: bool = False) -> None:
         self.batch, self._dim, self._device = spec.shape, spec.ndim, spec.device
-        self.row, self._marks_padding = spec.shape, marks_padding
+        self._marks_padding = marks_padding
         self._mask_moves: list[Callable[[], None]] = []
 
     def move_masks(self) -> None:
@@ -80,9 +80,6 @@ class SpecOps:
 
     def entries(self, node: Composite) -> Entries:
         return {key: child for key, child in node.items() if child is not None}
-
-    def entries_of(self, nodes: Sequence[Composite | None]) -> list[Entries]:
-        return [{} if node is None else self.entries(node) for node in nodes]
 
     def node(self, entries: Entries, shape: torch.Size) -> Composite:
         return Composite(entries, shape=shape, device=self._device)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, ClassVar
 
 from torch import Tensor
@@ -38,7 +39,7 @@ class Column:
     def is_padded_choice(self) -> bool:
         return bool(self.padding and self.padding.whole.branches and "action" in self.parts)
 
-    @property
+    @cached_property
     def real(self) -> Tensor:
         """Marks a padded leaf's real elements, or the real choices of a discrete action."""
         padding: Any = self.padding

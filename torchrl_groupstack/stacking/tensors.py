@@ -1,7 +1,6 @@
 """Stack and unstack the leaves of a tensordict. One that does not fit goes to `diagnose`."""
 
 from collections.abc import Collection, Sequence
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -18,23 +17,17 @@ class TensorOps:
 
     With `reads`, the result is an env's input. It then leaves out the leaves of other specs, and an
     observation that a later transform has reshaped, where an action would be refused.
-
-    Attributes:
-        batch: The data's batch size.
-        row: That of a node which holds one agent.
     """
 
     is_node = staticmethod(_tensordict.is_node)
     entries = staticmethod(_tensordict.entries)
-    entries_of = staticmethod(_tensordict.entries_of)
 
     def __init__(self, data: TensorDictBase, reads: Collection[str]) -> None:
-        self.batch = self.row = data.batch_size
-        self._dim, self._reads = len(self.batch), reads
+        self.batch, self._dim, self._reads = data.batch_size, len(data.batch_size), reads
         self._device, self._names = data.device, _tensordict.dimension_names(data)
 
     def stack(self, values: list[Any], column: Column) -> Any:
-        if self._reads and column.parts.isdisjoint(self._reads):
+        if self._reads and not column.parts.intersection(self._reads):
             return None
         join = column.padding.pad if column.padding else torch.stack
         try:
@@ -46,8 +39,8 @@ class TensorOps:
         fitted = diagnose.fitted(values, column, self.batch, self._is_optional(column))
         return fitted and join(fitted, self._dim)
 
-    def unstack(self, value: Any, column: Column) -> Sequence[Any]:
-        if self._reads and column.parts.isdisjoint(self._reads):
+    def unstack(self, value: Any, column: Column) -> list[Any]:
+        if self._reads and not column.parts.intersection(self._reads):
             return []
         rows, is_optional = (*self.batch, len(column.agents)), self._is_optional(column)
         fits = column.shape is not None and value.shape == rows + column.shape
@@ -58,7 +51,7 @@ class TensorOps:
                 raise diagnose.padded_choice(wrong, column, self._dim)
             return column.padding.cut(value, self._dim)
         # An env may edit its action in place, or reuse its output: give nobody a view of either.
-        return self._split(value if is_optional else value.clone())
+        return list((value if is_optional else value.clone()).unbind(self._dim))
 
     def node(self, entries: Entries, shape: torch.Size) -> TensorDict:
         return self.nodes([entries], shape)[0]
@@ -74,40 +67,7 @@ class TensorOps:
         return isinstance(node, LazyStackedTensorDict) and node.ndim > self._dim
 
     def valid(self, real: Tensor) -> Tensor:
-        whole = real.expand(*self.batch, *real.shape) if self.batch else real
-        return whole.to(self._device, copy=True)
-
-    def _split(self, stacked: Any) -> Sequence[Any]:
-        return stacked.unbind(self._dim)
+        return real.new_empty((*self.batch, *real.shape), device=self._device).copy_(real)
 
     def _is_optional(self, column: Column) -> bool:
         return bool(self._reads) and not ("action" in column.parts or "state" in column.parts)
-
-
-class OneRowOps(TensorOps):
-    """The same, where each agent's own node is a group of one row, and so keeps that dimension."""
-
-    def __init__(self, data: TensorDictBase, reads: Collection[str]) -> None:
-        super().__init__(data, reads)
-        self.row = torch.Size((*self.batch, 1))
-
-    def stack(self, values: list[Any], column: Column) -> Any:
-        if self._reads and column.parts.isdisjoint(self._reads):
-            return None
-        if type(values[0]) is Tensor and not column.padding:
-            with suppress(RuntimeError, TypeError):
-                if (joined := torch.cat(values, self._dim)).shape[self._dim + 1 :] == column.shape:
-                    return joined
-        rows = [None if value is None else value.unbind(self._dim)[0] for value in values]
-        return super().stack(rows, column)
-
-    def unstack(self, value: Any, column: Column) -> Sequence[Any]:
-        rows = super().unstack(value, column)
-        if column.padding:
-            return [None if row is None else row.unsqueeze(self._dim) for row in rows]
-        return rows
-
-    def _split(self, stacked: Any) -> Sequence[Any]:
-        if isinstance(stacked, Tensor):
-            return stacked.unsqueeze(self._dim + 1).unbind(self._dim)
-        return [torch.stack([row], self._dim) for row in stacked.unbind(self._dim)]
