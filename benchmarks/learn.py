@@ -87,6 +87,7 @@ LEARNING = {
     "hybrid": lesson("hybrid", "Hybrid", "ppo", 12000),
     "crew, poca": lesson("crew", "Crew", "poca", 32000),
     "crew, ppo": lesson("crew", "Crew", "ppo", 32000),
+    "sacrifice": lesson("sacrifice", "Sacrifice", "poca", 20000),
     "soccer, self-play": soccer(),
 }
 

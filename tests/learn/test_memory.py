@@ -69,6 +69,17 @@ def test_a_row_costs_little_more_than_its_own_frame(group):
     assert 1 < peak / (len(rows) * batch["pixels"][0].nbytes) < 1.35
 
 
+def test_episodes_are_tallied_with_their_team_mates_rewards():
+    team, held = Team(size=3, grouped=True, periods=(1,)), Trajectories(3)
+    batches = collect(team, 30, size=7, areas=1, rates={"pay": 0.5}, max_step=9)
+    episodes = [episode for batch in batches for episode in held.add(batch)][:3]
+    total = sum(episode.reward for episode in episodes)
+    assert total
+    assert len({episode.id for episode in episodes}) == 3
+    for episode in episodes:
+        assert episode.mates_reward == pytest.approx(total - episode.reward)
+
+
 def add(replay, **entries):
     """Add one trajectory."""
     rows = TensorDict(entries).auto_batch_size_(1)

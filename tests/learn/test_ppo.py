@@ -222,13 +222,19 @@ def test_a_policy_that_learns_samples_its_actions(trainer, caplog):
     assert "deterministic" in caplog.text
 
 
-@pytest.mark.parametrize(("trainer", "low", "high"), [("poca", 0.4, 1), ("ppo", 0, 0.3)])
-def test_only_poca_learns_to_leave_for_the_crews_sake(trainer, low, high, train, tmp_path):
-    """A crew whose sick members stay earns at most 0.25."""
+@pytest.mark.parametrize(
+    ("scene", "trainer", "low", "high"),
+    [
+        ("sacrifice", "poca", 0.85, 1),  # Random play earns 0.36.
+        ("crew", "poca", 0.4, 1),  # A crew whose sick members stay earns at most 0.25.
+        ("crew", "ppo", 0, 0.3),
+    ],
+)
+def test_only_poca_learns_to_die_for_the_team(scene, trainer, low, high, train, tmp_path):
     sizes = {"batch_size": 256, "buffer_size": 1280, "num_epoch": 3}
     rate = {"learning_rate": 2e-3, "learning_rate_schedule": "constant"}
     behavior = {"trainer_type": trainer, "hyperparameters": sizes | rate, "time_horizon": 64}
-    behavior |= {"network_settings": {"hidden_units": 64}, "max_steps": 20000, "summary_freq": 5000}
-    train("crew", behavior)
-    (score,) = mean_returns("crew", tmp_path / "run/Crew.onnx", steps=100).values()
+    behavior |= {"network_settings": {"hidden_units": 64}, "max_steps": 14000, "summary_freq": 5000}
+    train(scene, behavior)
+    (score,) = mean_returns(scene, tmp_path / f"run/{scene.title()}.onnx", steps=100).values()
     assert low < score < high

@@ -12,10 +12,11 @@ from torchrl_groupstack.learn.config.loading import load_settings
 from torchrl_groupstack.learn.config.settings import BehaviorSettings
 from torchrl_groupstack.learn.learners.buffer import Buffer
 from torchrl_groupstack.learn.learners.learner import make_learner, make_policy
-from torchrl_groupstack.learn.learners.rewards import make_cloning
+from torchrl_groupstack.learn.learners.rewards import make_cloning, make_signals
 from torchrl_groupstack.learn.loop import train
 from torchrl_groupstack.learn.run import results
 from torchrl_groupstack.standin import LocalEnvironment, mean_returns, record_demo
+from torchrl_groupstack.standin.scenes.mimic import Mimic
 from torchrl_groupstack.training import AgentSpec, Policy, export_policy
 
 pytestmark = pytest.mark.usefixtures("no_models")
@@ -175,6 +176,27 @@ def test_a_sac_run_that_would_end_untrained_learns_from_what_it_has():
     learner.settings.max_steps = 100
     assert [updates_after(learner, 50, step) for step in (50, 100)] == [0, 10]
     assert learner.optimizer.param_groups[0]["lr"] == 5e-3
+
+
+def test_curiosity_standardises_its_sensors_when_asked():
+    signals = {"curiosity": {"network_settings": {"normalize": True}}}
+    settings = BehaviorSettings(reward_signals=signals)
+    signal = make_signals(settings, AgentSpec([(3,)], 2), torch.device("cpu"))["curiosity"]
+    seen = 100 + torch.randn(50, 3)
+    rows = {"observation": seen, "action": torch.zeros(50, 2), ("next", "observation"): seen}
+    signal.reward(Buffer.of(TensorDict(rows, [50])))
+    torch.testing.assert_close(signal.model.encoder.encoder.normalizer.mean, seen.mean(0))
+
+
+def test_a_recording_may_hold_a_grid_that_counts(tmp_path):
+    class Counts(Mimic):
+        def observe(self, behavior, bodies):
+            return [0 * grid + 3.5 for grid in super().observe(behavior, bodies)]
+
+    record_demo(Counts([{"sensors": [{"shape": [2, 20, 20]}]}]), tmp_path / "a.demo", episodes=1)
+    settings = BehaviorSettings(behavioral_cloning={"demo_path": str(tmp_path / "a.demo")})
+    cloning = make_cloning(settings, Policy(AgentSpec([(2, 20, 20)], 2)))
+    assert cloning.demos["pixels"].unique().tolist() == [3.5]
 
 
 def test_cloning_fades_over_its_steps_and_stays_off_after_a_resume(demo):

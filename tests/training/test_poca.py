@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 import torch
 from tensordict import TensorDict
@@ -88,6 +90,17 @@ def test_stored_weights_bring_their_heads_and_their_scale_of_actions():
     critic.load_state_dict(wide.state_dict() | {"action_scale": torch.tensor(4.0)})
     rows["mates", "action"] /= 4
     assert torch.equal(critic(rows)["baseline"], expected)
+
+
+def test_a_released_critic_gives_the_estimates_that_it_gave():
+    stored = torch.load(Path(__file__).with_name("poca-v1.pt"), weights_only=True)
+    settings = {"normalize": True, "hidden_units": 8, "num_layers": 1, "action_scale": 3}
+    critic = POCACritic(AgentSpec([(3,)], continuous=2), **settings)
+    critic.load_state_dict(stored["state"])
+    rows = TensorDict(stored["rows"], [6])
+    found = critic(rows.exclude(*ESTIMATES))
+    for name in ESTIMATES:
+        torch.testing.assert_close(found[name], rows[name])
 
 
 def test_rows_without_mates_are_refused():

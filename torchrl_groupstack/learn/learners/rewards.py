@@ -162,7 +162,7 @@ def make_cloning(settings: BehaviorSettings, policy: Policy) -> Cloning | None:
 
 
 def _demos(path: str, spec: AgentSpec) -> TensorDictBase:
-    shape, demos = read_shape_and_demos(path, torch.uint8, spec.package_version)
+    shape, demos = read_shape_and_demos(path, "auto", spec.package_version)
     found, wanted = (
         f"sensors {[list(sensor) for sensor in sensors if all(sensor)]}, "
         f"{agent.continuous} continuous actions and branches {list(agent.branches)}"

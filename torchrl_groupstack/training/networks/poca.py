@@ -168,8 +168,7 @@ def survivors(after: TensorDictBase) -> TensorDictBase:
 
     It has only learnt the values of living teams, so a dead agent's last sight would mislead it.
     """
-    dead = after.get(("mates", "terminated"), after.get(("mates", "done"), None))
-    alive = after.get(("mates", "mask")) & ~dead[..., 0]
+    alive = after.get(("mates", "mask")) & ~after.get(("mates", "terminated"))[..., 0]
     return after.copy().update({"alive": ~after.get("terminated"), ("mates", "mask"): alive})
 
 
