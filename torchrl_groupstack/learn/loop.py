@@ -18,6 +18,7 @@ from torchrl_groupstack.learn.run.absences import Absences
 from torchrl_groupstack.learn.run.cameras import CameraCheck
 from torchrl_groupstack.learn.run.checkpoints import Checkpoints
 from torchrl_groupstack.learn.run.curriculum import Curriculum
+from torchrl_groupstack.learn.run.health import Health
 from torchrl_groupstack.learn.run.interrupts import Interrupts
 from torchrl_groupstack.learn.run.loggers import Loggers, quiet_tensorboard, start_wandb
 from torchrl_groupstack.learn.run.memory import MemoryBudget
@@ -29,6 +30,7 @@ from torchrl_groupstack.learn.run.trainee import Trainee
 from torchrl_groupstack.training.specs import AgentSpec
 from torchrl_groupstack.unity.decisions.collector import DecisionCollector
 from torchrl_groupstack.unity.link.failures import PlayerStoppedError
+from torchrl_groupstack.unity.stopwatch import ACTING, LEARNING, Stopwatch
 
 log = logging.getLogger(__name__)
 
@@ -103,7 +105,7 @@ class TrainingRun:
         self.league = League(env.seed, status.learning_team)
         self.absences = Absences(status.longest_absences)
         self.saver = Saver(self.folder, self.settings)
-        self.interrupts = Interrupts()
+        self.interrupts, self.stopwatch = Interrupts(), Stopwatch()
         self.trainees: dict[str, Trainee] = {}
         self.reports: dict[str, Progress] = {}
         self._cameras: dict[str, CameraCheck] = {}
@@ -116,6 +118,7 @@ class TrainingRun:
         logs = self.folder.logs if self.learns else None
         options = startup.player_options(self.settings, source, logs) | options
         self._is_headless = startup.is_headless(self.settings, source)
+        self._health = Health(self.settings, source, self.stopwatch)
         with ExitStack() as held:
             if self.learns:
                 held.enter_context(self.folder.claim())
@@ -145,7 +148,9 @@ class TrainingRun:
 
     def step(self) -> None:
         """Answer the players that are waiting, and do whatever falls due."""
-        self._absorb(self.collector.step())
+        with self.stopwatch.timing(ACTING):
+            batches = self.collector.step()
+        self._absorb(batches)
         self.absences.count(self.collector.decisions)
         if not self.learns:
             return
@@ -209,6 +214,7 @@ class TrainingRun:
             pixel_dtype="auto",
             device=None if self.device.type == "cpu" else self.device,
             environment_parameters=self.curriculum.values(),
+            stopwatch=self.stopwatch,
             **options,
         )
 
@@ -220,12 +226,15 @@ class TrainingRun:
             if name in self._cameras:
                 self._cameras[name].check(batch)
             interval, before = trainee.settings.checkpoint_interval, trainee.step
-            news = trainee.absorb(batch)
+            with self.stopwatch.timing(LEARNING if self.learns else ACTING):
+                news = trainee.absorb(batch)
             self.curriculum.record(name, [episode.reward for episode in news.of_the_lesson])
             if trainee.lineage:
                 self.league.rate(trainee.lineage, news.episodes)
             with self.interrupts.delayed():
-                report.record(news.episodes, news.statistics)
+                if self.learns:
+                    self._health.check(trainee, batch, news, self.curriculum.passed)
+                report.record(len(batch), news.episodes, news.statistics)
                 if report.due or trainee.finished:
                     self._summarize(report)
                 due = trainee.step // interval > before // interval or trainee.finished
@@ -275,7 +284,7 @@ class TrainingRun:
             loggers = None
             if self.learns:
                 loggers = Loggers(trainee, folder, "csv" in self.loggers, self._wandb)
-            self.reports[name] = Progress(trainee, loggers)
+            self.reports[name] = Progress(trainee, loggers, self.stopwatch)
             self.trainees[name], self.saver.behaviors[name] = trainee, checkpoints
         return trainee
 

@@ -1,6 +1,5 @@
 """What people see of a run: progress bars, summaries and a curve."""
 
-import io
 import logging
 import math
 from collections import defaultdict, deque
@@ -12,15 +11,25 @@ from typing import Any
 from tqdm import tqdm
 
 from torchrl_groupstack.learn.learners.trajectories import EpisodeTally
+from torchrl_groupstack.learn.run.curves import Panel, draw
 from torchrl_groupstack.learn.run.loggers import Loggers
 from torchrl_groupstack.learn.run.trainee import Trainee
-from torchrl_groupstack.training.files import write_atomically
 from torchrl_groupstack.unity.statistics import Statistic
+from torchrl_groupstack.unity.stopwatch import TASKS, Stopwatch
 
 REWARD = "Environment/Cumulative Reward"
 GROUP_REWARD = "Environment/Group Cumulative Reward"
 ELO = "Self-play/ELO"
-SHOWN = {REWARD: "reward", GROUP_REWARD: "group", ELO: "Elo"}
+RATE = "Speed/Decisions per Second"
+SHARES = {task: f"Speed/{task.capitalize()} Share" for task in TASKS}
+SHOWN = {
+    REWARD: "reward {:.3f}",
+    GROUP_REWARD: "group {:.3f}",
+    ELO: "Elo {:.0f}",
+    "Policy/Approx KL": "KL {:.4f}",
+    "Policy/Clip Fraction": "clipped {:.0%}",
+    "Policy/Explained Variance": "explained variance {:.2f}",
+}
 # Shorter than tqdm's own, which pushes the rewards off a terminal of 80 columns.
 BAR = "{l_bar}{bar}| {n_fmt}, {remaining} left{postfix}"
 
@@ -30,8 +39,9 @@ log = logging.getLogger(__name__)
 class Progress:
     """One behaviour's bar, and its statistics since the last summary."""
 
-    def __init__(self, trainee: Trainee, loggers: Loggers | None) -> None:
+    def __init__(self, trainee: Trainee, loggers: Loggers | None, stopwatch: Stopwatch) -> None:
         self.trainee, self.loggers = trainee, loggers
+        self._stopwatch, self._start, self._decisions = stopwatch, stopwatch.read(), 0
         self._summarized = trainee.step
         self._values: defaultdict[str, list[float]] = defaultdict(list)
         self._game: dict[str, Statistic] = {}
@@ -44,7 +54,7 @@ class Progress:
             unit_scale=True,
             smoothing=0.02,  # so that the time left allows for the pauses to learn
             dynamic_ncols=True,
-            disable=None,  # A file or a pipe gets a line for each summary instead.
+            disable=None,  # A file or a pipe gets the summaries alone.
         )
 
     @property
@@ -52,8 +62,11 @@ class Progress:
         every = self.trainee.settings.summary_freq
         return self.trainee.step // every > self._summarized // every
 
-    def record(self, episodes: list[EpisodeTally], statistics: Mapping[str, float]) -> None:
+    def record(
+        self, decisions: int, episodes: list[EpisodeTally], statistics: Mapping[str, float]
+    ) -> None:
         trainee, settings = self.trainee, self.trainee.settings
+        self._decisions += decisions
         news = {tag: [float(value)] for tag, value in statistics.items()}
         news[REWARD] = [episode.reward for episode in episodes]
         news["Environment/Episode Length"] = [episode.decisions - 1 for episode in episodes]
@@ -98,10 +111,11 @@ class Progress:
                 histograms[tag] = each.values
         self._summarized, self._values, self._game = trainee.step, defaultdict(list), {}
         trainee.history.append(scalars | {"step": step})
-        if self._bar.disable:
-            log.info("%s: step %s. %s", trainee.name, f"{step:,}", _describe(scalars))
+        log.info("%s: step %s. %s", trainee.name, f"{step:,}", _describe(scalars))
+        if speed := self._pop_speed():  # It stays out of the history, which a seed reproduces.
+            log.info("  %s", _describe_speed(speed))
         if self.loggers:
-            self.loggers.write(step, scalars, histograms)
+            self.loggers.write(step, scalars | speed, histograms)
 
     def close(self) -> None:
         try:
@@ -110,41 +124,42 @@ class Progress:
             if self.loggers:
                 self.loggers.close()
 
+    def _pop_speed(self) -> dict[str, float]:
+        """The behaviour's rate, and the whole run's shares of the time, since the last call."""
+        seconds, decisions = self._stopwatch.read(since=self._start), self._decisions
+        if not (total := sum(seconds.values())):
+            return {}
+        self._start, self._decisions = self._stopwatch.read(), 0
+        return {RATE: decisions / total} | {SHARES[task]: seconds[task] / total for task in TASKS}
+
     def _rating(self) -> dict[str, float]:
         return {ELO: self.trainee.lineage.elo} if self.trainee.lineage else {}
 
 
 def _describe(scalars: Mapping[str, float]) -> str:
-    shown = [
-        f"{label} {scalars[tag]:.{0 if tag == ELO else 3}f}"
-        for tag, label in SHOWN.items()
-        if tag in scalars
-    ]
-    return ", ".join(shown) if REWARD in scalars else "No episode has ended."
+    shown = [text.format(scalars[tag]) for tag, text in SHOWN.items() if tag in scalars]
+    return ", ".join(shown if REWARD in scalars else ["no episode ended", *shown])
+
+
+def _describe_speed(speed: Mapping[str, float]) -> str:
+    shares = ", ".join(f"{task} {speed[tag]:.0%}" for task, tag in SHARES.items())
+    return f"{speed[RATE]:,.0f} decisions a second; time: {shares}"
 
 
 def draw_curves(trainees: Collection[Trainee], path: Path) -> None:
     """Draw a row for each behaviour: its returns, and beside them any Elo rating."""
-    from matplotlib.figure import Figure  # a second's import, which only the end of a run needs
-    from matplotlib.ticker import EngFormatter
+    rows = []
+    for trainee in trainees:
+        row = [Panel(trainee.name, _curves(trainee, REWARD, GROUP_REWARD))]
+        if trainee.lineage:
+            row.append(Panel(trainee.name, _curves(trainee, ELO), ylabel="Elo"))
+        rows.append(row)
+    draw(rows, path)
 
-    columns = 1 + any(trainee.lineage for trainee in trainees)
-    figure = Figure(figsize=(6 * columns, 3.4 * len(trainees)), layout="constrained")
-    panels = figure.subplots(len(trainees), columns, squeeze=False)
-    for row, trainee in zip(panels, trainees, strict=True):
-        for axes, tags in zip(row, ((REWARD, GROUP_REWARD), (ELO,)), strict=False):
-            for tag in tags:
-                if points := [(each["step"], each[tag]) for each in trainee.history if tag in each]:
-                    label = tag.rpartition("/")[2]
-                    axes.plot(*zip(*points, strict=True), marker=".", label=label)
-            axes.set_title(trainee.name, parse_math=False)
-            axes.set(xlabel="steps", ylabel="Elo" if ELO in tags else "mean episode return")
-            axes.set_xlim(left=0)
-            axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-            axes.grid(alpha=0.3)
-            axes.set_visible(ELO not in tags or trainee.lineage is not None)
-            if len(axes.lines) > 1:
-                axes.legend()
-    picture = io.BytesIO()
-    figure.savefig(picture, format="png", dpi=120)
-    write_atomically(path, picture.getvalue())
+
+def _curves(trainee: Trainee, *tags: str) -> dict[str, list[tuple[float, float]]]:
+    history = trainee.history
+    return {
+        tag.rpartition("/")[2]: [(each["step"], each[tag]) for each in history if tag in each]
+        for tag in tags
+    }

@@ -17,6 +17,7 @@ from torchrl_groupstack.unity.players.player import Player
 from torchrl_groupstack.unity.players.restarts import MAX_RESTARTS
 from torchrl_groupstack.unity.players.sources import Source, has_copies
 from torchrl_groupstack.unity.statistics import Statistic, merge_statistics, summarize
+from torchrl_groupstack.unity.stopwatch import ACTING, GAME, Stopwatch
 
 
 class PlayerPool:
@@ -24,9 +25,16 @@ class PlayerPool:
 
     Each message that `wait` gives needs one `step` or `reset`, at any later time. A new player is
     reset without being asked. Any error closes the pool. `options` are those of `Player`.
+    The `stopwatch` is told when the game has the time.
     """
 
-    def __init__(self, source: Source = None, players: int = 1, **options: Any) -> None:
+    def __init__(
+        self,
+        source: Source = None,
+        players: int = 1,
+        stopwatch: Stopwatch | None = None,
+        **options: Any,
+    ) -> None:
         check_range("players", players, 1, 1 << WORKER_BITS)
         if players > 1 and not has_copies(source, options):
             raise LayoutError(
@@ -41,7 +49,7 @@ class PlayerPool:
         ]
         self._awaited = set(range(players))
         self._starting = set(range(players))  # Their launch has yet to give a message.
-        self._is_closed = False
+        self._is_closed, self._stopwatch = False, stopwatch or Stopwatch()
         with self._guard():
             for player in self.players:
                 player.begin_start()
@@ -114,7 +122,9 @@ class PlayerPool:
     def _attend(self, index: int, player: Player) -> list[tuple[int, Message | None]]:
         try:
             if player.is_connected and player.launches:
-                message = player.receive()
+                # A player's process has done its part by now, and the decoding is ours.
+                with self._stopwatch.timing(ACTING if player.connection else GAME):
+                    message = player.receive()
                 self._awaited.remove(index)
                 self._starting.discard(index)
                 return [(index, message)]
@@ -135,7 +145,8 @@ class PlayerPool:
         if self._is_closed:
             raise closed()
         try:
-            yield
+            with self._stopwatch.timing(GAME):
+                yield
         except BaseException:
             self.close()
             raise
