@@ -31,9 +31,17 @@ from torchrl_groupstack.training import export_onnx
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
 sys.path.insert(0, str(EXAMPLES))
 
-from mappo import Learner, episode_returns, reference_returns, train, with_returns  # noqa: E402
-from mappo_run import load_checkpoint, parse_options  # noqa: E402
+from mappo import (  # noqa: E402
+    Learner,
+    episode_returns,
+    load_checkpoint,
+    parse_options,
+    reference_returns,
+    train,
+    with_returns,
+)
 
+ON_LOOPBACK = [sys.executable, EXAMPLES.with_name("scripts") / "loopback.py"]  # for --wrapper
 SEEDS = (0, 1, 2)
 HORIZON, ITERATIONS = 40, 16
 TEST_SEED, TEST_STEPS = 100, 200
@@ -114,7 +122,8 @@ def onnx_policy(models, prefix=""):
 
 def actor_and_model_returns(scene, learners, steps=TEST_STEPS, areas="auto"):
     """Deterministic play from one seed: the actors in UnityGroupEnv, and their exported models."""
-    env = with_returns(UnityGroupEnv(LocalEnvironment(scene, seed=TEST_SEED), areas=areas))
+    unity = LocalEnvironment(scene, seed=TEST_SEED)  # A warm-up would draw from its generator.
+    env = with_returns(UnityGroupEnv(unity, areas=areas, warmup_steps=0))
     policy = TensorDictSequential(*(learner.actor for learner in learners.values()))
     with torch.no_grad(), set_exploration_type(ExplorationType.DETERMINISTIC):
         # A reset with a mask leaves the game as it started, which is how the model will find it.
@@ -139,7 +148,7 @@ def learn(scene, method, seed, horizon=HORIZON, iterations=ITERATIONS, areas="au
     options = parse_options([f"--horizon={horizon}", f"--iterations={iterations}"])
     torch.manual_seed(seed)
     unity = LocalEnvironment(scene, seed=seed, ledger=scene == "masked")
-    env = with_returns(UnityGroupEnv(unity, areas=areas))
+    env = with_returns(UnityGroupEnv(unity, areas=areas, warmup_steps=0))
     learners = {group: Learner(env, group, options) for group in env.group_map}
     for learner in learners.values():
         learner.advantage = method(learner)
@@ -186,12 +195,12 @@ def clocks():
     return np.array([time.perf_counter(), used.children_user + used.children_system])
 
 
-def demo(flags):
+def demo(flags, seeds=SEEDS):
     """Run the example once for each seed. Give its references, and its curves."""
     curves = []
-    for seed in SEEDS:
+    for seed in seeds:
         with tempfile.TemporaryDirectory() as folder:
-            command = [sys.executable, EXAMPLES / "mappo.py", *flags, f"--seed={seed}"]
+            command = [*ON_LOOPBACK, EXAMPLES / "mappo.py", *flags, f"--seed={seed}"]
             started = clocks()
             subprocess.run([*command, f"--out={folder}"], check=True, capture_output=True)
             seconds, busy = clocks() - started
@@ -240,8 +249,8 @@ def main():
     torch.set_num_threads(1)
     scene, horizon = arguments.scene, HORIZON
     if scene == "ball":
-        (known, ours), (_, wrapped) = demo([]), demo(["--wrapper"])
-        panels = {"agents": (known, {"UnityGroupEnv": ours, "wrapper + as_vmas": wrapped})}
+        (known, ours), (_, wrapped) = demo([]), demo(["--wrapper"], SEEDS[:1])
+        panels = {"agents": (known, {"UnityGroupEnv": ours, "wrapper, first seed": wrapped})}
         horizon = parse_options([]).horizon
     else:
         panels = compare(scene)

@@ -1,19 +1,22 @@
 """Train MAPPO on a stand-in scene, a Unity build, the Unity editor or a VMAS scenario.
 
 With no arguments it learns to balance a ball, against a stand-in player in another process.
-All of the training is here. The flags and the run's files are in mappo_run.py.
+It reads in order: the flags, the env, learning, returns, the run's files, and `main`.
 """
 
+import argparse
+import math
 import socket
 import sys
-from collections.abc import Iterator
+import time
+from argparse import Namespace as Options
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from itertools import product
 from pathlib import Path
 from statistics import fmean
 
 import torch
-from mappo_run import Options, Run, load_checkpoint, parse_options
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictSequential
 from torchrl.collectors import Collector
@@ -24,8 +27,9 @@ from tqdm import tqdm
 from torchrl_groupstack import GroupStackError, as_vmas, make_unity_env, standin
 from torchrl_groupstack._imports import needs_extra
 from torchrl_groupstack.errors import DataError, LayoutError
-from torchrl_groupstack.learn.run.interrupts import Interrupts, StopSignal
-from torchrl_groupstack.learn.run.storage import file_name
+from torchrl_groupstack.learn.config.flags import name_and_value
+from torchrl_groupstack.learn.run import curves, storage
+from torchrl_groupstack.learn.run.interrupts import Interrupts
 from torchrl_groupstack.standin.launching import player_command
 from torchrl_groupstack.training import (
     DecisionGAE,
@@ -39,7 +43,99 @@ from torchrl_groupstack.training.specs import AgentSpec
 from torchrl_groupstack.unity.link.failures import PlayerStoppedError
 from torchrl_groupstack.vmas.keys import SeatState
 
+CHECKPOINT, FORMAT = "checkpoint.pt", 1
+SAVE_EVERY = 10  # batches
+SOURCES = ("scene", "build", "editor", "vmas")
+PATHS = ("out", "resume", "export")  # the options that a checkpoint does not keep
 SCENE_SHAPE = ("areas", "period", "max_step")  # the other options are faults and logs
+
+
+# The flags
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be at least 1, not {text}")
+    return int(text)
+
+
+def amount(text: str) -> float:
+    if not 0 <= float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"must not be negative or infinite, but is {text}")
+    return float(text)
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description="Train MAPPO, and export the policy for Unity.")
+
+    add = parser.add_argument_group("what to train on").add_mutually_exclusive_group().add_argument
+    add("--scene", help="a stand-in scene, or a .demo or .trace file (default: ball)")
+    add("--build", metavar="PATH", help="a Unity build")
+    add("--editor", action="store_true", help="the Unity editor, once you press Play")
+    add("--vmas", metavar="SCENARIO", help="a VMAS scenario, such as balance")
+
+    add = parser.add_argument_group("how to reach it").add_argument
+    add("--wrapper", action="store_true", help="use TorchRL's UnityMLAgentsEnv, under as_vmas")
+    add("--players", type=positive, default=1, metavar="N", help="run N players at once")
+    pairs = {"type": name_and_value, "action": "append", "default": [], "metavar": "NAME=VALUE"}
+    add("--env-option", help="an argument for the env, such as no_graphics=true", **pairs)
+    add("--scene-option", help="an argument for the stand-in scene, such as areas=4", **pairs)
+
+    add = parser.add_argument_group("learning").add_argument
+    for name, kind, default, meaning in [
+        ("iterations", positive, 30, "batches in the whole run"),
+        ("horizon", positive, 128, "env steps in a batch"),
+        ("epochs", positive, 4, "passes over each batch"),
+        ("minibatches", positive, 4, "updates in each pass"),
+        ("width", positive, 64, "units in each of the two hidden layers"),
+        ("lr", amount, 3e-3, "first learning rate, which falls to 0"),
+        ("gamma", amount, 0.97, "discount for each decision"),
+        ("lmbda", amount, 0.9, "GAE's trace decay"),
+        ("entropy", amount, 3e-3, "weight of the entropy bonus"),
+        ("seed", int, 0, "seed of the game and the networks"),
+        ("threads", positive, 1, "torch's CPU threads"),
+    ]:
+        add(f"--{name}", type=kind, default=default, help=f"{meaning} (default: {default})")
+
+    add = parser.add_argument_group("files").add_argument
+    add("--out", type=Path, metavar="FOLDER", help="where to write (default: runs/NAME-TIME)")
+    add("--resume", type=Path, metavar="FOLDER", help="go on with a run, and with its options")
+    add("--export", type=Path, metavar="FOLDER", help="write a run's models again, and stop")
+    return parser
+
+
+def parse_options(arguments: list[str] | None = None) -> Options:
+    parser = make_parser()
+    options = parser.parse_args(arguments)
+    if options.resume:
+        stored = load_checkpoint(options.resume)["options"]
+        if any(getattr(options, source) for source in SOURCES):
+            stored = {name: value for name, value in stored.items() if name not in SOURCES}
+            if not options.scene:
+                del stored["scene_option"]
+        parser.set_defaults(**stored, out=options.resume)
+        options = parser.parse_args(arguments)
+    if not any(getattr(options, source) for source in SOURCES):
+        options.scene = "ball"
+
+    if options.wrapper and options.vmas:
+        parser.error("--wrapper is for Unity, and cannot go with --vmas")
+    if options.players > 1 and (options.wrapper or options.vmas or options.editor):
+        parser.error("--players needs --scene or --build, without --wrapper")
+    if options.scene_option and not options.scene:
+        parser.error("--scene-option needs --scene; for the others, use --env-option")
+
+    name = Path(options.scene or options.build or options.vmas or "editor").stem
+    options.out = options.out or Path("runs", f"{name}-{time.strftime('%Y%m%d-%H%M%S')}")
+    if options.out.is_file():
+        parser.error(f"--out must be a folder, but {options.out} is a file")
+    continues = options.resume and options.resume.resolve() == options.out.resolve()
+    if (options.out / CHECKPOINT).exists() and not continues:
+        parser.error(f"{options.out} holds a run already: pass it to --resume, or change --out")
+    return options
+
+
+# The env
 
 
 def build_env(options: Options, arguments: dict, cleanup: ExitStack) -> EnvBase:
@@ -98,6 +194,9 @@ def with_returns(env: EnvBase) -> EnvBase:
     return env.append_transform(RewardSum(env.reward_keys, sums, ["_reset"] * len(sums)))
 
 
+# Learning
+
+
 class Learner:
     """One group's actor, centralised critic and PPO update."""
 
@@ -116,11 +215,10 @@ class Learner:
         rows = self.advantage(steps).select(self.group).flatten()
         for _ in range(self.options.epochs):
             for picked in torch.randperm(len(rows)).chunk(self.options.minibatches):
-                losses = self.loss(rows[picked])
+                terms = self.loss(rows[picked])
+                loss = terms["loss_objective"] + terms["loss_critic"] + terms["loss_entropy"]
                 self.optimizer.zero_grad()
-                (
-                    losses["loss_objective"] + losses["loss_critic"] + losses["loss_entropy"]
-                ).backward()
+                loss.backward()
                 for network in (self.actor, self.critic):
                     torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0)
                 self.optimizer.step()
@@ -166,6 +264,9 @@ def train(
         collector.shutdown(close_env=False)
 
 
+# Returns
+
+
 def episode_returns(steps: TensorDictBase, group: str) -> list[float]:
     """The return of each agent that played in an episode that ended in these steps.
 
@@ -197,52 +298,148 @@ def untrained_returns(env: EnvBase, steps: int) -> dict[str, dict[str, float]]:
     return {group: {"random": fmean(values)} for group, values in returns.items() if values}
 
 
-def export(folder: Path) -> None:
-    """Write each group's model for Unity, from the folder's checkpoint alone."""
-    checkpoint, names = load_checkpoint(folder), []
-    if "specs" not in checkpoint:
+def summarize(steps: TensorDictBase, groups: Iterable[str], history: list[dict]) -> dict:
+    """The history's next row: the env steps so far, and each group's mean return and episodes."""
+    ended = {group: returns for group in groups if (returns := episode_returns(steps, group))}
+    return {
+        "steps": steps.shape[-1] + (history[-1]["steps"] if history else 0),
+        "returns": {group: fmean(returns) for group, returns in ended.items()},
+        "episodes": {group: len(returns) for group, returns in ended.items()},
+    }
+
+
+def recent_returns(run: dict, batches: int = 5) -> dict[str, float]:
+    """Each group's mean return over the last few batches in which episodes ended."""
+    means = {}
+    for group in run["groups"]:
+        if rows := [row for row in run["history"] if group in row["returns"]][-batches:]:
+            total = sum(row["returns"][group] * row["episodes"][group] for row in rows)
+            means[group] = total / sum(row["episodes"][group] for row in rows)
+    return means
+
+
+# The run's files. A run is one plain dict, which is also its checkpoint.
+
+
+def load_checkpoint(folder: Path) -> dict:
+    return storage.read_checkpoint(folder / CHECKPOINT, FORMAT, "Pass an earlier run's folder.")
+
+
+def begin(earlier: dict, env: EnvBase, learners: dict[str, Learner], options: Options) -> dict:
+    """Start a run, or go on from an earlier one's history and weights."""
+    if earlier:
+        restore(learners, earlier["groups"])
+    specs = {}  # what an export needs in place of the env
+    for group in learners:
+        try:
+            specs[group] = AgentSpec.from_env(env, group).to_dict()
+        except GroupStackError as error:  # A VMAS team may have unequal bounds, say.
+            print(f"{group} will get no model. {error}", file=sys.stderr)
+    kept = {name: value for name, value in vars(options).items() if name not in PATHS}
+    game = (*SOURCES, "scene_option")
+    is_same_game = earlier and all(earlier["options"][name] == kept[name] for name in game)
+    references = earlier["references"] if is_same_game else {}
+    return {
+        "format": FORMAT,
+        "options": kept,
+        "history": earlier.get("history", []),
+        "references": references or reference_returns(env, options),
+        "groups": copy_weights(learners),
+        "specs": specs,
+    }
+
+
+def copy_weights(learners: dict[str, Learner]) -> dict[str, dict]:
+    states = {
+        group: {name: part.state_dict() for name, part in learner.parts().items()}
+        for group, learner in learners.items()
+    }
+    if not storage.is_finite(states):
+        raise DataError("The weights became NaN. The last good ones are kept: lower --lr.")
+    return storage.copy_to_cpu(states)
+
+
+def restore(learners: dict[str, Learner], states: dict[str, dict]) -> None:
+    problem = "The checkpoint was made for another env or --width"
+    if states.keys() != learners.keys():
+        raise DataError(f"{problem}: it has {list(states)}, not {list(learners)}.")
+    try:
+        for group, learner in learners.items():
+            for name, part in learner.parts().items():
+                part.load_state_dict(states[group][name])
+    except RuntimeError as error:
+        raise DataError(f"{problem}: {error}") from error
+
+
+def export(run: dict, folder: Path) -> None:
+    """Write each group's model for Unity. It needs no env."""
+    if "specs" not in run:
         raise DataError(f"{folder} is from before --export. Pass it to --resume once.")
-    width = checkpoint["options"]["width"]
-    for group, stored in checkpoint["specs"].items():
+    width, names = run["options"]["width"], []
+    for group, stored in run["specs"].items():
         spec = AgentSpec.from_dict(stored)
         network = vector_network(spec.sensor_shapes, 2, width)  # A spec stands for a team of two.
         actor = make_actor(spec, group, network, hidden=[width] * 2)
-        actor.load_state_dict(checkpoint["groups"][group]["actor"])
-        names.append(file_name(group.replace(" ", "_"), taken=names))
+        actor.load_state_dict(run["groups"][group]["actor"])
+        names.append(storage.file_name(group.replace(" ", "_"), taken=names))
         try:
             export_onnx(actor, spec, group, folder / f"{names[-1]}.onnx")
         except GroupStackError as error:  # Unity cannot run every VMAS policy.
             print(error, file=sys.stderr)
 
 
+def report(run: dict, folder: Path) -> None:
+    """Draw each group's curve, and print how far it has come."""
+    recent, panels = recent_returns(run), []
+    for group in run["groups"]:
+        known = run["references"].get(group, {})
+        rows = [row for row in run["history"] if group in row["returns"]]
+        points = [(row["steps"], row["returns"][group]) for row in rows]
+        panels.append(curves.Panel(group, {"MAPPO": points}, known, xlabel="env steps"))
+        line = f"return {recent[group]:.2f}" if rows else "no episode ended"
+        line += "".join(f", {policy} {value:.2f}" for policy, value in known.items())
+        if rows and "scripted" in known:
+            share = (recent[group] - known["random"]) / (known["scripted"] - known["random"])
+            line += f" ({share:.0%} of the way from random to scripted)"
+        print(f"{group}: {line}")
+    curves.draw([panels], folder / "curve.png")
+    print(f"Wrote {', '.join(sorted(path.name for path in folder.iterdir()))} in {folder}")
+    if len(run["history"]) < run["options"]["iterations"]:
+        print(f"To go on, pass --resume {folder}")
+
+
 def main(arguments: list[str] | None = None) -> int:
     options = parse_options(arguments)
     if options.export:
-        export(options.export)
+        export(load_checkpoint(options.export), options.export)
         print(f"The models are in {options.export}")
         return 0
-    run = Run(options)
+    earlier = load_checkpoint(options.resume) if options.resume else {}
+    start, folder = len(earlier.get("history", [])), options.out
     torch.set_num_threads(options.threads)
-    torch.manual_seed(options.seed + run.iteration)
+    torch.manual_seed(options.seed + start)
 
-    with Interrupts() as interrupts, open_env(options, seed=options.seed + run.iteration) as env:
+    with Interrupts() as interrupts, open_env(options, seed=options.seed + start) as env:
         learners = {group: Learner(env, group, options) for group in env.group_map}
-        run.attach(env, {group: learner.parts() for group, learner in learners.items()})
-        run.references = run.references or reference_returns(env, options)
-        batches = train(env, learners, options, run.iteration)
-        bar = tqdm(initial=run.iteration, total=options.iterations, unit="batch")
+        run = begin(earlier, env, learners, options)
+        folder.mkdir(parents=True, exist_ok=True)  # so that a bad --out fails before training
+        batches = train(env, learners, options, start)
+        bar = tqdm(initial=start, total=options.iterations, unit="batch")
         try:
             with bar, closing(batches):
                 for steps in batches:
-                    run.record(steps.shape[-1], {g: episode_returns(steps, g) for g in learners})
                     with interrupts.delayed():
-                        bar.set_postfix(run.latest(), refresh=False)
+                        run["groups"] = copy_weights(learners)
+                        run["history"].append(summarize(steps, learners, run["history"]))
+                        if len(run["history"]) % SAVE_EVERY == 0:
+                            storage.write_checkpoint(folder / CHECKPOINT, run)
+                        bar.set_postfix(recent_returns(run), refresh=False)
                         bar.update()
         finally:  # also after a signal, the editor's Stop button, a lost player or a NaN
             interrupts.hold()
-            run.save()
-            export(options.out)
-            run.report()
+            storage.write_checkpoint(folder / CHECKPOINT, run)
+            export(run, folder)
+            report(run, folder)
     return 0
 
 
@@ -254,4 +451,4 @@ if __name__ == "__main__":
     except (GroupStackError, OSError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt as stop:
-        sys.exit(stop.exit_code if isinstance(stop, StopSignal) else 130)
+        sys.exit(getattr(stop, "exit_code", 130))

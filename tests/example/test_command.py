@@ -15,7 +15,8 @@ import onnxruntime
 import psutil
 import pytest
 import torch
-from mappo_run import load_checkpoint
+from learning import ON_LOOPBACK
+from mappo import load_checkpoint
 
 from tests.example import ROOT
 from torchrl_groupstack.errors import DataError, LayoutError, PlayerError
@@ -126,6 +127,21 @@ def test_a_build(tmp_path, free_port):
     build = write_build("hybrid", tmp_path / "build")
     checkpoint = run(tmp_path, "--build", build, f"--env-option=base_port={free_port}")
     assert checkpoint["references"]["agents"] == {"random": pytest.approx(0.15, abs=0.05)}
+
+
+def test_it_needs_no_mlagents_envs_and_no_other_file(tmp_path):
+    shutil.copy(ROOT / "examples" / "mappo.py", tmp_path)
+    hidden = tmp_path / "hidden"  # from the player's process too
+    hidden.mkdir()
+    (hidden / "sitecustomize.py").write_text("import sys; sys.modules['mlagents_envs'] = None")
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (hidden, ROOT)))}
+    command = [sys.executable, "mappo.py", *QUICK, "--out=run"]
+    subprocess.run(command, cwd=tmp_path, env=variables, check=True)
+    assert (tmp_path / "run" / "agents.onnx").exists()
+    command += ["--out=wrapped", "--wrapper"]
+    refused = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)
+    assert refused.stderr.splitlines()[-1].startswith("error: ")
+    assert "unity" in refused.stderr
 
 
 def test_the_editor(tmp_path, free_port, capsys):
@@ -246,7 +262,7 @@ def test_nan_weights_are_not_saved(tmp_path, monkeypatch):
 def test_a_signal_saves_and_stops_the_player(name, flags, tmp_path, free_port):
     flags = [*QUICK, *flags, "--iterations=10000", f"--env-option=base_port={free_port}"]
     example = subprocess.Popen(
-        [sys.executable, ROOT / "examples" / "mappo.py", *flags],
+        [*ON_LOOPBACK, ROOT / "examples" / "mappo.py", *flags],
         cwd=tmp_path,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
