@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint docs matrix
+.PHONY: demo test test-install lint docs matrix
 
 demo: .venv/has-examples
 	$(BIN)/python examples/mappo.py $(ARGS)
 
 test: .venv/has-dev
 	$(BIN)/python -m pytest --numprocesses 2 $(ARGS)
+
+test-install: .venv/has-dev
+	$(BIN)/python scripts/fresh_install.py
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .

@@ -57,7 +57,7 @@ def main():
     assert data["agents", "observation"].tolist() == [[[0.0], [1.0]]] * 3
     assert torch.equal(data["next", "agents", "reward"], data["agents", "action"])
     for name in ("UnityGroupEnv", "parallel_unity"):
-        assert "[unity]" in refusal(name)
+        assert "[link]" in refusal(name)
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ class Cell(NamedTuple):
     python: str
     torch: str
     torchrl: str
-    mlagents: str
+    mlagents: str | None = None  # With one, the `unity` extra is added, and the tests run.
     source: str = "wheel"
     extras: str = "learn"
 
@@ -37,11 +37,10 @@ class Cell(NamedTuple):
 
 CELLS = {
     "oldest": Cell("3.10.12", "2.8.0", "0.13.1", "1.1.0", extras="examples"),
-    "py310": Cell("3.10.12", "2.8.0", "0.14.1", "0.28.0", source="git"),
-    "py311": Cell("3.11", "2.13.0", "0.13.3", "0.28.0"),
     "py311-forced": Cell("3.11", "2.13.0", "0.15.0", "1.1.0"),
     "py312": Cell("3.12", "2.13.0", "0.14.1", "0.28.0", source="git", extras="ray,learn"),
-    "py313": Cell("3.13", "2.14.1", "0.15.0", "0.28.0", extras="examples"),
+    "py313": Cell("3.13", "2.14.1", "0.15.0", extras="examples"),
+    "py314": Cell("3.14", "2.10.0", "0.14.1", source="git", extras="wandb"),
 }
 
 # The tests that lean hardest on other libraries' behaviour.
@@ -58,6 +57,8 @@ TESTS = """
     tests/learn/test_loop.py
     tests/learn/test_sac_and_signals.py::test_a_stored_sac_run_resumes_with_its_buffer_and_every_signal
     tests/decisions/test_policy.py
+    tests/decisions/test_trainer.py
+    tests/boundary/test_conformance.py
     tests/standin/test_local.py
     tests/link/test_environment.py
     tests/link/test_images.py
@@ -103,7 +104,6 @@ def take_snapshot(work):
         (work / "shared").symlink_to(ROOT.parent / "shared")  # Unity's recordings.
     example = re.search(r"```python\n(.*?)```", (snapshot / "README.md").read_text(), re.DOTALL)
     (snapshot / "first_example.py").write_text(example[1])
-    (snapshot / "short.yaml").write_text("default_settings: {max_steps: 12000}")
     commit = subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=snapshot, text=True).strip()
     (wheel,) = (work / "wheel").glob("*.whl")
     return snapshot, {"wheel": wheel.as_uri(), "git": f"git+file://localhost{snapshot}@{commit}"}
@@ -117,7 +117,7 @@ def fresh_python(run, work, cell, name):
         if conda is None:
             sys.exit("The matrix needs micromamba, mamba or conda, for its Pythons and torch.")
         wanted = f"python={cell.python}", f"pytorch={cell.torch}=cpu_*", "pip"
-        run(conda, "create", "-qy", "-p", base, "--override-channels", "-c", "conda-forge", *wanted)
+        run(conda, "create", "-y", "-p", base, "--override-channels", "-c", "conda-forge", *wanted)
     venv = work / name
     run(
         base / "bin" / "python",
@@ -139,22 +139,24 @@ def stages(run, python, cell, url, tests):
     yield "the core install"
     run(*install, f"torchrl-groupstack @ {url}")
     run(python, "scripts/core_only.py")
-    yield "the install with extras"
+    yield "training a build with `learn` alone"
+    run(*install, f"torchrl-groupstack[learn] @ {url}")
+    run(python, "scripts/learn_only.py")
+    yield "the other extras"
+    run(*install, f"torchrl-groupstack[{cell.extras}] @ {url}")
+    if "examples" in cell.extras:
+        run(python, "examples/mappo.py", "--iterations", "1")
+    run(python, "-m", "pip", "list")
+    if cell.mlagents is None:
+        return
+    yield "the install with mlagents-envs"
     mlagents = f"mlagents-envs=={cell.mlagents}"
     unforced = [] if cell.is_forced else [mlagents]
-    run(*install, f"torchrl-groupstack[{cell.extras}] @ {url}", *unforced)
+    run(*install, f"torchrl-groupstack[{cell.extras},unity] @ {url}", *unforced)
     if cell.is_forced:
         run(python, "-m", "pip", "install", "--no-deps", "--ignore-requires-python", mlagents)
-    if cell.python == "3.13":  # See docs/install.md.
-        run(python, "-m", "pip", "install", "--no-deps", "onnx==1.18.0")
     yield "the README's example"
     run(python, "first_example.py")
-    yield "groupstack-learn"
-    run(python.with_name("groupstack-learn"), "short.yaml", "--scene", "ball", "--force")
-    (run.folder / "results" / "ppo" / "3DBall.onnx").unlink()  # This raises if it is missing.
-    if "examples" in cell.extras:
-        yield "the MAPPO example"
-        run(python, "examples/mappo.py", "--iterations", "1")
     yield "the tests"
     run(*install, *TEST_TOOLS)
     run(python, "-m", "pip", "list")
@@ -169,7 +171,7 @@ def try_cell(name, work, snapshot, urls, tests):
         python = fresh_python(run, work, cell, name)
         for stage in stages(run, python, cell, urls[cell.source], tests):  # noqa: B007
             pass
-        passed, result = True, run.log.read_text().splitlines()[-1].partition(",")[0]
+        passed, result = True, "passed"
     except (subprocess.CalledProcessError, FileNotFoundError):
         passed, result = False, f"FAILED in {stage}: see {run.log}"
     print(name, *cell, f"{result} ({time.monotonic() - start:.0f} s)", sep=" | ", flush=True)

@@ -8,7 +8,6 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
 from torchrl_groupstack.errors import DataError, LayoutError
-from torchrl_groupstack.training.groups.presence import presence, seat_states
 from torchrl_groupstack.training.groups.spans import (
     SeatSteps,
     Spans,
@@ -17,6 +16,7 @@ from torchrl_groupstack.training.groups.spans import (
     read_steps,
 )
 from torchrl_groupstack.training.objectives.returns import generalized_advantages, standardize
+from torchrl_groupstack.training.presence import presence, seat_states
 from torchrl_groupstack.training.specs import is_sensor
 from torchrl_groupstack.vmas.keys import SeatState
 

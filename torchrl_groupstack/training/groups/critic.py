@@ -10,7 +10,7 @@ from torchrl.envs import EnvBase
 from torchrl.modules import MLP
 
 from torchrl_groupstack.training.groups.features import Features
-from torchrl_groupstack.training.groups.presence import PRESENCE_KEYS, keep_rows, presence
+from torchrl_groupstack.training.presence import PRESENCE_KEYS, keep_rows, presence
 from torchrl_groupstack.training.specs import read_specs
 
 

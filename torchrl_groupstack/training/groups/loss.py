@@ -13,8 +13,8 @@ from torchrl.envs import ExplorationType, set_exploration_type
 from torchrl.objectives import ClipPPOLoss, PPOLoss
 
 from torchrl_groupstack.errors import DataError, LayoutError
-from torchrl_groupstack.training.groups.presence import keep_rows, presence
 from torchrl_groupstack.training.objectives.returns import standardize
+from torchrl_groupstack.training.presence import keep_rows, presence
 from torchrl_groupstack.training.specs import is_sensor
 
 _STATISTICS = ("kl_approx", "clip_fraction")  # means to which a refilled row adds 0

@@ -6,7 +6,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from torchrl_groupstack.training.groups.presence import column, presence, seat_states
+from torchrl_groupstack.training.presence import column, presence, seat_states
 from torchrl_groupstack.training.specs import is_sensor
 from torchrl_groupstack.vmas.keys import SeatState
 

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from torch.nn.functional import silu
 
 from torchrl_groupstack.errors import DataError, LayoutError
-from torchrl_groupstack.training.groups.presence import keep_rows, presence
 from torchrl_groupstack.training.networks.distributions import one_hot
 from torchrl_groupstack.training.networks.encoders import SensorEncoder
 from torchrl_groupstack.training.networks.layers import (
@@ -18,6 +17,7 @@ from torchrl_groupstack.training.networks.layers import (
     hidden_layers,
     value_head,
 )
+from torchrl_groupstack.training.presence import keep_rows, presence
 from torchrl_groupstack.training.specs import AgentSpec
 
 
