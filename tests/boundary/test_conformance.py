@@ -51,7 +51,8 @@ SOURCES = {
 
 def started(source):
     player = Player(source)
-    player.start()
+    player.begin_start()
+    player.finish_start()
     return player
 
 

@@ -7,7 +7,7 @@ import torch
 import vmas
 from pettingzoo import ParallelEnv
 from pettingzoo.classic import tictactoe_v3
-from torchrl.envs import GymEnv, PendulumEnv, PettingZooWrapper, StepCounter, VmasEnv
+from torchrl.envs import GymEnv, GymWrapper, PendulumEnv, PettingZooWrapper, StepCounter, VmasEnv
 
 from torchrl_groupstack import DecisionCollector
 from torchrl_groupstack.errors import LayoutError
@@ -48,6 +48,24 @@ def test_gymnasium(name, limit, action, endings):
     assert len(batch) == 150
     assert {tuple(each[-2:]) for each in expected} == endings
     np.testing.assert_allclose(list(map(row, batch)), expected, atol=1e-5)
+
+
+def cart_poles(count, **options):
+    same_step = {"autoreset_mode": gymnasium.vector.AutoresetMode.SAME_STEP}
+    return GymWrapper(gymnasium.make_vec("CartPole-v1", count, "sync", same_step, **options))
+
+
+def test_vectorised_gymnasium_keeps_each_episodes_last_observation():
+    batch = collect(cart_poles(4, max_episode_steps=16), 50, seed=0)["agents"]
+    env, expected, age = gymnasium.make("CartPole-v1").unwrapped, [], 0
+    for decision in batch:
+        env.reset()
+        env.state, age = decision["observation"].numpy(), 1 if decision["is_init"] else age + 1
+        after, reward, fell, _, _ = env.step(int(decision["action"]))
+        expected.append([*decision["observation"], *after, reward, fell, age == 16 and not fell])
+    assert {tuple(each[-2:]) for each in expected} == {(0, 0), (1, 0), (0, 1)}
+    np.testing.assert_allclose(list(map(row, batch)), expected, atol=1e-5)
+    assert batch["observation"][batch["is_init"][:, 0]].abs().max() <= 0.05
 
 
 def test_a_stateless_env_keeps_its_state():

@@ -43,10 +43,12 @@ def images(source, **options):
     player = Player(source, **options)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        player.start()
-        list(player.reset())
-        list(player.step({}))
-        both = player.message()[NAME]
+        player.begin_start()
+        player.finish_start()
+        player.send_reset()
+        player.receive()
+        player.send({})
+        both = player.receive()[NAME]
     player.close()
     found = [np.concatenate(each) for each in zip(*(steps.obs for steps in both), strict=True)]
     return found, [str(each.message) for each in caught if each.category is UserWarning]

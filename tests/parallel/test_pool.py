@@ -55,7 +55,7 @@ def test_each_player_gets_its_own_actions_settings_and_restart(arena, caplog):
         driver.until(driver.have(30, *launches))
         assert [driver.losses[k] for k in range(2)] == pool.restarts
         assert pool.package_version == "3.0.0"
-    assert 2 <= pool.pop_stats()["Parameter/wind"] <= 3
+    assert 2 <= pool.pop_statistics()["Parameter/wind"].value <= 3
     assert caplog.text.count("Restarting Unity worker") == sum(pool.restarts)
     winds = set()
     for each in launches:

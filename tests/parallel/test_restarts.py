@@ -76,7 +76,8 @@ def test_a_lost_player_is_replaced_with_its_settings_and_a_new_seed(arena, caplo
         env.set_environment_parameters({"wind": 2.0})
         player = env._lockstep.players[0]
         # Short for the frozen player alone, since a launch may be slow.
-        player.on_progress = lambda: setattr(player, "timeout", 60 if env.restarts else 2)
+        player.timeout, begin_start = 2, player.begin_start
+        player.begin_start = lambda: (setattr(player, "timeout", 60), begin_start())
         data = env.rollout(12, break_when_any_done=False)
         assert env.restarts == 1
     true, cut = arena.audit(data, seed=5)

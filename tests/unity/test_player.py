@@ -1,8 +1,11 @@
 """Launching, configuring and losing a player. Every failure must leave nothing behind."""
 
+import itertools
 import socket
 import warnings
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import mlagents_envs.registry
 import psutil
@@ -15,8 +18,10 @@ from mlagents_envs.side_channel.stats_side_channel import StatsAggregationMethod
 from tests.unity import oracle
 from tests.unity.canned import Canned, Row, ends, rows, start, step
 from tests.unity.plain import plain_env
+from torchrl_groupstack import DecisionCollector
 from torchrl_groupstack.errors import DataError, LayoutError, PlayerError
 from torchrl_groupstack.standin import Ledger, LocalEnvironment, launch, write_build
+from torchrl_groupstack.unity.link import connection
 from torchrl_groupstack.unity.players.channels import TRAINER_ENGINE
 from torchrl_groupstack.unity.players.player import Player
 
@@ -76,9 +81,20 @@ def test_the_editor_is_asked_for_and_keeps_its_speed(tmp_path, port, capsys):
     editor = launch("solo", port, ledger=tmp_path / "ledger")
     with plain_env(base_port=port) as env:
         assert f"port {port}: press Play" in capsys.readouterr().err
-        assert repr(env).startswith("plain_env(the editor,")
+        assert repr(env).startswith("UnityGroupEnv(the editor,")
     assert editor.wait(30) == 0
     assert settings(Ledger.load(tmp_path / "ledger")) == [("seed", 0)]
+
+
+@pytest.mark.parametrize("make", [plain_env, partial(DecisionCollector, decisions_per_batch=1)])
+def test_a_paused_editor_is_waited_for(port, monkeypatch, make):
+    """By the link's clock, each message takes days."""
+    days = itertools.count(step=86_400)
+    monkeypatch.setattr(connection, "time", SimpleNamespace(monotonic=lambda: next(days)))
+    editor = launch("solo", port, step_seconds=0.15)
+    with make(base_port=port) as game:
+        data = game.rollout(1) if make is plain_env else next(game)[1]
+    assert (data.numel(), editor.wait(30)) == (12, 0)
 
 
 def test_a_registered_build_is_launched_with_its_arguments(tmp_path, port, monkeypatch):
@@ -110,16 +126,16 @@ def test_a_player_can_be_started_again_with_its_settings_and_new_ids(tmp_path, p
     options = {"timeout_wait": None, "time_scale": None, "side_channels": ()}
     player = Player(build, worker_id=1, base_port=port - 1, **options)
     launches = []
-    for parameters in ({"level": 4}, {}):
-        player.start(parameters)
-        list(player.reset())
+    player.channels.set_parameters({"level": 4})
+    for _ in range(2):
+        player.begin_start()
+        player.finish_start()
+        player.send_reset()
+        player.receive()
         player.close()
         launches.append(player.launch)
         told = settings(Ledger.load(tmp_path / "ledger"))
-        assert told[1:] == [
-            *TRAINER_ENGINE.items(),
-            ("level", 4),
-        ]
+        assert told[1:] == [*TRAINER_ENGINE.items(), ("level", 4)]
     assert launches == [1, 65537]
 
 
@@ -127,7 +143,7 @@ def test_a_bare_name_is_a_build_in_the_current_folder(tmp_path, port, monkeypatc
     write_build("solo", tmp_path, name="Solo", areas=3)
     monkeypatch.chdir(tmp_path)
     with plain_env("Solo", base_port=port) as env:
-        assert repr(env).startswith("plain_env('Solo', batch_size=[3]")
+        assert repr(env).startswith("UnityGroupEnv('Solo', batch_size=[3]")
 
 
 def test_a_wrong_path(tmp_path, port):
@@ -310,7 +326,7 @@ def test_a_later_seed_warns_once():
 
 def test_repr_is_a_table():
     assert repr(plain_env(LocalEnvironment("unequal"))).splitlines() == [
-        "plain_env(LocalEnvironment, batch_size=[4], device=None)",
+        "UnityGroupEnv(LocalEnvironment, batch_size=[4], device=None)",
         "  group    behaviours      areas  seats  sensors  actions",
         "  Goalie   Goalie?team=0   4      1      12       discrete (3, 3, 3)",
         "  Striker  Striker?team=1  4      2      7, 3     discrete (3, 3, 3)",

@@ -47,10 +47,8 @@ def parse(arguments: list[str]) -> dict[str, Any]:
 
 def open_env(build: str | None, **options: Any) -> "UnityGroupEnv":
     from torchrl_groupstack.parallel.factories import unity_factories
-    from torchrl_groupstack.unity.players.launcher import trainer_defaults
     from torchrl_groupstack.unity.seated.env import UnityGroupEnv
 
-    options = trainer_defaults(build, options)
     if build is None:
         return UnityGroupEnv(**options)
     print(f"Launching {build}", file=sys.stderr)

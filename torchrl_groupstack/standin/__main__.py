@@ -23,10 +23,10 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     add = parser.add_argument
     add("--help", action="help", help="show this text")
     add("scene", nargs="?", default="ball", help="a scene's name, or a .demo or .trace file")
-    add("--mlagents-port", type=int, default=EDITOR_PORT, help="the loopback port to dial")
+    add("--mlagents-port", type=int, default=EDITOR_PORT, help="the loopback port to connect to")
     add("--options", type=json.loads, default={}, help="""as JSON: '{"areas": 4}'""")
-    add("--wait", type=float, default=60.0, help="seconds to keep dialling")
-    add("--parent", type=int, default=os.getppid(), help="stop dialling once this process has gone")
+    add("--wait", type=float, default=60.0, help="seconds to keep trying")
+    add("--parent", type=int, default=os.getppid(), help="stop trying once this process has gone")
     add("-logfile", help="the file to log to, or - for the terminal")
     # Like Unity, take -logFile in any case and let unknown arguments pass.
     arguments = [word.lower() if word.lower() == "-logfile" else word for word in arguments]

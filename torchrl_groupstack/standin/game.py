@@ -42,7 +42,7 @@ class LocalGame:
         decode: Callable[[bytes], Decoded] | None = None,
     ) -> None:
         self.specs: dict[str, BehaviorSpec] = {}
-        self.runtime, self.is_open = runtime, True
+        self._runtime, self.is_open = runtime, True
         self._channels, self._decode = channels, decode
         self._command = Command(reset=True)
         self._last: Message = {}
@@ -58,7 +58,7 @@ class LocalGame:
         if not self.is_open:
             raise failures.closed()
         try:
-            sent = self.runtime.exchange(self._command)
+            sent = self._runtime.exchange(self._command)
         except (Quit, Crash, Silence) as stop:
             loss = next(loss for kind, loss in _LOSSES.items() if isinstance(stop, kind))
             raise loss(f"Lost the stand-in player. {stop}") from None

@@ -24,9 +24,9 @@ with needs_extra("link"):
 
 
 def launch(scene: Source, port: int, **options: Any) -> subprocess.Popen:
-    """Start a player that dials a loopback port, as the editor does when Play is pressed.
+    """Start a player that connects to a loopback port, as the editor does when Play is pressed.
 
-    Call it before making the env, whose constructor waits for the player. The player dials
+    Call it before making the env, whose constructor waits for the player. The player tries
     for up to a minute, and exits when the env closes or its process goes away.
 
     Args:

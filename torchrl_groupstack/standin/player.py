@@ -30,7 +30,7 @@ LONGEST_FREEZE = 600.0
 
 
 def play(runtime: Runtime, port: int, wait: float, parent: int) -> None:
-    """Dial a loopback port for up to `wait` seconds, and play until Python closes or goes."""
+    """Connect to a loopback port for up to `wait` seconds, and play until Python closes or goes."""
     with grpc.insecure_channel(f"127.0.0.1:{port}", CHANNEL_OPTIONS) as channel:
         ready = grpc.channel_ready_future(channel)
         if not _wait_for(ready.done, wait, parent):
@@ -51,7 +51,7 @@ def play(runtime: Runtime, port: int, wait: float, parent: int) -> None:
             _wait_for(lambda: False, LONGEST_FREEZE, parent)
         except Silence as stop:
             log.error("%s", stop)
-            _wait_for_hang_up(channel)
+            _wait_for_disconnect(channel)
 
 
 def _converse(runtime: Runtime, exchange: Callable[[bytes], bytes]) -> None:
@@ -81,7 +81,7 @@ def _wait_for(condition: Callable[[], bool], seconds: float, parent: int) -> boo
     return condition()
 
 
-def _wait_for_hang_up(channel: grpc.Channel) -> None:
+def _wait_for_disconnect(channel: grpc.Channel) -> None:
     gone = threading.Event()
 
     def watch(state: grpc.ChannelConnectivity) -> None:

@@ -42,7 +42,8 @@ class Lineup:
         num_areas: int = 1,
         **options: Any,
     ) -> None:
-        runtime = Runtime(scene, **{"package_version": None, **options})
+        options.setdefault("package_version", None)
+        runtime = Runtime(scene, **options)
         if not isinstance(runtime.source, Scene):
             raise LayoutError("A recording ignores actions, so it cannot be played. Pass a scene.")
         runtime.start(seed, num_areas)

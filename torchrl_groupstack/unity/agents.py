@@ -1,6 +1,5 @@
 """A behaviour's agents in our terms: their shapes, their specs, and ids that no launch repeats."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -59,13 +58,6 @@ def retype_pixels(spec: Composite, pixel_dtype: torch.dtype) -> None:
         for key, image in list(spec.items()):
             if key.startswith("pixels"):
                 spec[key] = Bounded(0, 255, image.shape, dtype=torch.uint8, device=spec.device)
-
-
-def draw(allowed: torch.Tensor, branches: Sequence[int]) -> torch.Tensor:
-    """Choose evenly among the allowed choices of each branch."""
-    scores = torch.rand(allowed.shape, device=allowed.device).masked_fill(~allowed, -1)
-    choices = [branch.argmax(-1) for branch in scores.split(list(branches), -1)]
-    return torch.stack(choices, -1) if len(choices) > 1 else choices[0]
 
 
 def unique_agent_ids(unity_ids: ArrayLike, launch: int) -> Ints:

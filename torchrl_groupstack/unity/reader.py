@@ -38,7 +38,7 @@ class RowReader:
 
     def observations(self, steps: Steps) -> list[NDArray]:
         """Give each sensor's values, with images as CHW and of the `pixel_dtype`."""
-        values = list(steps.obs)
+        values: list[NDArray] = list(steps.obs)
         for position, value in enumerate((*values, steps.reward, steps.group_reward)):
             if not _finite(value):
                 source = f"sensor {position}" if position < len(values) else "a reward"

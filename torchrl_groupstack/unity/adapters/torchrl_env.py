@@ -1,6 +1,7 @@
 """Any TorchRL env as a `Game`: each of its groups is a behaviour."""
 
 import logging
+from itertools import accumulate
 from math import prod
 from typing import Any
 
@@ -116,24 +117,28 @@ class _Group:
             "continuous" if spec.dtype.is_floating_point else "discrete": (key, spec)
             for key, spec in leaves(Composite(action=action))
         }
-        self._low, self._high = _bounds(self._parts.get("continuous"), len(self.ids))
+        self._low, self._high = low, high = _bounds(self._parts.get("continuous"), len(self.ids))
+        # Unity's -1 to 1 is stretched over each action that has both bounds.
+        has_both = (low > -_NO_BOUND) & (high < _NO_BOUND)
+        self._middle = np.where(has_both, (high + low) / 2, 0)
+        self._reach = np.where(has_both, (high - low) / 2, 1)
         actions = ActionSpec(self._low.shape[1], _branches(self._parts.get("discrete")))
         self.spec = BehaviorSpec(sensors, actions)
+        ends = list(accumulate(actions.discrete_branches))
+        self._branches = list(map(slice, [0, *ends], ends))
+        self._no_endings = TerminalSteps.empty(self.spec)
         self.forget()
 
     def forget(self) -> TerminalSteps:
         self._is_waiting = self._asks = np.zeros(len(self.ids), bool)
         self._earned = np.zeros((2, len(self.ids)), np.float32)  # Its own, and its group's.
-        return TerminalSteps.empty(self.spec)
+        return self._no_endings
 
     def decisions(self, now: TensorDictBase) -> DecisionSteps:
         is_playing = self._rows(now["seat_state"])[:, 0] == SeatState.PLAYING
         self._asks = asks = is_playing & self._rows(now["mask"])
         self._is_waiting = self._is_waiting | asks
-        self._forbidden = []
-        if branches := self.spec.action_spec.discrete_branches:
-            edges = np.cumsum(branches[:-1], dtype=int)
-            self._forbidden = np.split(~self._rows(now["action_mask"]), edges, axis=1)
+        self._forbidden = [~self._rows(now["action_mask"])[:, part] for part in self._branches]
         masks = [mask[asks] for mask in self._forbidden] or None
         return DecisionSteps(**self._columns(now, asks), action_mask=masks)
 
@@ -144,6 +149,8 @@ class _Group:
         state = self._rows(after["seat_state"])[:, 0]
         ended = self._is_waiting & (state > SeatState.PLAYING)
         self._is_waiting = self._is_waiting & ~ended
+        if not ended.any():
+            return self._no_endings
         interrupted = state[ended] != SeatState.TERMINATED
         return TerminalSteps(**self._columns(after, ended), interrupted=interrupted)
 
@@ -154,16 +161,11 @@ class _Group:
             discrete[:, branch] = forbidden.argmin(axis=1)
         if given is not None:
             continuous[self._asks], discrete[self._asks] = given
-        values = {"continuous": self._rescaled(continuous), "discrete": discrete}
+        stretched = (self._middle + continuous * self._reach).clip(self._low, self._high)
+        values = {"continuous": stretched, "discrete": discrete}
         for kind, (key, spec) in self._parts.items():
-            now[key] = torch.tensor(values[kind]).reshape(spec.shape).to(spec.device, spec.dtype)
-
-    def _rescaled(self, actions: NDArray) -> NDArray:
-        """Stretch Unity's -1 to 1 over each action that has both bounds."""
-        low, high = self._low, self._high
-        has_both = (low > -_NO_BOUND) & (high < _NO_BOUND)
-        stretched = (high + low) / 2 + actions * (high - low) / 2
-        return np.where(has_both, stretched, actions).clip(low, high)
+            action = torch.from_numpy(values[kind].reshape(spec.shape))
+            now.set(key, action.to(spec.device, spec.dtype))
 
     def _columns(self, data: TensorDictBase, rows: Flags) -> dict[str, Any]:
         observations = []

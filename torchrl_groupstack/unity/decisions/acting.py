@@ -12,7 +12,6 @@ from torchrl.data import Composite
 
 from torchrl_groupstack._tensordict import entries
 from torchrl_groupstack.errors import DataError, LayoutError
-from torchrl_groupstack.unity.agents import draw
 from torchrl_groupstack.unity.decisions.rows import (
     AGENT_ID,
     GROUP_ID,
@@ -24,6 +23,7 @@ from torchrl_groupstack.unity.decisions.rows import (
 from torchrl_groupstack.unity.decisions.table import Key
 from torchrl_groupstack.unity.game import Floats, Ints
 from torchrl_groupstack.vmas.keys import Device
+from torchrl_groupstack.vmas.legal import draw
 
 Module = Callable[[TensorDict], TensorDictBase | Mapping[str, Any] | None]
 

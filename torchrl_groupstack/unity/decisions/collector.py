@@ -24,7 +24,7 @@ from torchrl_groupstack.unity.parameters import Parameters
 from torchrl_groupstack.unity.players.pool import PlayerPool
 from torchrl_groupstack.unity.players.sources import Source
 from torchrl_groupstack.unity.reader import PixelDtype, pixel_dtype_or_auto
-from torchrl_groupstack.unity.statistics import Statistic
+from torchrl_groupstack.unity.statistics import Statistic, summarize
 
 log = logging.getLogger("torchrl_groupstack")
 
@@ -185,7 +185,7 @@ class DecisionCollector:
 
     def pop_stats(self, *, histograms: bool = False) -> dict[str, Any]:
         """Give what the games' `StatsRecorder`s have recorded since the last call, as the env's."""
-        return self._pool.pop_stats(histograms)
+        return summarize(self.pop_statistics(), histograms=histograms)
 
     def pop_statistics(self) -> dict[str, Statistic]:
         """As `pop_stats`, but each statistic has its `kind`, `value`, `total` and `count`."""

@@ -7,12 +7,7 @@ import numpy as np
 
 from torchrl_groupstack.unity.decisions.acting import Actor
 from torchrl_groupstack.unity.decisions.mates import MISSED_REWARD, OUTLIVED, Mates, others
-from torchrl_groupstack.unity.decisions.rows import (
-    AGENT_ID,
-    IS_INIT,
-    TRAJECTORY,
-    AgentRows,
-)
+from torchrl_groupstack.unity.decisions.rows import AGENT_ID, IS_INIT, TRAJECTORY, AgentRows
 from torchrl_groupstack.unity.decisions.table import NOBODY, Key
 from torchrl_groupstack.unity.decisions.waiting import OpenDecisions
 from torchrl_groupstack.unity.game import (

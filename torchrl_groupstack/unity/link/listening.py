@@ -1,4 +1,4 @@
-"""The sockets that a player dials."""
+"""The sockets that a player connects to."""
 
 import errno
 import os
@@ -15,7 +15,7 @@ _SHARES_PORTS = sys.platform != "linux"
 
 
 def listen(host: str, port: int) -> list[socket.socket]:
-    """Listen on `host`. For "localhost" that is both loopbacks, since a player may dial either."""
+    """Listen on `host`. For "localhost" that is both loopbacks, since a player may use either."""
     if host != "localhost":
         return [_listen(host.strip("[]"), port)]
     with ExitStack() as on_failure:

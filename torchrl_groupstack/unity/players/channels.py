@@ -83,11 +83,11 @@ class Channels:
         self._parameters.update(checked)
 
     def drain(self) -> bytes:
-        outgoing, self._outgoing = self._outgoing, []
+        outgoing, ours, self._outgoing = [], self._outgoing, []
         for key, channel in self._given.items():
             outgoing += [frames.frame(key, bytes(message)) for message in channel.message_queue]
             channel.message_queue = []
-        return b"".join(outgoing)
+        return b"".join(outgoing + ours)
 
     def deliver(self, data: bytes) -> None:
         for key, message in frames.split(data):

@@ -5,19 +5,16 @@ import shutil
 import socket
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 from torchrl_groupstack.unity.link import process
 from torchrl_groupstack.unity.link.connection import DEFAULT_MESSAGE_BYTES, Connection
 from torchrl_groupstack.unity.link.failures import PlayerFailedError, PortTakenError
 from torchrl_groupstack.unity.link.game import EDITOR_PORT
-from torchrl_groupstack.unity.players.channels import (
-    SEEDS,
-    check_range,
-)
+from torchrl_groupstack.unity.players.channels import SEEDS, check_range
 
 WORKER_BITS = 16
 _PORT_TRIES = 5
@@ -113,10 +110,6 @@ class Launcher:
         # Unity overwrites its log, and the crashed player's is the one that people need.
         name = f"Player-{self.worker_id}" + (f"-restart-{restart}" if restart else "")
         return os.path.join(folder, f"{name}.log")
-
-
-def trainer_defaults(source: object, options: Mapping[str, Any]) -> dict[str, Any]:
-    return dict(options)
 
 
 def _free_port() -> int:

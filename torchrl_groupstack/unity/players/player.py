@@ -4,7 +4,7 @@ import math
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from dataclasses import fields
 from typing import Any, TypeVar
@@ -35,8 +35,8 @@ _LAUNCH_OPTIONS = {each.name for each in fields(Launcher) if each.init} - {"sour
 class Player:
     """One running game, from any `Source`. A build or a command can be replaced if it is lost.
 
-    `start`, `step` and `restart` wait for Unity. Each also comes in halves, for a caller that
-    drives several players: the second half does not wait once `has_news()`.
+    A launch and a step each come in two halves, so that one thread can drive several players.
+    The second half, `finish_start` or `receive`, does not wait once `has_news()`.
 
     The arguments are `UnityGroupEnv`'s. `options` are the engine's settings and the `Launcher`'s,
     and those that are `None` keep their defaults. A `worker` is one of several, as in `Launcher`,
@@ -80,10 +80,9 @@ class Player:
         )
         self.worker_id = worker_id
         self.timeout = timeout_wait or (BUILD_TIMEOUT if self._is_launched else math.inf)
-        self.limits = Restarts(worker_id, max_restarts, restart_rate_limit)
-        self.on_progress: Callable[[], None] | None = None  # Called before each wait for Unity.
+        self._restarts = Restarts(worker_id, max_restarts, restart_rate_limit)
         self.connection: Connection | None = None
-        self.launches = self.steps = 0
+        self.launches = 0
         self._is_replaced = self._is_launched and (worker or max_restarts != 0)
         self._order = PixelOrder(package_version)
         self._options, self._offset = options, worker_id if worker else 0
@@ -99,7 +98,7 @@ class Player:
 
     @property
     def restarts(self) -> int:
-        return self.limits.count
+        return self._restarts.count
 
     @property
     def package_version(self) -> str | None:
@@ -119,16 +118,6 @@ class Player:
         if self._launcher is None:
             return type(self.source).__name__
         return "the editor" if self.source is None else repr(self.source)
-
-    def start(self, parameters: Parameters | None = None) -> None:
-        """Launch the player, or wait for it, with these parameters and any set before."""
-        try:
-            self.begin_start()
-            self.channels.set_parameters(parameters or {})
-            self.finish_start()
-        except BaseException:
-            self.close()
-            raise
 
     def begin_start(self) -> None:
         self._is_open, self._spent = True, 0.0
@@ -162,19 +151,8 @@ class Player:
         self._running()
         return self._message
 
-    def reset(self) -> Iterator[Message]:
-        """Reset Unity, and give its messages up to one that asks for a decision."""
-        self.send_reset()
-        return self._messages()
-
-    def step(self, actions: Actions) -> Iterator[Message]:
-        """Answer Unity, and give its messages up to one that asks for a decision."""
-        self.send(actions)
-        self.steps += 1
-        return self._messages()
-
     def send_reset(self) -> None:
-        self.steps, self._spent = 0, 0.0
+        self._spent = 0.0
         self._running().send_reset()
 
     def send(self, actions: Actions) -> None:
@@ -186,8 +164,13 @@ class Player:
     def receive(self) -> Message:
         """Give the one message that answers what was sent."""
         with self._waiting():
-            self._message, seconds = self._exchange()
-            self._spent = 0.0 if _asks(self._message) else self._spent + seconds
+            start = time.monotonic()
+            self._message = self._running().receive(self._time_left())
+            if any(len(decisions) for decisions, _ in self._message.values()):
+                self._spent = 0.0
+            else:
+                link = self.connection
+                self._spent += link.latency if link else time.monotonic() - start
             if self._spent >= self.timeout:
                 raise self._no_decision()
         return self._message
@@ -216,7 +199,7 @@ class Player:
     def begin_restart(self, error: BaseException) -> None:
         while True:
             self._stop(GRACE_AFTER_FAILURE)
-            self.limits.spend(error)
+            self._restarts.spend(error)
             try:
                 return self.begin_start()
             except PlayerError as again:
@@ -243,23 +226,8 @@ class Player:
     def _time_left(self) -> float | None:
         return None if self.timeout == math.inf else self.timeout - self._spent
 
-    def _exchange(self) -> tuple[Message, float]:
-        """Give the next message, and how long Unity took over it."""
-        start = time.monotonic()
-        message = self._running().receive(self._time_left())
-        return message, self.connection.latency if self.connection else time.monotonic() - start
-
-    def _messages(self) -> Iterator[Message]:
-        while True:
-            yield self.receive()
-            if _asks(self._message):
-                return
-            self.send({})
-
     @contextmanager
     def _waiting(self) -> Iterator[None]:
-        if self.on_progress:
-            self.on_progress()
         try:
             yield
         except PlayerError as error:
@@ -281,5 +249,11 @@ PLAYER_OPTIONS = _LAUNCH_OPTIONS.union(TRAINER_ENGINE, Player.__init__.__kwdefau
 }
 
 
-def _asks(message: Message) -> bool:
-    return any(len(decisions.agent_id) for decisions, _ in message.values())
+def close_all(players: Sequence[Player]) -> None:
+    """Tell every player to quit before waiting for any."""
+    with ExitStack() as at_last:
+        for player in players:
+            at_last.callback(player.close)
+        for player in players:
+            if player.connection:
+                player.connection.say_goodbye()

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 from torchrl_groupstack.errors import LayoutError, PlayerError
@@ -13,10 +13,10 @@ from torchrl_groupstack.unity.link.failures import closed
 from torchrl_groupstack.unity.parameters import Parameters
 from torchrl_groupstack.unity.players.channels import check_range
 from torchrl_groupstack.unity.players.launcher import WORKER_BITS
-from torchrl_groupstack.unity.players.player import Player
+from torchrl_groupstack.unity.players.player import Player, close_all
 from torchrl_groupstack.unity.players.restarts import MAX_RESTARTS
 from torchrl_groupstack.unity.players.sources import Source, has_copies
-from torchrl_groupstack.unity.statistics import Statistic, merge_statistics, summarize
+from torchrl_groupstack.unity.statistics import Statistic, merge_statistics
 from torchrl_groupstack.unity.stopwatch import ACTING, GAME, Stopwatch
 
 
@@ -96,17 +96,9 @@ class PlayerPool:
     def pop_statistics(self) -> dict[str, Statistic]:
         return merge_statistics(player.channels.pop_statistics() for player in self.players)
 
-    def pop_stats(self, histograms: bool = False) -> dict[str, Any]:
-        return summarize(self.pop_statistics(), histograms=histograms)
-
     def close(self) -> None:
         self._is_closed = True
-        with ExitStack() as at_last:
-            for player in self.players:
-                at_last.callback(player.close)
-            for player in self.players:  # So that they all quit at once.
-                if player.connection:
-                    player.connection.say_goodbye()
+        close_all(self.players)
 
     def __enter__(self) -> "PlayerPool":
         return self

@@ -3,8 +3,7 @@
 import logging
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from numbers import Real
 
 from torchrl_groupstack.errors import LayoutError, PlayerError
@@ -17,7 +16,7 @@ _MOST = (1 << 15) - 1  # What an id's high bits can count.
 
 
 class Restarts:
-    """Counts one worker's restarts, and passes a line on each to `announce`."""
+    """Counts one worker's restarts, and logs each."""
 
     def __init__(
         self, worker_id: int, limit: int | None, rate_limit: tuple[int, float] | None
@@ -26,7 +25,6 @@ class Restarts:
         check_range("max_restarts", self.limit, 0, _MOST)
         _check_rate(rate_limit)
         self.count = 0
-        self.announce: Callable[[str], object] = partial(log.warning, "%s")
         self._name = f"Unity worker {worker_id}"
         self._of = "" if limit is None else f" of {limit}"
         self._most_recent, self._period = rate_limit or (_MOST, 0.0)
@@ -47,7 +45,7 @@ class Restarts:
             ) from None
         self._recent.append(now)
         self.count += 1
-        self.announce(f"Restarting {self._name} (restart {self.count}{self._of}). {cause}")
+        log.warning("Restarting %s (restart %d%s). %s", self._name, self.count, self._of, cause)
 
 
 def _check_rate(rate: object) -> None:

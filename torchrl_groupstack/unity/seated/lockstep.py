@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from functools import partial
 
 from torchrl_groupstack.errors import LayoutError
 from torchrl_groupstack.unity.advice import Advice
 from torchrl_groupstack.unity.link.connection import wait_for_any
-from torchrl_groupstack.unity.players.player import Player
+from torchrl_groupstack.unity.players.player import Player, close_all
 from torchrl_groupstack.unity.seated.scene import SceneOptions, SeatedScene
 
 # The errors with which players were lost, by their places.
@@ -47,12 +47,7 @@ class Lockstep:
             self.scenes[place] = self.players[place].restart(loss, seat)
 
     def close(self) -> None:
-        with ExitStack() as at_last:
-            for player in self.players:
-                at_last.callback(player.close)
-            for player in self.players[1:]:  # So that they all quit at once.
-                if player.connection:
-                    player.connection.say_goodbye()
+        close_all(self.players)
 
     def _new_scene(self, place: int) -> SeatedScene:
         player, layout = self.players[place], self.scenes[0].layout if self.scenes else None
