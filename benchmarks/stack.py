@@ -1,9 +1,8 @@
 """StackAgents beside TorchRL's Stack, on real envs. Run: python benchmarks/stack.py [AGENTS ...]
 
-Each side has its own env, the two take turns, and all times are CPU time. "Inside a step" is all
-that the transform adds as the env plays: the time of the outer env's `_step`, less the work of the
-env beneath. So the caches are cold, and freeing the per-agent data counts. "Whole step" is
-`env.step`.
+Each side has its own env, the two take turns, and all times are CPU time. "Whole step" is the outer
+env's `_step`, which also applies the rules of `as_vmas`. "Inside a step" is that less the work of
+the env beneath. So the caches are cold, and freeing the per-agent data counts.
 """
 
 import sys
@@ -77,29 +76,25 @@ class Timed:
     def __init__(self, env):
         self.env, self.data = env, env.reset()
         self.times = {measure: [] for measure in MEASURES}
-        self._spent = 0.0
-        self._count(env, "_step", 1)
-        self._count(env.base_env, "_step", -1)
-        self._count(env.base_env, "_complete_done", -1)
+        self._beneath = 0.0
+        for method in ("_step", "_complete_done"):
+            vars(env.base_env)[method] = partial(self._time, getattr(env.base_env, method))
 
-    def _count(self, env, method, sign):
-        vars(env)[method] = partial(self._time, getattr(env, method), sign)
-
-    def _time(self, call, sign, *arguments):
+    def _time(self, call, *arguments):
         start = time.process_time()
         result = call(*arguments)
-        self._spent += sign * (time.process_time() - start)
+        self._beneath += time.process_time() - start
         return result
 
     def play(self, steps):
-        self._spent = whole = 0.0
+        self._beneath = whole = 0.0
         for _ in range(steps):
             self.data.update(self.env.full_action_spec.rand())
             start = time.process_time()
-            stepped = self.env.step(self.data)
+            output = self.env._step(self.data)
             whole += time.process_time() - start
-            self.data = self.env.step_mdp(stepped)
-        for measure, seconds in zip(MEASURES, (self._spent, whole), strict=True):
+            self.data = self.env.step_mdp(self.data.set("next", output))
+        for measure, seconds in zip(MEASURES, (whole - self._beneath, whole), strict=True):
             self.times[measure].append(seconds / steps)
 
 

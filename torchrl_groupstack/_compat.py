@@ -120,7 +120,9 @@ def refuse_group_flags(flagged: Collection[tuple], moved: Mapping[str, tuple], n
 
     With no root flags, a reset updates only the node that holds a flag. Remove when it updates all.
     """
-    for agent, path in () if () in flagged else moved.items():
+    if () in flagged:
+        return
+    for agent, path in moved.items():
         if above := [path[:end] for end in range(1, len(path)) if path[:end] in flagged]:
             raise LayoutError(
                 f"{'/'.join(above[0])!r} has done flags for all its agents, and {name} would move "
@@ -314,7 +316,7 @@ class _UnityWrapper:
     def _messages(self) -> dict[str, list[Any]]:
         """Each behaviour's decisions and endings, for each worker."""
         behaviors = _torchrl.on_workers(self._wrapper, "behavior_specs")[0]
-        return {name: _torchrl.on_workers(self._wrapper, "get_steps", name) for name in behaviors}
+        return {name: _torchrl.unity_messages(self._wrapper, name) for name in behaviors}
 
     def _mend_first_observations(self, output: TensorDictBase) -> None:
         specs = _torchrl.on_workers(self._wrapper, "behavior_specs")[0]

@@ -51,10 +51,19 @@ def entries(tensordict: TensorDictBase) -> dict[str, Any]:
     return tensordict._tensordict if type(tensordict) is TensorDict else dict(tensordict.items())
 
 
+def entries_at(tensordict: TensorDictBase, path: Iterable[str]) -> dict[str, Any]:
+    """The `entries` of a nested node."""
+    for key in path:
+        tensordict = entries(tensordict)[key]
+    return entries(tensordict)
+
+
 def entries_of(nodes: Iterable[Any]) -> list[dict[str, Any]]:
     """The `entries` of each node, with no call for each."""
     return [node._tensordict if type(node) is TensorDict else entries(node) for node in nodes]
 
 
 def dimension_names(tensordict: TensorDictBase) -> list[str | None] | None:
+    if type(tensordict) is TensorDict and tensordict._td_dim_names is None:
+        return None
     return tensordict._maybe_names()

@@ -32,6 +32,13 @@ def unity_beneath(env: UnityMLAgentsWrapper) -> Any:
     return env._env
 
 
+def unity_messages(env: EnvBase, behavior: str) -> list[Any]:
+    """A behaviour's decisions and endings, for each worker."""
+    if isinstance(env, UnityMLAgentsWrapper):  # Its `__getattr__` takes longer than our step.
+        return [env._env.get_steps(behavior)]
+    return on_workers(env, "get_steps", behavior)
+
+
 class _KeepsItsClass(type(Bounded)):  # type: ignore[misc]
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         return type.__call__(cls, *args, **kwargs)

@@ -9,18 +9,21 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from tensordict.utils import expand_right
 from torch import Tensor
+from torch.compiler import is_compiling
 from torchrl.data import Composite
 from torchrl.envs import EnvBase
 
-from torchrl_groupstack._tensordict import entries
+from torchrl_groupstack._tensordict import entries, entries_at
 from torchrl_groupstack.errors import LayoutError
 from torchrl_groupstack.grouping.kinds import Path, Shape, leaves
+from torchrl_groupstack.stacking import quick
 from torchrl_groupstack.stacking.move import move_spec
 from torchrl_groupstack.stacking.plan import Plan
 from torchrl_groupstack.stacking.specs import flag_spec
 from torchrl_groupstack.stacking.table import VALID
 
 FLAGS = ("done", "terminated", "truncated")
+_CPU = torch.device("cpu")
 Done = Literal["any", "all"] | None
 # Under done="all", each node's flags as they stood after the last step.
 Held = dict[Path, dict[str, Tensor]]
@@ -78,6 +81,18 @@ class DoneFlags:
             group["mask"] = mask
         return spec
 
+    def add_to_step(self, data: TensorDict, held: Held) -> TensorDict:
+        """Like `add`, but quicker in the usual step, where nobody has ended."""
+        if self.waits or not self.nodes or is_compiling():
+            return self.add(data, held)
+        for path in self.nodes:
+            done = entries_at(data, path).get("done")
+            if done is None or not done.is_cpu or quick.count(done):
+                return self.add(data, held)
+        no = quick.full((*data.batch_size, 1), False, torch.bool, _CPU)
+        entries(data).update(done=no, terminated=no.clone(), truncated=no.clone())
+        return data
+
     def add(self, data: TensorDict, held: Held, reset: Tensor | None = None) -> TensorDict:
         """Add the root's flags to a step's output, or to a reset's, and update `held`."""
         if self.waits:
@@ -118,9 +133,7 @@ class DoneFlags:
         """The episode is terminated if an agent terminates in the step that ends it."""
         ended, finished, dim = [], [], data.batch_dims
         for path in self.nodes:
-            flags: Any = entries(data)
-            for key in path:
-                flags = entries(flags[key])
+            flags: Any = entries_at(data, path)
             done, terminated = flags.get("done"), flags.get("terminated")
             if done is None:
                 done = terminated | flags.get("truncated", False)
@@ -168,15 +181,15 @@ def flag_nodes(done_spec: Composite) -> dict[Path, Shape]:
 
 def who_is_asked(group: TensorDictBase, device: torch.device) -> Tensor:
     """The env's own `mask`. It is True for an agent that has none, though padding is zeros."""
-    mask = group.get("mask", None)
+    mask = entries(group).get("mask")
     if mask is None:
-        return torch.ones(group.shape, dtype=torch.bool, device=device)
+        return quick.full(group.batch_size, True, torch.bool, device)
     mask, valid = mask.reshape(group.shape).bool(), group.get((VALID, "mask"), None)
     return mask if valid is None else mask | ~valid.reshape(group.shape)
 
 
-def _over_agents(judge: Callable[..., Tensor], flag: Tensor, dim: int) -> Tensor:
+def _over_agents(reduction: Callable[..., Tensor], flag: Tensor, dim: int) -> Tensor:
     """Reduce a flag to `[*batch, 1]`."""
     if flag.ndim != dim + 2 or flag.shape[-1] != 1:
         flag = flag.reshape(*flag.shape[:dim], -1, 1)
-    return judge(flag, dim)
+    return reduction(flag, dim)

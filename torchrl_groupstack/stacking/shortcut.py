@@ -120,7 +120,7 @@ class _Shortcut:
                 stacked[name], fits = column.padding.pad(own, dim), True
             else:
                 stacked[name] = leaf = join(values, dim)
-                fits = type(leaf) is Tensor and leaf.shape == shape + column.shape
+                fits = type(leaf) is Tensor and leaf.shape == (*shape, *column.shape)
             if not fits:
                 raise ValueError("An entry differs from its spec.")
         return assemble_many([stacked], shape, device)[0]

@@ -104,7 +104,7 @@ class Regroup(Transform):
     def _from_env(self, output: TensorDictBase) -> TensorDictBase:
         env = self._attached()
         before = dict(env.held)
-        stacked = self._done_flags.add(move_data(output, env.plan.forward), env.held)
+        stacked = self._done_flags.add_to_step(move_data(output, env.plan.forward), env.held)
         return env.keys.from_step(stacked, env.masks.refresh(), before)
 
     # A reset.

@@ -53,10 +53,13 @@ class GroupActions:
         hybrid = continuous is not None and self.branches
         self.continuous_key: Path = ("action", "continuous") if hybrid else ("action",)
         self.discrete_key: Path = ("action", "discrete") if hybrid else ("action",)
+        self._shapes = {key: spec.shape for key, spec in leaves(self.spec)}
         self._real = self._real_choices(paddings)
+        self._has_padding = not self._real.all()
         self._sizes = torch.tensor(self.branches, dtype=torch.int64)
         self._own_places: tuple[Tensor, Tensor] | None = None
         self._state: dict[Any, Any] = {}
+        self._is_stateless = False
         if self.branches:
             self._allowed = self.mask(stacked, None)
 
@@ -100,10 +103,13 @@ class GroupActions:
         masks = []
         for key, sizes in self._discrete.items():
             spec, shape = stacked[key], (*self._rows, sum(sizes))
-            everything = torch.ones(shape, dtype=torch.bool, device=spec.device)
-            masks.append(everything if spec.mask is None else spec.mask.reshape(shape))
+            if spec.mask is None:
+                masks.append(torch.ones(shape, dtype=torch.bool, device=spec.device))
+            else:
+                masks.append(keys.cast(spec.mask, shape, torch.bool))
         mask = torch.cat(masks, -1)
-        mask &= self._real.to(mask.device)
+        if self._has_padding:
+            mask &= self._real.to(mask.device)
         if own is not None and self._own_places:
             places, has_none = (table.to(mask.device) for table in self._own_places)
             allowed = own.reshape(*self._rows, -1).bool().gather(-1, places.expand_as(mask))
@@ -115,23 +121,20 @@ class GroupActions:
 
     def split(self, values: Mapping[Path, Any]) -> dict[Path, Tensor]:
         """Give the env's own leaves, or nothing if `values` holds no action."""
-        if not any(key[0] == "action" for key in values):
+        if self.continuous_key not in values and not any(key[0] == "action" for key in values):
             return {}
         own: dict[Path, Tensor] = {}
         if self.continuous:
-            parts = self._read(values, self.continuous_key).split([*self.continuous.values()], -1)
-            own.update(zip(self.continuous, parts, strict=True))
+            own |= _pieces(self._read(values, self.continuous_key), self.continuous)
         if self.branches:
             choices = self._legal(self._in_range(self._read(values, self.discrete_key)), values)
-            parts = choices.split([len(sizes) for sizes in self._discrete.values()], -1)
-            for (key, sizes), part in zip(self._discrete.items(), parts, strict=True):
-                if self.kinds[key].is_one_hot:
-                    part = torch.cat(list(map(one_hot, part.unbind(-1), sizes)), -1)
-                own[key] = part
-        return {
-            key: value.reshape((*self._rows, *self.kinds[key].shape)).to(self.kinds[key].dtype)
-            for key, value in own.items()
-        }
+            own |= _pieces(choices, {key: len(sizes) for key, sizes in self._discrete.items()})
+        for key, value in own.items():
+            kind = self.kinds[key]
+            if kind.is_one_hot:
+                value = torch.cat(list(map(one_hot, value.unbind(-1), self._discrete[key])), -1)
+            own[key] = keys.cast(value, self._rows + kind.shape, kind.dtype)
+        return own
 
     def _real_choices(self, paddings: Mapping[Path, Padding]) -> Tensor:
         """Mark the choices that are not padding, as `[n_agents, sum of branches]`."""
@@ -161,7 +164,7 @@ class GroupActions:
         return bounded(low, high, len(self._rows), shape=shape, device=device)
 
     def _read(self, values: Mapping[Path, Any], key: Path) -> Tensor:
-        value, shape = values.get(key), self.spec[key].shape
+        value, shape = values.get(key), self._shapes[key]
         if value is None or value.shape != shape:
             found = "is missing" if value is None else f"has shape {list(value.shape)}"
             raise DataError(
@@ -184,9 +187,9 @@ class GroupActions:
         return made_legal(choices, allowed, self.branches)
 
     def _in_range(self, action: Tensor) -> Tensor:
-        given = action.reshape(*self._rows, -1)
-        choices = given.long()
-        wrong = (choices != given) | (choices < 0) | (choices >= self._sizes.to(choices.device))
+        given = keys.cast(action, (*self._rows, len(self.branches)), action.dtype)
+        choices = given.long() % self._sizes.to(given.device)
+        wrong = choices != given
         if wrong.any():
             *_, row, branch = place = wrong.nonzero()[0].tolist()
             size = self.branches[branch]
@@ -197,6 +200,11 @@ class GroupActions:
                 f"{(self._group, 'action_mask')!r} allows."
             )
         return choices
+
+
+def _pieces(joined: Tensor, widths: Mapping[Path, int]) -> dict[Path, Tensor]:
+    pieces = joined.split(list(widths.values()), -1) if len(widths) > 1 else [joined]
+    return dict(zip(widths, pieces, strict=True))
 
 
 def _branches(kind: Kind) -> Shape:

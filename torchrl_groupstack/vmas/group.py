@@ -13,7 +13,8 @@ from torchrl.data import Bounded, Composite
 from torchrl_groupstack._tensordict import assemble, entries, is_node
 from torchrl_groupstack.errors import LayoutError
 from torchrl_groupstack.grouping.agents import listing, show_key
-from torchrl_groupstack.grouping.kinds import Kind, Path, kind_of, leaves
+from torchrl_groupstack.grouping.kinds import Kind, Path, Shape, kind_of, leaves
+from torchrl_groupstack.stacking import quick
 from torchrl_groupstack.stacking.done_flags import who_is_asked
 from torchrl_groupstack.stacking.padding import Padding
 from torchrl_groupstack.stacking.table import VALID
@@ -70,7 +71,7 @@ class GroupKeys:
             raise LayoutError(f"Group {name!r} has the VMAS keys already. Use the env as it is.")
         sensors = sensors_in(kinds, bookkeeping, options.integer_sensors)
         self._candidates = sensors_in(kinds, bookkeeping, options.integer_sensors is not False)
-        self.sensors = GroupSensors({key: observation[key] for key in sensors}, len(self._rows))
+        self.sensors = GroupSensors({key: observation[key] for key in sensors}, tuple(self._rows))
         self.actions = GroupActions(name, agents, specs["action"], tuple(self._rows), paddings)
         self.rewards = in_part["reward"]
         self._state = set(in_part["state"])
@@ -104,23 +105,24 @@ class GroupKeys:
         group: TensorDictBase,
         root: Mapping[str, Any],
         action_spec: Composite,
-        shared_reward: Tensor | float | None,
+        shared_rewards: list[Tensor] | None,
         ended: Tensor | None,
         reset: Tensor | None = None,
     ) -> TensorDict:
-        """Convert the group. A reset has no `shared_reward`, and who has `ended` earns nothing."""
-        own = _flat(group)
+        """Convert the group. A reset has no `shared_rewards`. Who has `ended` earns nothing."""
+        own, device = _flat(group), root["done"].device
         named = {key: value for key, value in own.items() if key not in self._replaced}
-        named.update(self.sensors.join(own, torch.float32))
-        named.update(self._joined_marks(own))
+        named |= self.sensors.join(own, torch.float32)
+        if self._marks:
+            named |= self._joined_marks(own)
         if self.actions.branches:
-            mask = self.actions.mask(action_spec, own.get(_ACTION_MASK))
+            mask = self.actions.mask(action_spec[self.name], own.get(_ACTION_MASK))
             named[_ACTION_MASK] = self.actions.publish(mask, reset)
-        named.update(self._flags(own, root))
-        named[_MASK] = who_is_asked(group, root["done"].device)
+        named |= self._flags(own, root)
+        named[_MASK] = who_is_asked(group, device)
         if self._turns is not None and (asked := self._turns(root)) is not None:
             named[_MASK] = named[_MASK] & asked
-        named.update(self._rewards(own, shared_reward, ended, root["done"].device))
+        named |= self._rewards(own, shared_rewards, ended, device)
         return _nested(named, self._rows, self._device)
 
     def to_env(self, group: TensorDictBase, with_sensors: bool) -> TensorDict:
@@ -131,24 +133,29 @@ class GroupKeys:
             for key, value in named.items()
             if key in self._read_by_env and value.shape[: len(self._rows)] == self._rows
         }
-        sensors = self.sensors.split(named) if with_sensors else {}
-        own.update({key: value for key, value in sensors.items() if key not in self._state})
-        own.update(self.actions.split(named))
+        if with_sensors:
+            sensors = self.sensors.split(named)
+            own |= {key: value for key, value in sensors.items() if key not in self._state}
+        own |= self.actions.split(named)
         return _nested(own, self._rows, group.device)
 
     def _flags(self, own: Mapping[Path, Tensor], root: Mapping[str, Any]) -> dict[Path, Tensor]:
         shape = (*self._rows, 1)
+        options = self._options
+        if options.seat_state and not options.agent_flags and _all_play(own, root):
+            playing = quick.full(shape, SeatState.PLAYING, torch.int8, root["done"].device)
+            return {("seat_state",): playing}
         ended = root["done"].unsqueeze(-1)
         if ("done",) in own:
-            done = own["done",].reshape(shape) | ended
-            terminated = own["terminated",].reshape(shape)
+            done = keys.cast(own["done",], shape, torch.bool) | ended
+            terminated = keys.cast(own["terminated",], shape, torch.bool)
         else:
             done = ended.expand(shape).clone()
             terminated = root["terminated"].unsqueeze(-1).expand(shape).clone()
         # A reset restarts the agents too, so none is merely cut off from its episode.
-        state = torch.where(done, _INTERRUPTED, _PLAYING).masked_fill_(terminated, _TERMINATED)
-        flags: dict[Path, Tensor] = {("seat_state",): state} if self._options.seat_state else {}
-        if self._options.agent_flags:
+        state = torch.where(terminated, _TERMINATED, torch.where(done, _INTERRUPTED, _PLAYING))
+        flags: dict[Path, Tensor] = {("seat_state",): state} if options.seat_state else {}
+        if options.agent_flags:
             flags |= {
                 ("done",): done,
                 ("terminated",): terminated,
@@ -159,21 +166,25 @@ class GroupKeys:
     def _rewards(
         self,
         own: Mapping[Path, Tensor],
-        shared: Tensor | float | None,
+        shared: list[Tensor] | None,
         ended: Tensor | None,
         device: torch.device,
     ) -> dict[Path, Tensor]:
-        nothing = torch.zeros((*self._rows, 1), dtype=torch.float32, device=device)
+        shape = (*self._rows, 1)
         if shared is None:
-            return {("info", name): nothing.clone() for name in keys.REWARD_PARTS}
-        parts = [nothing, (nothing + shared).float()]
-        for key in self.rewards:
-            part = int(key == _GROUP_REWARD)
-            parts[part] = parts[part] + own[key].reshape(nothing.shape).float()
+            return {("info", name): _total([], shape, device) for name in keys.REWARD_PARTS}
+        alone = _total([own[key] for key in self.rewards if key != _GROUP_REWARD], shape, device)
+        if _GROUP_REWARD in self.rewards:
+            shared = [*shared, own[_GROUP_REWARD]]
+        together = _total(shared, shape, device)
         if ended is not None:
-            parts = [part.masked_fill(ended.reshape(part.shape), 0) for part in parts]
-        named = zip(keys.REWARD_PARTS, parts, strict=True)
-        return {("reward",): parts[0] + parts[1], **{("info", name): part for name, part in named}}
+            ended = ended.reshape(shape)
+            alone, together = alone.masked_fill(ended, 0), together.masked_fill(ended, 0)
+        return {
+            ("reward",): alone + together,
+            ("info", "individual_reward"): alone,
+            ("info", "group_reward"): together,
+        }
 
     def _marks_from(self, observation: Mapping[Path, Any]) -> dict[str, list[Path]]:
         """The leaves behind each of the convention's entries that has padding."""
@@ -209,8 +220,9 @@ class GroupKeys:
             spec["seat_state"] = keys.seat_state_spec(self._rows, self._device)
         for name in self.sensors.byte_keys:
             spec[name] = Bounded(0, 255, spec[name].shape, dtype=torch.uint8, device=self._device)
-        for name in () if self._options.agent_flags else keys.FLAGS:
-            del spec[name]
+        if not self._options.agent_flags:
+            for name in keys.FLAGS:
+                del spec[name]
         for key, value in self._joined_marks({}).items():
             spec[key] = keys.flag_spec(value.shape, self._device)
         made = dict(leaves(spec))
@@ -237,16 +249,37 @@ class GroupKeys:
         )
 
 
+def _all_play(own: Mapping[Path, Tensor], root: Mapping[str, Any]) -> bool:
+    return not quick.count(root["done"]) and not (("done",) in own and quick.count(own["done",]))
+
+
+def _total(rewards: list[Tensor], shape: Shape, device: torch.device) -> Tensor:
+    if not rewards:
+        return torch.zeros(shape, dtype=torch.float32, device=device)
+    total = keys.cast(rewards[0], shape, torch.float32)
+    for reward in rewards[1:]:
+        total = total + keys.cast(reward, shape, torch.float32)
+    return total
+
+
 def _flat(node: TensorDictBase, path: Path = ()) -> dict[Path, Any]:
-    flat = {}
+    flat: dict[Path, Any] = {}
     for name, value in entries(node).items():
-        flat.update(_flat(value, (*path, name)) if is_node(value) else {(*path, name): value})
+        if type(value) is Tensor or not is_node(value):
+            flat[(*path, name)] = value
+        else:
+            flat |= _flat(value, (*path, name))
     return flat
 
 
 def _nested(flat: Mapping[Path, Any], shape: torch.Size, device: keys.Device) -> TensorDict:
-    node = {key[0]: value for key, value in flat.items() if len(key) == 1}
-    for name in dict.fromkeys(key[0] for key in flat if len(key) > 1):
-        below = {key[1:]: value for key, value in flat.items() if key[0] == name and len(key) > 1}
-        node[name] = _nested(below, shape, device)
+    node: dict[str, Any] = {}
+    below: dict[str, dict[Path, Any]] = {}
+    for key, value in flat.items():
+        if len(key) == 1:
+            node[key[0]] = value
+        else:
+            below.setdefault(key[0], {})[key[1:]] = value
+    for name, own in below.items():
+        node[name] = _nested(own, shape, device)
     return assemble(node, shape, device)

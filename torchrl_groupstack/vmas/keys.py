@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from enum import IntEnum
 
 import torch
+from torch import Tensor
 from torchrl.data import Bounded, Categorical, Composite, MultiCategorical, TensorSpec, Unbounded
 
 from torchrl_groupstack.errors import LayoutError
@@ -29,6 +30,13 @@ class SeatState(IntEnum):
     TERMINATED = 2
     INTERRUPTED = 3  # The game cut the agent's episode short, as Unity does at its max step.
     CUT = 4  # The area's episode ended, and the agent plays on in the next one.
+
+
+def cast(value: Tensor, shape: Shape, dtype: torch.dtype | None) -> Tensor:
+    """Reshape and convert. On a step's cold caches, even a call that changes nothing is slow."""
+    if value.shape != shape:
+        value = value.reshape(shape)
+    return value if value.dtype == dtype else value.to(dtype)
 
 
 def seat_state_spec(rows: Shape, device: Device) -> TensorSpec:

@@ -39,7 +39,7 @@ class VmasNaming(KeyOptions, Naming):
                 "The VMAS keys need root done flags, and the env has none. Pass done='any' or "
                 "done='all'."
             )
-        return VmasTable(env, plan, self)
+        return VmasTable(env, plan, self, adds_root_flags)
 
     def check_detached_use(self) -> None:
         raise LayoutError(
@@ -51,7 +51,7 @@ class VmasNaming(KeyOptions, Naming):
 class VmasTable(KeyTable):
     """Gives each stacked group the VMAS keys, and leaves only the root's flags in the done spec."""
 
-    def __init__(self, env: EnvBase, plan: Plan, naming: VmasNaming) -> None:
+    def __init__(self, env: EnvBase, plan: Plan, naming: VmasNaming, adds_root_flags: bool) -> None:
         specs = {
             part: move_spec(spec, plan.forward, marks_padding=part == "observation")
             for part, spec in specs_of(env).items()
@@ -66,6 +66,7 @@ class VmasTable(KeyTable):
             group.actions.keep_mask_in(self._state, is_stateless=not env.batch_locked)
             self.groups[name] = group
         self._batch, self._screen = env.batch_size, naming.screen
+        self._adds_root_flags = adds_root_flags
         self._shared = SharedRewards(env.full_reward_spec, plan)
         # Nested flags that are no agent's join the agents' own in the observation spec.
         self._other_flags = {
@@ -81,8 +82,9 @@ class VmasTable(KeyTable):
             stacked = self._shared.without(stacked)
         own = {name: g.specs[part].clone() for name, g in self.groups.items() if part in g.specs}
         spec = Composite(dict(stacked.items()) | own, shape=stacked.shape, device=stacked.device)
-        for key, leaf in self._other_flags.items() if part == "observation" else ():
-            spec[key] = leaf.clone()
+        if part == "observation":
+            for key, leaf in self._other_flags.items():
+                spec[key] = leaf.clone()
         return spec
 
     def to_env(self, data: TensorDictBase, reads: Collection[str]) -> TensorDictBase:
@@ -115,8 +117,9 @@ class VmasTable(KeyTable):
             paid = None if held is None else self._shared.paid_to(name, stacked)
             # What an agent earns after its ending belongs to its next episode.
             ended = (held or {}).get((name,), {}).get("done")
-            root[name] = group.from_env(root[name], root, actions[name], paid, ended, reset)
-        root["truncated"] = root["done"] > root["terminated"]
+            root[name] = group.from_env(root[name], root, actions, paid, ended, reset)
+        if not self._adds_root_flags:
+            root["truncated"] = root["done"] > root["terminated"]
         self._screen.keep(output, self.groups)
         return output
 

@@ -50,11 +50,11 @@ class SharedRewards:
                     del rest[key]
         return rest
 
-    def paid_to(self, group: str, stacked: TensorDictBase) -> Tensor | float:
-        """What each of a group's agents gets, as `[*batch, n_agents, 1]`."""
-        total: Tensor | float = 0.0
+    def paid_to(self, group: str, stacked: TensorDictBase) -> list[Tensor]:
+        """What each of a group's agents gets of each reward, as `[*batch, n_agents, 1]`."""
+        paid = []
         for key, earners in self._earners.items():
             if (reward := stacked.get(key, None)) is not None:
                 reward = reward.reshape(*stacked.shape, 1, 1)
-                total = total + torch.where(earners[group].to(reward.device), reward, 0)
-        return total
+                paid.append(torch.where(earners[group].to(reward.device), reward, 0))
+        return paid

@@ -73,7 +73,8 @@ class GroupSensors:
         byte_keys: The keys of the images that stay `uint8`. All else becomes `float32`.
     """
 
-    def __init__(self, specs: Mapping[Path, TensorSpec], dim: int) -> None:
+    def __init__(self, specs: Mapping[Path, TensorSpec], rows: Shape) -> None:
+        self._rows, dim = rows, len(rows)
         self.kinds, self._dim = {key: kind_of(spec, dim) for key, spec in specs.items()}, dim
         are_bytes = [_is_byte_image(spec, dim) for spec in specs.values()]
         own = [kind.shape for kind in self.kinds.values()]
@@ -87,17 +88,14 @@ class GroupSensors:
         self.byte_keys = [key for key, byte in zip(self._keys, are_bytes, strict=True) if byte]
 
     def join(self, values: Mapping[Path, Tensor], dtype: torch.dtype) -> dict[Path, Tensor]:
-        parts: dict[str, list[Tensor]] = {}
+        parts: dict[Path, list[Tensor]] = {}
         for path, key, shape, turned in zip(
             self.kinds, self._keys, self.shapes, self._turned, strict=True
         ):
-            value = values[path]
-            if key not in self.byte_keys:
-                value = value.to(dtype)
-            value = value.movedim(-1, -3) if turned else value
-            is_bare = value.ndim < self._dim + len(shape)  # A scalar, or an image with no channels.
-            parts.setdefault(key, []).append(value.unsqueeze(self._dim) if is_bare else value)
-        return {(key,): torch.cat(pieces, -1) for key, pieces in parts.items()}
+            value = values[path].movedim(-1, -3).contiguous() if turned else values[path]
+            own_dtype = value.dtype if key in self.byte_keys else dtype
+            parts.setdefault((key,), []).append(keys.cast(value, self._rows + shape, own_dtype))
+        return {key: torch.cat(own, -1) if len(own) > 1 else own[0] for key, own in parts.items()}
 
     def split(self, values: Mapping[Path, Tensor]) -> dict[Path, Tensor]:
         """Undo `join`, for envs that read their input. What was reshaped since is left out."""

@@ -12,7 +12,7 @@ from torch import Tensor
 from torchrl.envs import EnvBase, OpenSpielWrapper, UnityMLAgentsWrapper
 
 from torchrl_groupstack._compat import innermost, is_unity_wrapper
-from torchrl_groupstack._torchrl import on_workers, unity_beneath
+from torchrl_groupstack._torchrl import on_workers, unity_beneath, unity_messages
 from torchrl_groupstack.grouping.agents import Agent
 from torchrl_groupstack.grouping.kinds import Path
 
@@ -86,10 +86,12 @@ class _UnityTurns:
             behaviors = on_workers(self._wrapper, "agent_name_to_behavior_map")[0]
             self._behaviors = sorted(set(behaviors.values()))
             self._everyone = len(behaviors) * self._wrapper.batch_size.numel()
-        rows = [on_workers(self._wrapper, "get_steps", name) for name in self._behaviors]
-        asked = [[decisions.agent_id for decisions, _ in workers] for workers in rows]
-        if sum(len(ids) for workers in asked for ids in workers) == self._everyone:
+        messages = [unity_messages(self._wrapper, name) for name in self._behaviors]
+        if sum(len(asked) for workers in messages for asked, _ in workers) == self._everyone:
             return None
-        found = [np.isin(self._ids, np.concatenate(ids)) for ids in zip(*asked, strict=True)]
+        found = [
+            np.isin(self._ids, np.concatenate([asked.agent_id for asked, _ in behaviors]))
+            for behaviors in zip(*messages, strict=True)
+        ]
         mask = torch.from_numpy(np.stack(found)).reshape(*self._wrapper.batch_size, -1)
         return mask.to(root["done"].device)
