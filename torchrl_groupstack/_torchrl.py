@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from torchrl.data import Bounded, Choice
-from torchrl.envs import EnvBase, ParallelEnv, SerialEnv, UnityMLAgentsWrapper
+from torchrl.envs import EnvBase, ParallelEnv, SerialEnv, UnityMLAgentsWrapper, VmasWrapper
 from torchrl.envs.batched_envs import _dispatch_caller_parallel
 
 
@@ -29,6 +29,10 @@ def options_of(spec: Choice) -> list[Any]:
 
 
 def unity_beneath(env: UnityMLAgentsWrapper) -> Any:
+    return env._env
+
+
+def vmas_beneath(env: VmasWrapper) -> Any:
     return env._env
 
 

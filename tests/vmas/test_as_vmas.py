@@ -290,9 +290,25 @@ def test_vmas_keeps_its_numbers():
     theirs = play(VmasEnv("balance", num_envs=2, max_steps=3))
     for own_groups in (ALL, EACH):
         ours = play(as_vmas(VmasEnv("balance", num_envs=2, max_steps=3, group_map=own_groups), ALL))
-        for key in theirs.keys(True, True):
+        for key in theirs.exclude("terminated").keys(True, True):
             assert ours[key].equal(theirs[key])
-        assert (ours["agents", "seat_state"] == 2)[:, :, 0].equal(theirs["terminated"])
+
+
+def test_the_time_limit_of_vmas_is_a_truncation_and_its_goal_a_termination():
+    game = VmasEnv("balance", num_envs=2, max_steps=3)
+    game.scenario.done = lambda: game.steps == torch.tensor([2, -1])
+    after = as_vmas(game).rollout(4, break_when_any_done=False)["next"]
+    assert after["terminated"][..., 0].tolist() == [[0, 1, 0, 1], [0, 0, 0, 0]]
+    assert after["truncated"][..., 0].tolist() == [[0, 0, 0, 0], [0, 0, 1, 0]]
+    assert after["agents", "seat_state"][..., 0, 0].tolist() == [[1, 2, 1, 2], [1, 1, 3, 1]]
+
+
+def test_a_differentiable_env_keeps_its_gradients():
+    env = as_vmas(VmasEnv("balance", num_envs=2, grad_enabled=True))
+    action = torch.full((2, 3, 2), 0.5, requires_grad=True)
+    after = env.step(env.reset().set(("agents", "action"), action))["next"]
+    after["agents", "observation"].sum().backward()
+    assert action.grad.any()
 
 
 @pytest.mark.parametrize("continuous", [False, True])

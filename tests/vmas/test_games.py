@@ -64,6 +64,18 @@ def test_mask_follows_the_current_player(game, own_groups):
     assert ended["agents", "seat_state"].unique().tolist() == [SeatState.TERMINATED]
 
 
+@pytest.mark.parametrize("library", ["OpenSpiel", "PettingZoo"])
+def test_a_waiting_player_stores_no_forbidden_move(library):
+    if library == "OpenSpiel":
+        game = OpenSpielEnv("tic_tac_toe")
+    else:
+        game = PettingZooWrapper(tictactoe.env(), use_mask=True, seed=0)
+    seats = as_vmas(game, ALL).rollout(20, break_when_any_done=False)["agents"]
+    assert seats["action_mask"].gather(-1, seats["action"][..., None]).all()
+    if library == "PettingZoo":  # It allows a waiting player everything, so the move stands.
+        assert seats["action"][1:5:2, 0].equal(seats["action"][0:4:2, 0])
+
+
 def test_players_who_move_at_once_are_all_asked():
     assert as_vmas(OpenSpielEnv("matrix_rps")).reset()["agents", "mask"].all()
 

@@ -157,13 +157,33 @@ def test_a_seat_without_an_agent_repeats_nothing():
     assert len(dead.unique(dim=0)) == len(dead) > 3
 
 
-def test_holding_keeps_the_gradients_and_the_policys_own_tensors():
-    env = direct(game(size=2, periods=(1, 3)))
+@pytest.mark.parametrize("make", [direct, wrapped, lambda unity: direct(unity, max_steps=3)])
+def test_a_decision_is_held_in_a_masked_game(make):
+    unity = game(size=2, periods=(1, 4), continuous=0, branches=(5, 5), masked=True)
+    seats = collected(make(unity), 12)["agents"]
+    assert (~seats["mask"]).sum() >= 9
+    assert seats["action"].equal(sent_for(seats, unity, "discrete"))
+
+
+@pytest.mark.parametrize("make", [direct, wrapped])
+def test_step_takes_its_argument_by_name(make):
+    env = make(game(size=2))
+    assert "next" in env.step(tensordict=env.rand_action(env.reset()))
+
+
+@pytest.mark.parametrize("way", ["direct", "wrapped", "outside"])
+def test_holding_keeps_the_gradients_and_the_policys_own_tensors(way):
+    each = (game(size=2, periods=(1, 3)) for _ in range(2))
+    env = (
+        in_a_batch(each)
+        if way == "outside"
+        else {"direct": direct, "wrapped": wrapped}[way](next(each))
+    )
     network = torch.nn.Linear(6, 2)
     policy = TensorDictModule(lambda x: network(x).tanh(), [("agents", "observation")], [ACTION])
     env.rollout(5, policy)[ACTION].sum().backward()
     same = torch.zeros(2)
-    env.rollout(5, lambda step: step.set(ACTION, same.add_(0.1).expand(1, 2, 2)))
+    env.rollout(5, lambda step: step.set(ACTION, same.add_(0.1).expand(*env.batch_size, 2, 2)))
     torch.testing.assert_close(same, torch.full((2,), 0.5))
 
 

@@ -22,7 +22,11 @@ logger = logging.getLogger("torchrl_groupstack")
 
 
 class GroupActions:
-    """One group's actions. Continuous leaves are concatenated, and so are discrete branches."""
+    """One group's actions. Continuous leaves are concatenated, and so are discrete branches.
+
+    Attributes:
+        detaches: Whether the env must get its actions without their gradients.
+    """
 
     def __init__(
         self,
@@ -59,7 +63,7 @@ class GroupActions:
         self._sizes = torch.tensor(self.branches, dtype=torch.int64)
         self._own_places: tuple[Tensor, Tensor] | None = None
         self._state: dict[Any, Any] = {}
-        self._is_stateless = False
+        self._is_stateless = self.detaches = False
         if self.branches:
             self._allowed = self.mask(stacked, None)
 
@@ -171,7 +175,7 @@ class GroupActions:
                 f"In group {self._group!r} ({listing(self._agents)}), {show_key(key)} {found}. "
                 f"Give it shape {list(shape)}, with one row for each agent."
             )
-        return value
+        return value.detach() if self.detaches and value.requires_grad else value
 
     def _legal(self, choices: Tensor, values: Mapping[Path, Any]) -> Tensor:
         allowed = self._allowed

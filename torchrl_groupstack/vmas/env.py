@@ -36,11 +36,13 @@ def as_vmas(
       choices are False. A branch with nothing allowed allows choice 0. In place of a forbidden
       choice the env gets a random legal one.
     - `mask` is the env's own, or says who is asked in Unity or OpenSpiel, less those who have ended
-      under `done="all"`. An agent that plays but is not asked repeats its last decision.
+      under `done="all"`. An agent that plays but is not asked repeats its last decision, for as
+      long as its `action_mask` loses no choice.
     - `reward` is the sum of `info`'s `group_reward` (a leaf of that name, and the rewards above the
       agent) and `individual_reward` (its other rewards). Under `done="all"` it stops at an ending.
     - The done flags and `seat_state` follow each agent's flags, or else the root's. An agent that
-      is still playing when the episode ends is truncated, or `INTERRUPTED`.
+      is still playing when the episode ends is truncated, or `INTERRUPTED`. The step that reaches
+      a `VmasEnv`'s `max_steps` is truncated too, though that env calls it terminated.
 
     Args:
         env: Any env that `StackAgents` takes.

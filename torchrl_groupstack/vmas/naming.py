@@ -64,9 +64,11 @@ class VmasTable(KeyTable):
             turns = wrappers.turns_of(env, [agents[row] for row in rows])
             group = GroupKeys(name, rows, own, plan.paddings(name), bookkeeping, turns, naming)
             group.actions.keep_mask_in(self._state, is_stateless=not env.batch_locked)
+            # Unity's wrapper calls `numpy()` on them. A differentiable env keeps its gradients.
+            group.actions.detaches = _compat.is_unity_wrapper(_compat.innermost(env))
             self.groups[name] = group
         self._batch, self._screen = env.batch_size, naming.screen
-        self._adds_root_flags = adds_root_flags
+        self._adds_root_flags, self._time_is_up = adds_root_flags, wrappers.time_limit_of(env)
         self._shared = SharedRewards(env.full_reward_spec, plan)
         # Nested flags that are no agent's join the agents' own in the observation spec.
         self._other_flags = {
@@ -113,6 +115,8 @@ class VmasTable(KeyTable):
             )
         output = self._shared.without(stacked)
         root = entries(output)
+        if self._time_is_up is not None:
+            root["terminated"] = root["terminated"] & ~self._time_is_up().to(root["done"].device)
         for name, group in self.groups.items():
             paid = None if held is None else self._shared.paid_to(name, stacked)
             # What an agent earns after its ending belongs to its next episode.

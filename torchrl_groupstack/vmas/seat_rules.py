@@ -1,6 +1,7 @@
 """What a step stores for a script that reads neither `mask` nor `seat_state`.
 
-- A seat that plays but was not asked repeats its last decision.
+- A seat that plays but was not asked repeats its last decision, unless its `action_mask` has
+  lost a choice since. OpenSpiel's waiting players may only pass, so a move would be forbidden.
 - When a transform such as `StepCounter` ends the episode, the seats say so.
 
 Both concern the data as stored, with every transform applied, so the outermost env sees to them.
@@ -19,8 +20,9 @@ from torchrl.data import Composite
 from torchrl.envs import EnvBase, ParallelEnv, SerialEnv, TransformedEnv
 
 from torchrl_groupstack._compat import episode_state
-from torchrl_groupstack._tensordict import entries
+from torchrl_groupstack._tensordict import entries, entries_at
 from torchrl_groupstack.grouping.kinds import Path, leaves
+from torchrl_groupstack.stacking import quick
 from torchrl_groupstack.vmas.keys import SeatState
 
 _NOT_THE_POLICYS = {"next", "collector", "_reset", "_step"}
@@ -40,6 +42,7 @@ class _Decisions(NamedTuple):
 
     written: dict[Path, Tensor]
     stands: Tensor
+    action_mask: Tensor | None
 
 
 def follow_seat_rules(env: EnvBase) -> None:
@@ -70,16 +73,16 @@ class _Step:
     def __reduce__(self) -> tuple[Any, ...]:
         return _Step, (self._env(), self._method)
 
-    def __call__(self, step: TensorDictBase) -> TensorDictBase:
+    def __call__(self, tensordict: TensorDictBase) -> TensorDictBase:
         env: Any = self._env()
         plain = getattr(type(env), self._method)
         if self._state is None:
             self._state = episode_state(env)
         if self._state.get("stepping"):  # An env further out applies the rules.
-            return plain(env, step)
+            return plain(env, tensordict)
         self._state["stepping"] = True
         try:
-            return self._apply(env, step, partial(plain, env))
+            return self._apply(env, tensordict, partial(plain, env))
         finally:
             self._state["stepping"] = False
 
@@ -96,24 +99,25 @@ class _Step:
         output = plain(step)
         after = entries(output)["next"] if self._method == "step" else output
         done = entries(after).get("done")
-        has_ended = done is not None and bool(done.any())
+        has_ended = done is not None and quick.count(done) > 0
         last.clear()
         for group in self._groups:
             if has_ended:
                 _end_seats(after, group)
-            if not _node(after, group.acts_at)["mask"].all():  # Else nobody will wait.
+            asked = entries_at(after, group.acts_at)["mask"]
+            if quick.count(asked) < asked.numel():  # Else nobody will wait.
                 last[group.acts_at] = self._record(step, after, group, repeated.get(group))
         return output
 
     def _record(
         self, step: TensorDictBase, after: TensorDictBase, group: _Group, repeated: Tensor | None
     ) -> _Decisions:
-        state = _node(after, group.state_at)["seat_state"].squeeze(-1)
+        state = entries_at(after, group.state_at)["seat_state"].squeeze(-1)
         stands = (state == SeatState.PLAYING) | (state == SeatState.CUT)
-        asked = _node(step, group.acts_at).get("mask")
+        asked = entries_at(step, group.acts_at).get("mask")
         if asked is not None:
             stands &= asked if repeated is None else asked | repeated
-        names = _node(step, group.acts_at).keys() - group.from_env - _NOT_THE_POLICYS
+        names = entries_at(step, group.acts_at).keys() - group.from_env - _NOT_THE_POLICYS
         if self._method == "_step":  # Transforms around the SerialEnv have entries here too.
             names = {name for name in names if name == "action" or name.endswith("log_prob")}
         keys = [(*group.acts_at, name) for name in names]
@@ -124,7 +128,8 @@ class _Step:
             for key, value in step.select(*keys).items(True, True)
             if isinstance(value, Tensor) and value.shape[: stands.ndim] == stands.shape
         }
-        return _Decisions(written, stands)
+        allowed = entries_at(step, group.acts_at).get("action_mask")
+        return _Decisions(written, stands, None if allowed is None else allowed.clone())
 
 
 def _groups_of(env: EnvBase) -> list[_Group]:
@@ -140,16 +145,16 @@ def _groups_of(env: EnvBase) -> list[_Group]:
     return groups
 
 
-def _node(data: TensorDictBase, path: Path) -> dict[str, Any]:
-    for name in path:
-        data = entries(data)[name]
-    return entries(data)
-
-
 def _repeat(step: TensorDictBase, group: _Group, last: _Decisions) -> Tensor | None:
     """Put the waiting seats' last decisions in this step, and give those seats."""
     asked = step.get((*group.acts_at, "mask"), None)
-    if asked is None or not (waits := last.stands & ~asked).any():
+    if asked is None:
+        return None
+    waits = last.stands & ~asked
+    allowed = step.get((*group.acts_at, "action_mask"), None)
+    if allowed is not None and last.action_mask is not None:
+        waits &= (allowed >= last.action_mask).reshape(*waits.shape, -1).all(-1)
+    if not waits.any():
         return None
     values = {key: step.get(key, None) for key in last.written}
     fitting = {
@@ -170,7 +175,7 @@ def _repeat(step: TensorDictBase, group: _Group, last: _Decisions) -> Tensor | N
 
 def _end_seats(after: TensorDictBase, group: _Group) -> None:
     """End the seats that still play in an episode that a transform has ended."""
-    seats = _node(after, group.state_at)
+    seats = entries_at(after, group.state_at)
     state = seats["seat_state"]
 
     def in_areas(flag: str) -> Tensor:
@@ -190,13 +195,13 @@ def _end_seats(after: TensorDictBase, group: _Group) -> None:
         after.set(mask, after.get(mask) & ~ends.squeeze(-1))
 
 
-def _has_seats(env: nn.Module) -> bool:
+def _has_seats(env: nn.Module | None) -> bool:
     if isinstance(env, SerialEnv | ParallelEnv):
         return any(key[-1] == "seat_state" for key, _ in leaves(env.full_observation_spec))
-    return isinstance(vars(env).get("step"), _Step)
+    return env is not None and isinstance(vars(env).get("step"), _Step)
 
 
-def _on_wrapping(outer: nn.Module, name: str, inner: nn.Module) -> None:
+def _on_wrapping(outer: nn.Module, name: str, inner: nn.Module | None) -> None:
     if name == "base_env" and isinstance(outer, TransformedEnv) and _has_seats(inner):
         follow_seat_rules(outer)
 

@@ -1,4 +1,4 @@
-"""What TorchRL's wrappers of Unity and OpenSpiel know, but leave out of their specs."""
+"""What TorchRL's wrappers of Unity, OpenSpiel and VMAS know, but leave out of their specs."""
 
 import logging
 import re
@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torchrl.envs import EnvBase, OpenSpielWrapper, UnityMLAgentsWrapper
+from torchrl.envs import EnvBase, OpenSpielWrapper, UnityMLAgentsWrapper, VmasWrapper
 
 from torchrl_groupstack._compat import innermost, is_unity_wrapper
-from torchrl_groupstack._torchrl import on_workers, unity_beneath, unity_messages
+from torchrl_groupstack._torchrl import on_workers, unity_beneath, unity_messages, vmas_beneath
 from torchrl_groupstack.grouping.agents import Agent
 from torchrl_groupstack.grouping.kinds import Path
 
@@ -47,6 +47,14 @@ def goal_sensors(env: EnvBase, agents: Sequence[Agent], sensors: Iterable[Path])
                 key: Path = (sensor.name or f"observation_{position}",)
                 goals.add(dict(agent.aliases).get(key, key))
     return [position for position, key in enumerate(sensors) if key in goals]
+
+
+def time_limit_of(env: EnvBase) -> Callable[[], Tensor] | None:
+    """Find which envs have reached VMAS's `max_steps`, which its wrapper calls a termination."""
+    wrapper = innermost(env)
+    if not isinstance(wrapper, VmasWrapper) or (game := vmas_beneath(wrapper)).max_steps is None:
+        return None
+    return lambda: (game.steps >= game.max_steps).unsqueeze(-1)
 
 
 def turns_of(env: EnvBase, agents: Sequence[Agent]) -> Turns | None:
