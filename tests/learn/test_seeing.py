@@ -193,7 +193,7 @@ def test_a_slow_game_is_named(train, recorder, clock, monkeypatch, said):
     assert "it takes 80% of the time. Give it more areas" in said()["slow"]
 
 
-@pytest.mark.parametrize("pauses", [(), (0, 9, 25)])
+@pytest.mark.parametrize("pauses", [(), (9, 21, 33)])
 def test_a_game_that_keeps_up_is_not_named_nor_one_that_is_paused(
     pauses, train, recorder, clock, monkeypatch, said
 ):
