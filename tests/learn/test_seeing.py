@@ -316,6 +316,7 @@ SELF_PLAY = {"self_play": {"save_steps": 10**6, "play_against_latest_model_ratio
         (Quiz(positive, continuous=2), {}, None),
         (Quiz(first_choice, group=True), {"trainer_type": "poca"}, None),
         (Quiz(duel, teams=2), SELF_PLAY, None),
+        (Quiz(first_choice), SELF_PLAY, None),  # With no opponent the rating cannot move.
         (Quiz(duel, teams=2), {}, None),  # The mean return is 0, however well both play.
     ],
 )

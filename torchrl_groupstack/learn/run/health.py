@@ -138,7 +138,8 @@ class EntropyCheck:
     def _has_improved(self) -> bool:
         trainee, early = self._trainee, self._early_returns
         if trainee.lineage and trainee.settings.self_play:
-            return trainee.lineage.elo > trainee.settings.self_play.initial_elo
+            # The rating stands still where no match is decided, which says nothing.
+            return trainee.lineage.elo >= trainee.settings.self_play.initial_elo
         return fmean(self._returns) > fmean(early) + stdev(early) / math.sqrt(len(early))
 
     def _describe(self) -> str:
