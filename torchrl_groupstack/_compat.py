@@ -275,7 +275,7 @@ class _UnityWrapper:
     """
 
     def __init__(self, wrapper: EnvBase, parent: EnvBase, copies: bool) -> None:
-        # It `copies` if both layouts hold an agent's nodes, since later transforms edit those.
+        # It `copies` if both layouts hold an agent's nodes, since the caller keeps those.
         self._wrapper, self._state, self._copies = wrapper, episode_state(wrapper), copies
         observed = parent.full_observation_spec.zero().exclude(*parent.state_keys)
         self._observed = observed.filter_empty_().to_dict()  # Only its keys matter.
@@ -283,13 +283,13 @@ class _UnityWrapper:
 
     def after_step(self, output: TensorDictBase) -> None:
         if self._in_processes:  # Its workers get actions only, and copy a stale observation.
-            last = self._state["last output"]
+            last = self._last()
             for worker, rows in enumerate(zip(*self._messages().values(), strict=True)):
                 present = {f"agent_{i}" for both in rows for steps in both for i in steps.agent_id}
                 for key in self._wrapper.full_observation_spec.keys(True, True):
                     if key[1] not in present:
                         output.get(key)[worker] = last.get(key)[worker]
-        self._state["last output"] = output.copy() if self._copies else output
+        self._state["observations"] = _picked(self._observed, output)
 
     def after_reset(self, output: TensorDictBase, reset: Tensor | None) -> None:
         """Refresh the masks, and start no agent on its last episode's final observation.
@@ -298,16 +298,18 @@ class _UnityWrapper:
         """
         _torchrl.refresh_unity_masks(self._wrapper)
         self._mend_first_observations(output)
-        kept = output.copy() if self._copies else output
-        if reset is not None and output.ndim and "last output" in self._state:
-            last = self._state["last output"].select(*output.keys(True, True), strict=False)
-            kept = output.where(reset.reshape(output.shape), last, pad=0)
-        self._state["last output"] = kept
+        if reset is not None and output.ndim and "observations" in self._state:
+            output = output.where(reset.reshape(output.shape), self._last(), pad=0)
+        self._state["observations"] = _picked(self._observed, output)
 
     def with_last_observations(self, data: TensorDictBase) -> TensorDictBase:
-        last, data = self._state.get("last output"), data.copy() if self._copies else data
-        _copy_keys(self._observed, self.with_zeros(None) if last is None else last, data)
-        return data
+        if "observations" not in self._state:
+            self._state["observations"] = _picked(self._observed, self.with_zeros(None))
+        return _put(self._state["observations"], data.copy() if self._copies else data)
+
+    def _last(self) -> TensorDictBase:
+        empty = assemble({}, self._wrapper.batch_size, self._wrapper.device)
+        return _put(self._state["observations"], empty)
 
     def with_zeros(self, data: TensorDictBase | None) -> TensorDictBase:
         zeros = self._wrapper.observation_spec.zero()
@@ -337,13 +339,26 @@ class _UnityWrapper:
                             given[row] = given.new_tensor(first[position])
 
 
-def _copy_keys(keys: Mapping[str, Any], source: TensorDictBase, target: TensorDictBase) -> None:
-    values, into = entries(source), entries(target)
+def _picked(keys: Mapping[str, Any], node: TensorDictBase) -> dict[str, Any]:
+    """These nested keys' values, in plain dicts. The rest is freed sooner, and so faster."""
+    values = entries(node)
+    picked: dict[str, Any] = {}
     for key, below in keys.items():
-        if type(below) is dict and key in into and key in values:
-            _copy_keys(below, values[key], into[key])
-        elif key in values:
-            into[key] = values[key]
+        if key in values:
+            picked[key] = _picked(below, values[key]) if type(below) is dict else values[key]
+    return picked
+
+
+def _put(picked: Mapping[str, Any], node: TensorDictBase) -> TensorDictBase:
+    into = entries(node)
+    for key, value in picked.items():
+        if type(value) is not dict:
+            into[key] = value
+        elif key in into:
+            _put(value, into[key])
+        else:
+            into[key] = _put(value, assemble({}, node.batch_size, node.device))
+    return node
 
 
 # Specs.

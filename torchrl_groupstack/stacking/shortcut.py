@@ -173,7 +173,8 @@ class _Shortcut:
                 row[name] = own
 
     def _split(self, value: Tensor, column: Column, shape: torch.Size) -> Sequence[Any]:
-        if type(value) is not Tensor or value.shape != shape + column.shape:
+        is_plain = type(value) is Tensor
+        if not is_plain or column.shape is None or value.shape != (*shape, *column.shape):
             raise ValueError("The leaf differs from its spec.")
         dim, padding = len(shape) - 1, column.padding
         if padding is None:
