@@ -444,6 +444,7 @@ def main(arguments: list[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
+    sys.stdout.reconfigure(errors="backslashreplace")  # Windows gives a pipe a narrow code page.
     try:
         sys.exit(main())
     except PlayerStoppedError:

@@ -1,10 +1,10 @@
 """Several players, lost players, resets and closing."""
 
-import os
 import socket
 import tracemalloc
 from collections import defaultdict
 
+import psutil
 import pytest
 import torch
 
@@ -52,8 +52,7 @@ def test_rows_of_lost_and_parallel_players_are_never_joined(tmp_path):
         same = launch_of(batch["mates", "agent_id"][..., 0]) == launch_of(batch["agent_id"])
         assert torch.equal(same & batch["mates", "mask"], batch["mates", "mask"])
     for path in tmp_path.glob("*.jsonl"):
-        with pytest.raises(ProcessLookupError):
-            os.kill(int(path.stem), 0)
+        assert not psutil.pid_exists(int(path.stem))
 
 
 def test_players_share_policy_calls_parameters_and_resets(tmp_path):

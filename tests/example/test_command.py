@@ -122,7 +122,6 @@ def test_odd_names_stay_in_the_folder_and_share_no_file(tmp_path):
     assert len(list(tmp_path.glob("run/*.onnx"))) == 3
 
 
-@pytest.mark.skipif(os.name == "nt", reason="a stand-in build is a shell script")
 def test_a_build(tmp_path, free_port):
     build = write_build("hybrid", tmp_path / "build")
     checkpoint = run(tmp_path, "--build", build, f"--env-option=base_port={free_port}")

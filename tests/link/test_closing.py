@@ -22,19 +22,20 @@ from tests.link.messages import (
     vector,
 )
 from tests.link.puppet import listening
+from tests.systems import WINDOWS, freeze, posix, program
 from torchrl_groupstack.errors import PlayerError
 from torchrl_groupstack.standin import launch, write_build
 from torchrl_groupstack.unity import FastUnityEnvironment
-from torchrl_groupstack.unity.link import connection, server
+from torchrl_groupstack.unity.link import connection, process, server
 
 ONE = [row(1, vector([1]))]
-posix = pytest.mark.skipif(os.name != "posix", reason="needs a shell script as the build")
-
-
-def script(folder, text):
-    (folder / "game").write_text(text)
-    (folder / "game").chmod(0o755)
-    return folder / "game"
+SLEEP = "time.sleep(600)"
+PARENT = f"""
+child = subprocess.Popen([sys.executable, "-Sc", "import time; {SLEEP}"])
+with open("draft", "w") as file:
+    print(os.getpid(), child.pid, file=file)
+os.rename("draft", "pids")
+"""
 
 
 @pytest.mark.parametrize("when", ["in its call", "between calls"])
@@ -49,24 +50,23 @@ def test_an_editor_that_crashes(free_port, nothing_left, when):
     nothing_left()
 
 
-@posix
 def test_a_build_that_is_killed(tmp_path, free_port, nothing_left):
     build = write_build("solo", tmp_path)
     env = FastUnityEnvironment(build, base_port=free_port, log_folder=tmp_path)
     env.reset()
-    os.kill(env.pid, signal.SIGKILL)
-    with pytest.raises(PlayerError, match=r"killed by SIGKILL\. See its log, /.*Player-0\.log"):
-        env.step()
+    os.kill(env.pid, 9)
+    ending = "exited with code 9" if WINDOWS else "killed by SIGKILL"
+    with pytest.raises(PlayerError, match=rf"{ending}\. See its log, .*Player-0\.log"):
+        [env.step() for _ in range(100)]
     nothing_left()
 
 
-@posix
 @pytest.mark.parametrize("ending", ["step", "close"])
 def test_a_frozen_build_is_killed(tmp_path, free_port, nothing_left, monkeypatch, ending):
     monkeypatch.setattr(connection, "_TIME_TO_QUIT", None)  # It has not earned this wait.
     env = FastUnityEnvironment(write_build("solo", tmp_path), base_port=free_port)
     env.reset()
-    os.kill(env.pid, signal.SIGSTOP)
+    freeze(env.pid)
     env.timeout_wait = 0.2
     if ending == "step":
         with pytest.raises(PlayerError, match="sent nothing"):
@@ -76,12 +76,11 @@ def test_a_frozen_build_is_killed(tmp_path, free_port, nothing_left, monkeypatch
     nothing_left()
 
 
-@posix
 @pytest.mark.parametrize(("leaver", "seconds"), [("Python", 2.5), ("the game", 0.7)])
 def test_a_build_that_is_quitting_may_finish(tmp_path, connect, monkeypatch, leaver, seconds):
     monkeypatch.chdir(tmp_path)
-    waits = "until [ -e heard ]; do sleep 0.05; done"
-    build = script(tmp_path, f"#!/bin/sh\n{waits}\nsleep {seconds}\ntouch saved")
+    waits = "while not os.path.exists('heard'): time.sleep(0.05)"
+    build = program(tmp_path, f"{waits}\ntime.sleep({seconds})\nos.mkdir('saved')")
 
     def hear(puppet):
         (tmp_path / "heard").touch()
@@ -95,41 +94,62 @@ def test_a_build_that_is_quitting_may_finish(tmp_path, connect, monkeypatch, lea
     assert (tmp_path / "saved").exists()
 
 
-@posix
 def test_a_build_that_hangs_as_it_quits_is_killed(tmp_path, connect, nothing_left, monkeypatch):
     monkeypatch.setattr(connection, "_GRACE", 0.5)
     monkeypatch.setattr(connection, "_TIME_TO_QUIT", 0.1)
-    build = script(tmp_path, "#!/bin/sh\nexec sleep 600")
+    build = program(tmp_path, SLEEP)
     env, _ = connect(first(ONE), lambda puppet: puppet.channel.close(), file_name=build)
     env.reset()
     env.close()
     nothing_left()
 
 
-@posix
 @pytest.mark.parametrize(
     ("text", "problem"),
     [
         (None, "Cannot start '.*game'.*does not match"),
-        ("not a program", "Cannot start .*Exec format error"),
-        ("#!/bin/sh\nexit 3", r"exited with code 3\. Pass log_folder"),
-        ("#!/bin/sh\nexec sleep 60", "sent nothing.*no_graphics"),
+        ("sys.exit(3)", r"exited with code 3\. Pass log_folder"),
+        (SLEEP, "sent nothing.*no_graphics"),
     ],
 )
 def test_a_build_that_never_dials(tmp_path, free_port, nothing_left, text, problem):
-    build = script(tmp_path, text) if text else tmp_path / "game"
+    build = program(tmp_path, text) if text else tmp_path / "game"
     seconds = 0.2 if "sent nothing" in problem else 60
     with pytest.raises(PlayerError, match=problem):
         FastUnityEnvironment(build, base_port=free_port, timeout_wait=seconds)
     nothing_left()
 
 
-@posix
-def test_the_children_of_a_launcher_script_are_stopped(tmp_path, free_port):
-    build = script(tmp_path, f"#!/bin/sh\nsleep 60 &\necho $! > {tmp_path}/child\nexit 1")
-    with pytest.raises(PlayerError, match="code 1"):
+def test_a_build_that_is_no_program(tmp_path, free_port, nothing_left):
+    build = tmp_path / ("game.exe" if WINDOWS else "game")
+    build.write_text("not a program")
+    build.chmod(0o755)
+    with pytest.raises(PlayerError, match=r"Cannot start .*(Exec format error|WinError)"):
         FastUnityEnvironment(build, base_port=free_port)
-    assert ends(int((tmp_path / "child").read_text()))
+    nothing_left()
+
+
+def test_the_children_of_a_launcher_script_are_stopped(tmp_path, free_port, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(PlayerError, match="code 1"):
+        FastUnityEnvironment(program(tmp_path, PARENT + "sys.exit(1)"), base_port=free_port)
+    assert all(map(ends, pids(tmp_path)))
+
+
+def test_a_hung_player_and_its_children_go_when_python_is_killed(tmp_path, free_port):
+    code = f"""
+from torchrl_groupstack.unity import FastUnityEnvironment
+FastUnityEnvironment({str(program(tmp_path, PARENT + SLEEP))!r}, base_port={free_port})
+"""
+    with subprocess.Popen([sys.executable, "-c", code], cwd=tmp_path) as python:
+        while python.poll() is None and not (tmp_path / "pids").exists():
+            time.sleep(0.05)
+        python.kill()
+    assert all(map(ends, pids(tmp_path)))
+
+
+def pids(folder):
+    return map(int, (folder / "pids").read_text().split())
 
 
 def ends(pid):
@@ -160,19 +180,35 @@ def test_ctrl_c_while_waiting_for_a_step(connect, nothing_left, ctrl_c):
     nothing_left()
 
 
-@posix
 @pytest.mark.parametrize("file_name", [None, "game"], ids=["editor", "build"])
 def test_ctrl_c_while_waiting_to_connect(tmp_path, free_port, nothing_left, ctrl_c, file_name):
     def press():
         while not listening(free_port):
             time.sleep(0.01)
         time.sleep(0.2)
-        os.kill(os.getpid(), signal.SIGINT)
+        signal.raise_signal(signal.SIGINT)
 
-    build = file_name and script(tmp_path, "#!/bin/sh\nexec sleep 60")
+    build = file_name and program(tmp_path, SLEEP)
     threading.Thread(target=press, daemon=True).start()
     with pytest.raises(KeyboardInterrupt):
         FastUnityEnvironment(build, base_port=free_port)
+    nothing_left()
+
+
+def test_ctrl_c_while_the_system_starts_the_build(
+    tmp_path, free_port, nothing_left, ctrl_c, monkeypatch
+):
+    def slow(*arguments, **options):
+        monkeypatch.undo()
+        started = subprocess.Popen(*arguments, **options)
+        time.sleep(0.1)
+        _thread.interrupt_main()
+        time.sleep(0.1)
+        return started
+
+    monkeypatch.setattr(process, "Popen", slow)
+    with pytest.raises(KeyboardInterrupt):
+        FastUnityEnvironment(program(tmp_path, SLEEP), base_port=free_port)
     nothing_left()
 
 
@@ -233,7 +269,6 @@ def test_a_reply_that_cannot_be_made_closes_it(connect, nothing_left, move):
     nothing_left()
 
 
-@posix
 def test_a_script_that_forgets_to_close_still_exits(tmp_path, free_port):
     code = f"""
 import sys

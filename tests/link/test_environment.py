@@ -2,7 +2,6 @@
 
 import gc
 import inspect
-import os
 import weakref
 from pathlib import Path
 
@@ -97,7 +96,6 @@ def test_a_wrong_action_shape_leaves_it_open(connect):
     assert env.get_steps(NAME)[0].agent_id.tolist() == [5]
 
 
-@pytest.mark.skipif(os.name != "posix", reason="needs a shell script as the build")
 def test_a_build_with_side_channels(tmp_path, free_port, nothing_left, monkeypatch):
     build = write_build("solo", tmp_path, statistics=True)
     channels = parameters, statistics = [EnvironmentParametersChannel(), StatsSideChannel()]

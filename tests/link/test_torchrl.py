@@ -1,7 +1,6 @@
 """TorchRL's own Unity wrapper takes the link, in this process and in workers."""
 
 import multiprocessing
-import os
 import socket
 from functools import partial
 
@@ -10,11 +9,10 @@ import torch
 from torchrl.envs import ParallelEnv, UnityMLAgentsWrapper
 
 from tests.link.puppet import listening
+from tests.systems import START_METHOD, posix
 from torchrl_groupstack.errors import PlayerError
 from torchrl_groupstack.standin import LocalEnvironment, write_build
 from torchrl_groupstack.unity import FastUnityEnvironment
-
-pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs a shell script as the build")
 
 
 def wrapped(build, port=None):
@@ -56,10 +54,11 @@ def test_the_wrapper_gives_the_scenes_own_numbers(build, expected, free_port, no
 
 def test_a_worker_after_the_parent_made_and_closed_one(build, expected, free_port):
     wrapped(build, free_port).close()
-    env = ParallelEnv(1, partial(wrapped, build, free_port), mp_start_method="fork")
+    env = ParallelEnv(1, partial(wrapped, build, free_port), mp_start_method=START_METHOD)
     assert_same_rollout(rollout(env)[0], expected)
 
 
+@posix
 def test_forked_workers_while_the_parent_has_one_open(build, expected):
     ours = wrapped(build)
     both = rollout(ParallelEnv(2, partial(wrapped, build), mp_start_method="fork"))
@@ -67,6 +66,7 @@ def test_forked_workers_while_the_parent_has_one_open(build, expected):
         assert_same_rollout(actual, expected)
 
 
+@posix
 def test_a_forked_copy_leaves_the_player_alone(build, free_port):
     def meddle():
         with pytest.raises(PlayerError, match="belongs to the process that made it"):

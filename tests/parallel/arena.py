@@ -27,10 +27,11 @@ class Arena:
     def by_launch(self, *commands):
         """A command that runs each of these in turn, and then stays with the last."""
         script = (
-            "import json, os, sys\n"
+            "import json, os, subprocess, sys\n"
             "count, commands = sys.argv[1], json.loads(sys.argv[2])\n"
             "with open(count, 'a') as file: turn = file.tell(); file.write('.')\n"
             "command = commands[min(turn, len(commands) - 1)]\n"
+            "if os.name == 'nt': sys.exit(subprocess.call(command + sys.argv[3:]))\n"
             "os.execv(command[0], command + sys.argv[3:])"
         )
         return [sys.executable, "-Sc", script, str(self.folder / "count"), json.dumps(commands)]

@@ -11,6 +11,7 @@ from tensordict import TensorDict
 from torchrl.collectors import MultiAsyncCollector, MultiSyncCollector
 
 from tests.parallel.arena import launch
+from tests.systems import START_METHOD, WINDOWS
 from torchrl_groupstack.parallel import unity_factories
 from torchrl_groupstack.standin.scenes.drills import PAY
 
@@ -19,7 +20,7 @@ from torchrl_groupstack.standin.scenes.drills import PAY
 def forking():
     before = multiprocessing.get_start_method(allow_none=True)
     sharing = torch.multiprocessing.get_sharing_strategy()
-    multiprocessing.set_start_method("fork", force=True)
+    multiprocessing.set_start_method(START_METHOD, force=True)
     yield
     multiprocessing.set_start_method(before, force=True)
     torch.multiprocessing.set_sharing_strategy(sharing)
@@ -47,6 +48,7 @@ def test_multi_process_collectors_get_true_data_through_crashes(arena, kind, for
     assert 0 < cut[0] + cut[1] <= 6
 
 
+@pytest.mark.skipif(WINDOWS, reason="Ray is held to loopback in a way made for POSIX")
 def test_a_policy_learns_through_two_ray_workers_and_a_crash(arena):
     # Ray's socket paths are too long for pytest's folders.
     with tempfile.TemporaryDirectory(dir="/tmp") as ray_folder:

@@ -12,6 +12,10 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.systems import posix
+
+pytestmark = posix
+
 
 @pytest.fixture(scope="module")
 def programs():

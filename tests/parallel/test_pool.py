@@ -1,17 +1,18 @@
 """One thread and many players."""
 
+import sys
 import threading
 import time
 import uuid
 from collections import Counter, defaultdict
 
 import numpy as np
-import psutil
 import pytest
 from mlagents_envs.base_env import ActionTuple
 from mlagents_envs.side_channel.raw_bytes_channel import RawBytesChannel
 
 from tests.parallel.arena import SERIAL, launch
+from tests.systems import freeze, program
 from torchrl_groupstack.errors import DataError, LayoutError, PlayerError
 from torchrl_groupstack.standin import LocalEnvironment
 from torchrl_groupstack.unity.players.pool import PlayerPool
@@ -80,11 +81,13 @@ def test_each_player_gets_its_own_actions_settings_and_restart(arena, caplog):
 
 def test_a_player_that_hangs_or_is_slow_to_launch_stalls_no_other(arena):
     gate = arena.folder / "gate"
-    late = f'case "$*" in *restart*) until [ -e {gate} ]; do sleep 0.05; done;; esac; exec "$@"'
-    with PlayerPool(["sh", "-c", late, "sh", *arena.command(areas=1)], 2) as pool:
+    late = f"""
+while "restart" in sys.argv[-1] and not os.path.exists({str(gate)!r}): time.sleep(0.05)
+subprocess.call({arena.command(areas=1)} + sys.argv[1:])"""
+    with PlayerPool(program(arena.folder, late), 2) as pool:
         driver = Driver(pool)
         driver.until(driver.have(1, 0, 1))
-        psutil.Process(pool.players[1].connection.process.pid).suspend()
+        freeze(pool.players[1].connection.process.pid)
         driver.until(driver.have(len(driver.sent[0]) + 20, 0))
         assert not driver.losses
 
@@ -111,7 +114,7 @@ def test_time_away_is_not_the_players(arena):
 
 
 def test_a_wait_can_be_bounded_and_a_launching_player_closed(arena):
-    with PlayerPool(["sh", "-c", "exec sleep 600"], 2) as pool:
+    with PlayerPool([sys.executable, "-Sc", "import time; time.sleep(600)"], 2) as pool:
         assert pool.wait(0.05) == []
     with pytest.raises(PlayerError, match="is closed"):
         pool.wait()
@@ -119,7 +122,7 @@ def test_a_wait_can_be_bounded_and_a_launching_player_closed(arena):
 
 
 def test_a_first_launch_that_fails_is_not_repeated(arena):
-    pool = PlayerPool(["sh", "-c", "exit 3"], 2)
+    pool = PlayerPool([sys.executable, "-Sc", "raise SystemExit(3)"], 2)
     with pytest.raises(PlayerError, match="exited with code 3"):
         pool.wait()
     assert pool.restarts == [0, 0]

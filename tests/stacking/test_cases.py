@@ -38,6 +38,7 @@ from torchrl.envs import (
 )
 
 from tests.stacking.envs import ALL, Clocks, Samples, assert_same, chain, clocks_of, samples
+from tests.systems import START_METHOD
 from torchrl_groupstack import StackAgents, UnityGroupEnv, UnstackAgents, as_vmas
 from torchrl_groupstack.errors import DataError, LayoutError
 from torchrl_groupstack.standin import LocalEnvironment, Probe, Team
@@ -108,7 +109,7 @@ def test_only_the_finished_agent_is_reset(group):
     assert clocks_of(data, group) == [[0, 0, 0], [1, 1, 1], [2, 0, 2], [3, 1, 3]]
 
 
-@pytest.mark.parametrize("batched", [SerialEnv, partial(ParallelEnv, mp_start_method="fork")])
+@pytest.mark.parametrize("batched", [SerialEnv, partial(ParallelEnv, mp_start_method=START_METHOD)])
 @pytest.mark.parametrize(
     ("done", "first", "second"),
     [(None, [2, 0, 2], [2, 2, 2]), ("any", [0, 0, 0], [2, 2, 2])],

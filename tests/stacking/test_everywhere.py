@@ -28,6 +28,7 @@ from torchrl.envs import (
 from torchrl.modules import LSTMModule
 
 from tests.stacking.envs import ALL, Clocks, Stateless, assert_same, chain, clocks_of, samples
+from tests.systems import START_METHOD
 from torchrl_groupstack import StackAgents, UnstackAgents
 from torchrl_groupstack.errors import DataError, LayoutError
 
@@ -68,7 +69,7 @@ def assert_right(data):
         lambda: chain(short_episodes(batch=(3, 3)), StackAgents(), RewardSum()),
         lambda: SerialEnv(2, stacked),
         lambda: SerialEnv(2, stacked, use_buffers=False),
-        lambda: ParallelEnv(2, stacked, mp_start_method="fork"),
+        lambda: ParallelEnv(2, stacked, mp_start_method=START_METHOD),
         lambda: ParallelEnv(1, stacked, mp_start_method="spawn"),
         lambda: chain(SerialEnv(2, short_episodes), StackAgents(), RewardSum()),
         lambda: chain(SerialEnv(2, short_episodes, use_buffers=False), StackAgents(), RewardSum()),

@@ -14,6 +14,7 @@ from torchrl.testing.mocking_classes import (
 )
 
 from tests.stacking.envs import ALL, assert_same, chain
+from tests.systems import START_METHOD
 from torchrl_groupstack import StackAgents
 from torchrl_groupstack.errors import LayoutError
 from torchrl_groupstack.testing import check_round_trip
@@ -40,9 +41,9 @@ def pushing(env, steps):
     [
         stacked,
         lambda: SerialEnv(2, stacked),
-        lambda: ParallelEnv(2, stacked, mp_start_method="fork"),
+        lambda: ParallelEnv(2, stacked, mp_start_method=START_METHOD),
         lambda: chain(SerialEnv(2, counting), StackAgents()),
-        lambda: chain(ParallelEnv(2, counting, mp_start_method="fork"), StackAgents()),
+        lambda: chain(ParallelEnv(2, counting, mp_start_method=START_METHOD), StackAgents()),
     ],
 )
 def test_inside_and_outside_batched_envs(make):

@@ -107,6 +107,7 @@ def test_the_player_ignores_a_proxy(start, free_port, monkeypatch):
 def test_the_player_exits_when_python_dies(start, free_port):
     player = start("ball")
     code = (
+        "from scripts.loopback import hold_to_loopback; hold_to_loopback();"
         "import os; from mlagents_envs.environment import UnityEnvironment;"
         f"UnityEnvironment(base_port={free_port}).reset(); os._exit(7)"
     )
@@ -191,6 +192,7 @@ def test_bad_options_raise_before_any_process_starts(tmp_path, free_port):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.skipif(os.name == "nt", reason="Windows writes an .exe")
 def test_on_macos_the_build_is_an_app_bundle(tmp_path, monkeypatch):
     from mlagents_envs import env_utils
 

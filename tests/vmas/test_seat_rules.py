@@ -20,6 +20,7 @@ from torchrl.envs import (
     UnityMLAgentsWrapper,
 )
 
+from tests.systems import START_METHOD
 from tests.training.test_bounds import Arms
 from tests.unity.oracle import SERIAL
 from torchrl_groupstack import FlattenBranches, as_vmas, make_unity_env
@@ -140,7 +141,7 @@ def test_a_serial_env_holds_the_action_and_its_log_probability(summed):
 
 @pytest.mark.parametrize("kind", [SerialEnv, ParallelEnv])
 def test_as_vmas_sees_through_a_batched_env_who_waits(kind):
-    options = {"mp_start_method": "fork"} if kind is ParallelEnv else {}
+    options = {"mp_start_method": START_METHOD} if kind is ParallelEnv else {}
     batched = kind(2, lambda: UnityMLAgentsWrapper(game(size=2, periods=(1, 3))), **options)
     seats = collected(as_vmas(batched, ONE_GROUP), 9)["agents"]
     assert seats["mask"][..., 1].tolist() == [[True, False, False] * 3] * 2
@@ -292,7 +293,7 @@ def test_random_actions_need_no_replacing(way, caplog):
         "wrapped": lambda: wrapped(masked((3, 4))),
         "flat": lambda: flat_keys(direct(masked((3, 4)), areas="agents")),
         "outside": lambda: batched(SerialEnv),
-        "processes": lambda: batched(ParallelEnv, mp_start_method="fork"),
+        "processes": lambda: batched(ParallelEnv, mp_start_method=START_METHOD),
     }[way]()
     frames = 20 * env.batch_size.numel()
     collector = Collector(TransformedEnv(env, StepCounter(7)), frames_per_batch=frames)

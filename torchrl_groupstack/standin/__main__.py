@@ -43,7 +43,9 @@ def main(arguments: list[str]) -> int:
     if log_file:
         os.makedirs(os.path.dirname(log_file) or ".", exist_ok=True)
     level = logging.INFO if given.logfile else logging.WARNING
-    logging.basicConfig(filename=log_file, filemode="w", level=level, format="%(message)s")
+    logging.basicConfig(
+        filename=log_file, filemode="w", encoding="utf-8", level=level, format="%(message)s"
+    )
     logging.info("Stand-in player, started with: %s", " ".join(arguments))
     if given.others:
         logging.warning("Ignoring: %s", " ".join(given.others))

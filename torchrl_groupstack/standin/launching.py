@@ -14,13 +14,20 @@ from typing import Any
 import numpy as np
 
 from torchrl_groupstack._imports import needs_extra
-from torchrl_groupstack.errors import LayoutError, PlayerError
+from torchrl_groupstack.errors import LayoutError
 from torchrl_groupstack.standin.replay import Playback
 from torchrl_groupstack.standin.runtime import Runtime, Source
 from torchrl_groupstack.standin.scene import Scene
 
 with needs_extra("link"):
     import cloudpickle
+
+_EXE_CODE = """\
+import sys
+from {module}.__main__ import main
+sys.stdin = open({stdin!r})
+sys.exit(main({words!r} + sys.argv[1:]))
+"""
 
 
 def launch(scene: Source, port: int, **options: Any) -> subprocess.Popen:
@@ -66,7 +73,7 @@ def launch(scene: Source, port: int, **options: Any) -> subprocess.Popen:
 def write_build(
     scene: Source, folder: str | os.PathLike, *, name: str = "player", **options: Any
 ) -> str:
-    """Write a script that is launched as a Unity build would be, on Linux or macOS.
+    """Write a small program that is launched as a Unity build would be.
 
     Args:
         scene: A scene's name, a scene (which is pickled), or the path of a `.demo` or `.trace`.
@@ -83,20 +90,37 @@ def write_build(
         ...     os.path.basename(write_build("ball", folder, name="3DBall", areas=4))
         '3DBall'
     """
-    if os.name == "nt":
-        raise PlayerError("On Windows mlagents-envs launches only .exe files. Use launch().")
-    command = shlex.join(player_command(scene, options))
+    command = player_command(scene, options)
     script = build = Path(folder).absolute() / name
     if sys.platform == "darwin":
         script = Path(f"{build}.app") / "Contents" / "MacOS" / name
     pickled = _pickled(scene) if isinstance(scene, Scene) else None
     script.parent.mkdir(parents=True, exist_ok=True)
+    stdin = os.devnull
     if pickled:
-        Path(f"{script}.scene").write_bytes(pickled)
-        command += " < " + shlex.quote(f"{script}.scene")
-    script.write_text(f'#!/bin/sh\nexec {command} "$@"\n', encoding="utf-8")
-    script.chmod(0o755)
+        stdin = f"{script}.scene"
+        Path(stdin).write_bytes(pickled)
+    if os.name == "nt":
+        _, _, module, *words = command
+        write_exe(script, _EXE_CODE.format(module=module, words=words, stdin=stdin))
+    else:
+        line = f'exec {shlex.join(command)} < {shlex.quote(stdin)} "$@"'
+        script.write_text(f"#!/bin/sh\n{line}\n", encoding="utf-8")
+        script.chmod(0o755)
     return str(build)
+
+
+def write_exe(path: Path, code: str) -> None:
+    """Write `path`.exe, which runs the code in this Python. A .bat would expand its arguments."""
+    with needs_extra("link"):
+        from distlib.scripts import ScriptMaker
+
+    with tempfile.TemporaryDirectory() as drafts:
+        draft = Path(drafts, f"{path.name}.py")
+        draft.write_text(f"#!python\n{code}", encoding="utf-8")
+        maker = ScriptMaker(drafts, str(path.parent))
+        maker.clobber = maker.force = True
+        maker.make(draft.name)
 
 
 def player_command(scene: Source, options: dict[str, Any]) -> list[str]:

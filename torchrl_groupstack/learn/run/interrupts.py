@@ -1,13 +1,16 @@
-"""Ctrl-C, SIGTERM and SIGHUP as one exception, which cannot spoil the last save."""
+"""Ctrl-C, SIGTERM and a closed terminal as one exception, which cannot spoil the last save."""
 
+import _thread
+import ctypes
 import signal
+import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from types import FrameType
-from typing import Any
 
 NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK")  # Windows has the last, and lacks SIGHUP.
+_CTRL_CLOSE_EVENT = 2
 
 
 class StopSignal(KeyboardInterrupt):
@@ -22,7 +25,7 @@ class Interrupts:
     """Inside, a signal to stop raises `StopSignal`, until `hold` is called."""
 
     def __init__(self) -> None:
-        self._before: dict[int, Any] = {}
+        self._undo = ExitStack()
         self._received: int | None = None
         self._held = self._delayed = False
 
@@ -30,12 +33,12 @@ class Interrupts:
         if threading.current_thread() is threading.main_thread():
             for number in (getattr(signal, name) for name in NAMES if hasattr(signal, name)):
                 if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
-                    self._before[number] = signal.signal(number, self._handle)
+                    self._undo.callback(signal.signal, number, signal.signal(number, self._handle))
+            self._undo.enter_context(_outliving_the_console())
         return self
 
     def __exit__(self, *_: object) -> None:
-        for number, handler in self._before.items():
-            signal.signal(number, handler)
+        self._undo.close()
 
     def hold(self) -> None:
         """Ignore further signals: the run is ending already."""
@@ -61,3 +64,29 @@ class Interrupts:
             self._received = number
             if not self._delayed:
                 raise StopSignal(number)
+
+
+@contextmanager
+def _outliving_the_console() -> Iterator[None]:
+    """On Windows, turn the closing of the console into Ctrl-Break, and wait for the run to end.
+
+    Windows ends the process once its handler returns, as Python's does at once, or after 5 seconds.
+    """
+    if sys.platform != "win32":
+        yield
+        return
+    ended = threading.Event()
+
+    @ctypes.WINFUNCTYPE(ctypes.c_int, ctypes.c_uint)
+    def handle(event: int) -> bool:
+        if event != _CTRL_CLOSE_EVENT:
+            return False
+        _thread.interrupt_main(signal.SIGBREAK)
+        return ended.wait()
+
+    ctypes.windll.kernel32.SetConsoleCtrlHandler(handle, True)
+    try:
+        yield
+    finally:
+        ended.set()
+        ctypes.windll.kernel32.SetConsoleCtrlHandler(handle, False)

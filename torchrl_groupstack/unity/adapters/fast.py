@@ -98,7 +98,7 @@ class FastUnityEnvironment(mlagents.GameEnvironment):
                     headless = no_graphics or (no_graphics_monitor and worker_id != 0)
                     log = f"{log_folder}/Player-{worker_id}.log" if log_folder else None
                     words = process.unity_arguments(self.port, headless, log, additional_args or ())
-                    self._connection.adopt(process.run_build(file_name, words))
+                    self._connection.launch(process.run_build, file_name, words)
                 game.shake_hands(seed, num_areas, timeout_wait, mlagents.VERSION)
             except BaseException:
                 game.close(0)

@@ -3,7 +3,8 @@
 import math
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from subprocess import Popen
 
@@ -39,7 +40,7 @@ class Connection:
         _check(port, host, max_message_bytes)
         self.port, self.max_message_bytes = port, max_message_bytes
         self.process: Popen | None = None
-        self._watchdog: Popen | None = None
+        self._watchdog: process.Watchdog | None = None
         self._owner = os.getpid()
         self._since = time.monotonic()
         self._closed = False
@@ -50,10 +51,16 @@ class Connection:
         """How long the player took over its last message, however late Python came to read it."""
         return self._server.arrived - self._since
 
-    def adopt(self, player: Popen) -> None:
-        """Take charge of the process that is to connect."""
-        self.process = player
-        self._watchdog = process.watch(player)
+    def launch(self, run: Callable[..., Popen], *arguments: object) -> None:
+        """Start the process that is to connect, and take charge of it."""
+
+        def start() -> None:
+            self.process = run(*arguments)
+            self._watchdog = process.watch(self.process)
+
+        # On this thread, Ctrl-C inside `Popen` would leave a process that nobody knows of.
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(start).result()
 
     def check_open(self) -> None:
         if self._closed:

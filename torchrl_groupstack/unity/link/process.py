@@ -13,13 +13,17 @@ from subprocess import DEVNULL, PIPE, Popen, TimeoutExpired
 from typing import IO, cast
 
 from torchrl_groupstack.unity.link.failures import PlayerFailedError
+from torchrl_groupstack.unity.link.job import CREATE_SUSPENDED, Job
 
 # Nothing is ever written to its input, so `read` returns only when Python's process has ended.
 _WATCHDOG = (
     'trap "" HUP INT TERM; read -r _; kill -s TERM -- "$1" && sleep 2 && kill -s KILL -- "$1"'
 )
+_NTSTATUS_ERROR = 0xC0000000  # Windows' codes for a crash, which people know in hexadecimal.
 _EXTENSIONS = (".app", ".exe", ".x86_64", ".x86")
 _lifelines: "weakref.WeakSet[IO]" = weakref.WeakSet()
+
+Watchdog = Popen | Job
 
 
 def unity_arguments(port: int, headless: bool, log: str | None, extra: Sequence[str]) -> list[str]:
@@ -40,10 +44,10 @@ def run_build(build: str | os.PathLike[str], arguments: list[str]) -> Popen:
     if program := find_program(build, sys.platform):
         try:
             return _run([str(program), *arguments], stdout=None)
-        except PermissionError:
-            problem = f"it is not executable, which `chmod +x {program}` mends"
         except OSError as error:
             problem = str(error)
+            if isinstance(error, PermissionError) and sys.platform != "win32":
+                problem = f"it is not executable, which `chmod +x {program}` mends"
     raise PlayerFailedError(
         f"Cannot start {os.fspath(build)!r}: {problem}. "
         "Pass the path of a Unity build made for this system."
@@ -53,13 +57,15 @@ def run_build(build: str | os.PathLike[str], arguments: list[str]) -> Popen:
 def find_program(build: str | os.PathLike[str], system: str) -> Path | None:
     """Give a build's executable. Its path may lack the extension, or have another system's."""
     path = Path(os.fspath(build).strip()).absolute()  # So a bare name is never sought on PATH.
-    stem = path.with_suffix("") if path.suffix in _EXTENSIONS else path
+    stem = path.with_suffix("") if path.suffix.lower() in _EXTENSIONS else path
     if system == "darwin":
         folder = Path(f"{stem}.app", "Contents", "MacOS")
         found = [folder / stem.name, *sorted(folder.glob("[!.]*"))]
     elif system == "win32":
-        inside = (it for it in stem.glob("*.exe") if not it.name.startswith("UnityCrashHandler"))
-        found = [Path(f"{stem}.exe"), *sorted(inside)]
+        inside = sorted(it for it in stem.glob("*.exe") if "UnityCrashHandler" not in it.name)
+        # The folder may hold an installer too. The game is the one with data beside it.
+        games = [it for it in inside if it.with_name(f"{it.stem}_Data").is_dir()]
+        found = [Path(f"{stem}.exe"), *games, *inside]
     else:
         found = [Path(f"{stem}.x86_64"), Path(f"{stem}.x86"), stem]
     return next(filter(os.path.isfile, found), None)
@@ -75,27 +81,31 @@ def run_command(command: Sequence[str]) -> Popen:
 
 
 def _run(command: Sequence[str], stdout: int | None) -> Popen:
-    # In a group of its own, so that Ctrl-C reaches Python alone.
-    apart = getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0)
-    return Popen(command, stdin=DEVNULL, stdout=stdout, start_new_session=True, creationflags=apart)
+    """Start it in a group of its own, so that Ctrl-C reaches Python alone. `watch` must follow."""
+    flags = 0
+    if sys.platform == "win32":
+        flags = subprocess.CREATE_NEW_PROCESS_GROUP | CREATE_SUSPENDED
+    return Popen(command, stdin=DEVNULL, stdout=stdout, start_new_session=True, creationflags=flags)
 
 
-def watch(process: Popen) -> Popen | None:
-    """Start a shell that ends the player's group if Python ends without doing so.
+def watch(process: Popen) -> Watchdog:
+    """Give a shell, or on Windows a job, that ends the player if Python ends without doing so.
 
     A signal handler would do less. It belongs to the user's program, runs only on the main thread
     and between bytecodes, and never for SIGKILL.
     """
     if sys.platform == "win32":
-        return None
+        return Job(process.pid)
     command = ["/bin/sh", "-c", _WATCHDOG, "unity-watchdog", f"-{process.pid}"]
     watchdog = Popen(command, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, start_new_session=True)
     _lifelines.add(cast(IO, watchdog.stdin))
     return watchdog
 
 
-def dismiss(watchdog: Popen | None) -> None:
-    if watchdog is not None:
+def dismiss(watchdog: Watchdog | None) -> None:
+    if isinstance(watchdog, Job):
+        watchdog.end()
+    elif watchdog is not None:
         with watchdog:
             watchdog.kill()
 
@@ -111,11 +121,11 @@ def ending(process: Popen | None, patience: float = 0) -> str | None:
         return None
     with suppress(ValueError):
         return f"was killed by {signal.Signals(-code).name}"
-    return f"exited with code {code}"
+    return f"exited with code {hex(code) if code >= _NTSTATUS_ERROR else code}"
 
 
 def kill(process: Popen | None) -> None:
-    """End the player if it still runs, and all that it started."""
+    """End the player if it still runs, and all that it started. On Windows `dismiss` ends those."""
     if process is None:
         return
     if sys.platform != "win32":

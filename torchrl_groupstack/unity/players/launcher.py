@@ -66,9 +66,9 @@ class Launcher:
                 return connection
             arguments = self._arguments(connection.port, restart)
             if isinstance(self.source, str):
-                connection.adopt(process.run_build(self.source, arguments))
+                connection.launch(process.run_build, self.source, arguments)
             else:
-                connection.adopt(process.run_command([*self.source, *arguments]))
+                connection.launch(process.run_command, [*self.source, *arguments])
         except BaseException:
             connection.close(0)
             raise
