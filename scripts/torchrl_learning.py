@@ -18,7 +18,7 @@ from pathlib import Path
 import torch
 import torchrl.collectors
 import torchrl.modules
-from torchrl.envs import ExplorationType, set_exploration_type
+from torchrl.envs import ExplorationType, RewardScaling, set_exploration_type
 from torchrl_scripts import forked, play, prepare
 
 from torchrl_groupstack import FlattenBranches, make_unity_env
@@ -26,10 +26,9 @@ from torchrl_groupstack.standin import LocalEnvironment
 from torchrl_groupstack.standin.scenes.drills import Tracking
 
 SCRIPTS = "sota-implementations/multiagent"
-SHORTER = (
-    "collector.frames_per_batch=1600 collector.n_iters=20 train.num_epochs=10 "
-    "train.minibatch_size=400 train.lr=1e-3 logger.backend=null"
-)
+SHORTER = "collector.frames_per_batch=1600 train.lr=2e-4 logger.backend=null"
+MADDPG = f"{SHORTER} collector.n_iters=20 train.num_epochs=6 train.minibatch_size=100"
+IQL = f"{SHORTER} collector.n_iters=60 train.num_epochs=3 train.minibatch_size=200"
 TEST_SEED = 1000
 MASK = ("agents", "action_mask")
 
@@ -79,9 +78,11 @@ def aim_error(checkout, seed, control):
 
     def make_env(**options):
         scene = EveryStep() if control else Tracking()
-        return make_unity_env(LocalEnvironment(scene, seed=seed), **options)
+        env = make_unity_env(LocalEnvironment(scene, seed=seed), **options)
+        # On rewards of at most 0.1, not even the control settles in so short a run.
+        return env.append_transform(RewardScaling(0, 10, in_keys=[env.reward_key]))
 
-    policy = trained(checkout / SCRIPTS / "maddpg_iddpg.py", f"{SHORTER} seed={seed}", make_env)
+    policy = trained(checkout / SCRIPTS / "maddpg_iddpg.py", f"{MADDPG} seed={seed}", make_env)
     env = make_unity_env(LocalEnvironment("tracking", seed=TEST_SEED))
     slow = played(env, policy[0], 64)["agents"][..., -1]
     return (slow["action"] - 0.8 * slow["observation"][..., :1])[slow["mask"]].abs().mean()
@@ -98,13 +99,12 @@ def masked_return(checkout, seed, control):
         for name in ("QValueModule", "EGreedyModule"):
             masking = partial(getattr(torchrl.modules, name), action_mask_key=MASK)
             setattr(torchrl.modules, name, masking)
-    policy = trained(
-        checkout / SCRIPTS / "iql.py", f"{SHORTER} seed={seed}", partial(make_env, seed)
-    )
+    policy = trained(checkout / SCRIPTS / "iql.py", f"{IQL} seed={seed}", partial(make_env, seed))
 
-    def best_legal(step):
-        values = policy[0][0](step)["agents", "action_value"]
-        return step.set(("agents", "action"), values.where(step[MASK], -torch.inf).argmax(-1))
+    def best_legal(tensordict):
+        values = policy[0][0](tensordict)["agents", "action_value"]
+        best = values.where(tensordict[MASK], -torch.inf).argmax(-1)
+        return tensordict.set(("agents", "action"), best)
 
     with torch.no_grad():
         after = make_env(TEST_SEED).rollout(200, best_legal, break_when_any_done=False)["next"]
