@@ -18,8 +18,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from tests.learn.conftest import SMALL
 from torchrl_groupstack.errors import DataError
-from torchrl_groupstack.learn import command, loop
+from torchrl_groupstack.learn import command, play
 from torchrl_groupstack.learn.config.loading import ConfigError, load_settings
+from torchrl_groupstack.learn.learners.trajectories import EpisodeTally
 from torchrl_groupstack.learn.run import loggers, results, startup
 from torchrl_groupstack.learn.run.curriculum import Curriculum
 from torchrl_groupstack.learn.run.reports import REWARD
@@ -208,7 +209,7 @@ def test_a_reward_lesson_needs_enough_episodes_and_a_smoothed_mean_above_its_thr
     curriculum = Curriculum(settings.environment_parameters, {})
 
     def checks(*returns):
-        curriculum.record("A", list(returns))
+        curriculum.record("A", [EpisodeTally(reward=each) for each in returns])
         return [bool(curriculum.advance({}, lambda: None)) for _ in range(3)]
 
     assert checks(5, 5) == [False] * 3
@@ -225,7 +226,7 @@ def test_smoothing_starts_anew_in_each_lesson(first, second):
         load_settings(None, {"environment_parameters": plan}).environment_parameters, {}
     )
     for _, earned in (first, second):
-        curriculum.record("A", [earned])
+        curriculum.record("A", [EpisodeTally(reward=earned)])
         curriculum.advance({}, lambda: None)
     assert curriculum.lessons == {"level": 1}
 
@@ -296,16 +297,16 @@ def test_inference_plays_the_stored_policy_and_writes_nothing(train, tmp_path, m
     begun = {"init_path": str(tmp_path / "first/3DBall/checkpoint.pt")}  # not what it plays
     (trained,) = train(behavior=begun | {"max_steps": 300}).values()
     files = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
-    game, step = LocalEnvironment("ball"), loop.TrainingRun.step
+    game, step = LocalEnvironment("ball"), play.Playback.step
 
-    def until_ctrl_c(run):
-        step(run)
+    def until_ctrl_c(run, recorded):
         if len(game.ledger.transitions) > 1500:  # well past max_steps
             played = run.trainees["3DBall"]
             assert torch.equal(played.policy.head.bias, trained.policy.head.bias)
             raise KeyboardInterrupt
+        return step(run, recorded)
 
-    monkeypatch.setattr(loop.TrainingRun, "step", until_ctrl_c)
+    monkeypatch.setattr(play.Playback, "step", until_ctrl_c)
     with pytest.raises(KeyboardInterrupt):
         train(game, begun | {"network_settings": {"deterministic": True}}, {"inference": True})
     # The bias is 2 after two updates, and a sample would stray by a third.

@@ -106,4 +106,6 @@ def test_elo_moves_by_decided_matches_and_not_against_the_latest_self(ratio, gai
     start = lineage.elo
     league.rate(lineage, [EpisodeTally(last_reward=-1)])
     assert lineage.elo - start == pytest.approx(-10 / 11 if gain else 0)
-    assert torch.equal(league.sides["A", 1].frozen.head.weight, policy.head.weight)
+    drawn = league.pop_drawn()
+    assert drawn["A", 0] is None
+    assert torch.equal(drawn["A", 1]["head.weight"], policy.head.weight)

@@ -47,8 +47,7 @@ def main(arguments: list[str] | None = None) -> int:
     try:
         for old in given.old or ():
             log.warning("%s %s.", old, "is now --resume" if old == "--load" else "has no effect")
-        path = given.config or (SAMPLE if given.scene else None)
-        settings = config.load_settings(path, flags.overrides(given), given.deterministic)
+        settings = _settings(given)
         debug = settings.debug
         log.setLevel(logging.DEBUG if debug else logging.INFO)
         if given.print_config:
@@ -56,7 +55,7 @@ def main(arguments: list[str] | None = None) -> int:
         elif given.export:
             _export(given.export, given.package_version)
         else:
-            _train(settings, given)
+            _run(settings, given)
     except KeyboardInterrupt as stop:
         log.info("Stopped.")
         return getattr(stop, "exit_code", 130)
@@ -69,6 +68,23 @@ def main(arguments: list[str] | None = None) -> int:
     return 0
 
 
+def _settings(given: Namespace) -> "RunSettings":
+    from torchrl_groupstack.learn.config import flags, loading
+
+    overrides, path = flags.overrides(given), given.config
+    if given.evaluate is not None:
+        run = overrides.setdefault("checkpoint_settings", {})
+        run["inference"] = True
+        if path is None:
+            named = loading.load_settings(None, {"checkpoint_settings": run}).checkpoint_settings
+            run |= {"results_dir": named.results_dir, "run_id": named.run_id}  # It may have moved.
+            stored = named.folder / loading.CONFIGURATION
+            path = stored if stored.exists() else None
+    edits = {key: loading.read_value(text) for key, text in given.set}
+    path = path or (SAMPLE if given.scene else None)
+    return loading.load_settings(path, overrides, given.deterministic, edits)
+
+
 def _export(checkpoint: Path, package_version: str | None) -> None:
     from torchrl_groupstack.learn.run import results
 
@@ -76,27 +92,26 @@ def _export(checkpoint: Path, package_version: str | None) -> None:
     log.info("Wrote %s", checkpoint.with_suffix(".onnx"))
 
 
-def _train(settings: "RunSettings", given: Namespace) -> None:
+def _run(settings: "RunSettings", given: Namespace) -> None:
+    from torchrl_groupstack.learn import api
+    from torchrl_groupstack.learn.config.settings import ConfigError
+
     # Read as torch loads. By default its idle threads spin, on cores that the game needs.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-    source = _source(given)
-    with needs_extra("learn"):
-        import matplotlib  # noqa: F401
-        import onnx  # noqa: F401
-        import torch.utils.tensorboard
+    shared = ("checkpoint", "time_limit", "package_version", "reset_when_done")
+    options = {key: getattr(given, key) for key in shared} | {"opponents": dict(given.opponent)}
+    if len(options["opponents"]) < len(given.opponent):
+        raise ConfigError("--opponent names a team twice. Name each behaviour: Goalie?team=1=FILE.")
+    if given.evaluate is None:
+        options |= {"loggers": given.logger, "start_or_resume": given.start_or_resume}
+        api.train(settings, _source(given), **options)
+    elif given.start_or_resume:
+        raise ConfigError("--evaluate does not train. Leave out --start-or-resume.")
+    else:
+        evaluations = api.evaluate(settings, _source(given), episodes=given.evaluate, **options)
+        from torchrl_groupstack.learn.run.scores import table
 
-        from torchrl_groupstack.learn.loop import train
-        from torchrl_groupstack.unity.link.failures import PlayerStoppedError
-
-    if "OMP_NUM_THREADS" not in os.environ:  # The players need the other cores.
-        torch.set_num_threads(min(4, max(1, torch.get_num_threads() // 2)))
-    options = {key: getattr(given, key) for key in ("package_version", "reset_when_done")}
-    try:
-        train(settings, source, given.logger, **options)
-    except PlayerStoppedError:
-        if source or settings.env_settings.env_path:
-            raise
-        log.info("The editor stopped playing.")
+        print(table(evaluations))
 
 
 def _source(given: Namespace) -> Any:

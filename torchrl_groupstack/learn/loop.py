@@ -1,21 +1,20 @@
 """The training loop: collect, learn, move lessons and opponents on, and save however it ends."""
 
 import logging
-from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from tensordict import TensorDictBase
-from torchrl.data import Composite
 from torchrl.record.loggers import WandbLogger
 
-from torchrl_groupstack.errors import DataError, LayoutError
-from torchrl_groupstack.learn.config.loading import behavior_settings
+from torchrl_groupstack.errors import DataError
+from torchrl_groupstack.learn import play
+from torchrl_groupstack.learn.config.loading import ConfigError, behavior_settings
 from torchrl_groupstack.learn.config.settings import RunSettings
-from torchrl_groupstack.learn.run import results, startup
-from torchrl_groupstack.learn.run.absences import Absences
-from torchrl_groupstack.learn.run.cameras import CameraCheck
+from torchrl_groupstack.learn.config.steering import Steering
+from torchrl_groupstack.learn.run import absences, results, startup
+from torchrl_groupstack.learn.run.acting import Acting, Batches, Newcomer, Orders, Team
 from torchrl_groupstack.learn.run.checkpoints import Checkpoints
 from torchrl_groupstack.learn.run.curriculum import Curriculum
 from torchrl_groupstack.learn.run.health import Health
@@ -26,9 +25,10 @@ from torchrl_groupstack.learn.run.replacing import making_room
 from torchrl_groupstack.learn.run.reports import Progress, draw_curves
 from torchrl_groupstack.learn.run.saving import Saver
 from torchrl_groupstack.learn.run.selfplay import League
+from torchrl_groupstack.learn.run.stopping import Stopping
 from torchrl_groupstack.learn.run.trainee import Trainee
-from torchrl_groupstack.training.specs import AgentSpec
-from torchrl_groupstack.unity.decisions.collector import DecisionCollector
+from torchrl_groupstack.learn.run.weights import FirstWeights, Opponents
+from torchrl_groupstack.training.networks.policy import Policy
 from torchrl_groupstack.unity.link.failures import PlayerStoppedError
 from torchrl_groupstack.unity.stopwatch import ACTING, LEARNING, Stopwatch
 
@@ -36,25 +36,34 @@ log = logging.getLogger(__name__)
 
 
 def train(
-    settings: RunSettings, source: Any = None, loggers: Collection[str] = (), **options: Any
+    settings: RunSettings,
+    source: Any = None,
+    loggers: Collection[str] = (),
+    steering: Steering | None = None,
+    **options: Any,
 ) -> dict[str, Trainee]:
     """Train until every behaviour has its `max_steps`, and give them by name.
 
-    Whatever ends the run sooner is raised once the checkpoints and models are written.
+    `steering` and the editor's Stop may end the run sooner. Whatever else does is raised, once the
+    checkpoints and models are written.
 
     Args:
         settings: From `load_settings`.
         source: What `DecisionCollector` takes. The default is `env_path`, or else the editor.
         loggers: Any of `"csv"` and `"wandb"`, beside TensorBoard.
+        steering: The options that have no key in the file.
         **options: More of the collector's, such as `side_channels`.
     """
-    run = TrainingRun(settings, loggers)
     source = settings.env_settings.env_path if source is None else source
+    steering = steering or Steering()
+    if settings.checkpoint_settings.inference:
+        return play.watch(settings, source, steering, **options)
+    run = TrainingRun(settings, loggers, steering)
     stop, failed = None, False
     with run.interrupts as interrupts, quiet_tensorboard(), run.connect(source, options):
         try:
             try:
-                while not run.finished:
+                while not (run.finished or run.stopping.is_due()):
                     run.step()
                     interrupts.check()
             finally:
@@ -68,104 +77,118 @@ def train(
             saved = run.close(failed)
     if not saved:
         raise DataError(f"Training ended, but not all was written to {run.folder.path}.")
-    if stop:
+    if isinstance(stop, PlayerStoppedError) and source is None:
+        log.info("The editor stopped playing.")
+    elif stop:
         raise stop
-    for name in run.unfinished():
-        raise DataError(
-            f"{name!r} is short of its max_steps, but has made no decision in the game's last "
-            f"{run.absences.of(name):,} messages. Bring it back or lower them, then --resume."
-        )
+    elif run.finished:
+        run.check_all_played()
     return run.trainees
 
 
 class TrainingRun:
     """The state of the loop. A behaviour joins when the game first shows it."""
 
-    def __init__(self, settings: RunSettings, loggers: Collection[str]) -> None:
-        self.settings, self.loggers = settings.model_copy(deep=True), loggers
-        run, env = self.settings.checkpoint_settings, self.settings.env_settings
-        self.learns, self.resumes = not run.inference, run.resume
-        continues = run.resume or (run.inference and run.initialize_from is None)
-        self.folder = results.RunFolder(run.folder, continues)
+    def __init__(self, settings: RunSettings, loggers: Collection[str], steering: Steering) -> None:
+        self.settings = settings = settings.model_copy(deep=True)
+        run, env = settings.checkpoint_settings, settings.env_settings
+        if steering.start_or_resume:
+            run.resume = bool(results.RunFolder(run.folder, resume=False).find("*/*.pt"))
+            run.initialize_from = None if run.resume else run.initialize_from
+        self.loggers, self.resumes = loggers, run.resume
+        self.folder = results.RunFolder(run.folder, run.resume)
         startup.check_files(settings, self.folder)
         startup.check_curricula(settings)
         if "wandb" in loggers:
             startup.check_wandb()
+        self.weights = FirstWeights(settings, self.folder, steering.checkpoint)
+        self.opponents = Opponents(steering.opponents, settings, self.folder)
         self._stored_steps = self.folder.stored_steps() if run.resume else {}
         run.resume = run.force = False  # They are not for configuration.yaml.
         self.device = startup.choose_device(settings.torch_settings.device)
-        self.memory = MemoryBudget(self.settings, self.device)
+        self.memory = MemoryBudget(settings, self.device)
         if env.seed == -1:
             env.seed = startup.choose_seed(self.folder, self.resumes)
         torch.manual_seed(env.seed)
 
-        status = self.folder.status
+        status, fixed = self.folder.status, {k: str(v) for k, v in self.opponents.files.items()}
+        self._has_new_opponents = self.resumes and status.opponents != fixed
+        if self._has_new_opponents:
+            text = "The run's fixed opponents were %s, and are now %s. Its best weights start anew."
+            log.warning(text, status.opponents or "none", fixed or "none")
         self.curriculum = Curriculum(settings.environment_parameters, status.lessons)
-        status.lessons = self.curriculum.lessons
-        self.league = League(env.seed, status.learning_team)
-        self.absences = Absences(status.longest_absences)
-        self.saver = Saver(self.folder, self.settings)
+        status.lessons, status.opponents = self.curriculum.lessons, fixed
+        self.league = League(env.seed, status.learning_team, has_fixed=bool(fixed))
+        self.absences = absences.Absences(status.longest_absences)
+        self.saver = Saver(self.folder, settings)
         self.interrupts, self.stopwatch = Interrupts(), Stopwatch()
+        self.stopping = Stopping(steering)
         self.trainees: dict[str, Trainee] = {}
         self.reports: dict[str, Progress] = {}
-        self._cameras: dict[str, CameraCheck] = {}
+        self._teams: list[Team] = []  # but for the fixed opponents
         self._wandb: WandbLogger | None = None
         self._started = False
 
     @contextmanager
     def connect(self, source: Any, options: dict[str, Any]) -> Iterator[None]:
         """Take the run's folder, and start the players."""
-        logs = self.folder.logs if self.learns else None
-        options = startup.player_options(self.settings, source, logs) | options
-        self._is_headless = startup.is_headless(self.settings, source)
+        options = startup.player_options(self.settings, source, self.folder.logs) | options
         self._health = Health(self.settings, source, self.stopwatch)
         with ExitStack() as held:
-            if self.learns:
-                held.enter_context(self.folder.claim())
-            if self.learns and not self.resumes:
+            held.enter_context(self.folder.claim())
+            if not self.resumes:
                 held.enter_context(making_room(self.folder))
-            if self.learns and "wandb" in self.loggers:  # It may ask for a key, so no game waits.
+            if "wandb" in self.loggers:  # It may ask for a key, so no game waits.
                 self._wandb = start_wandb(self.settings, self.folder)
                 held.callback(self._finish_wandb, self._wandb)
-            self.collector = held.enter_context(self._make_collector(source, options))
-            yield
+            self.acting = Acting(
+                source,
+                self._meet,
+                rows_wanted=lambda name: self.trainees[name].rows_wanted(),
+                mates=self._needs_mates,
+                device=self.device,
+                is_headless=startup.is_headless(self.settings, source),
+                environment_parameters=self.curriculum.values(),
+                stopwatch=self.stopwatch,
+                **options,
+            )
+            with self.acting:
+                yield
+
+    def step(self) -> None:
+        """Take in what the game has played, do whatever falls due, and tell it how to go on."""
+        with self.stopwatch.timing(ACTING):
+            batches = self.acting.step()
+        self._absorb(batches)
+        decisions = self.acting.decisions
+        self.absences.count({team: decisions[team] for team in self._teams})
+        self.acting.follow(self._orders())
+        if self.absences.messages == absences.PATIENCE:
+            self._check_opponents()
+        if not self._started and decisions:
+            self._started = True
+            self.saver.start()
+        if self.saver.due:
+            with self.interrupts.delayed():
+                self.saver.save_by_the_clock()
 
     @property
     def finished(self) -> bool:
         """Whether each behaviour has its `max_steps`, or has been waited for long enough."""
         if not any(trainee.finished for trainee in self.trainees.values()):
             return False
-        awaited = self.unfinished()
+        awaited = self._unfinished()
         if self.resumes:  # The others may have finished before one that is new can spawn.
-            awaited += self.settings.behaviors.keys() - self.trainees - self._stored_steps.keys()
-        return all(map(self.absences.is_gone, awaited))
+            awaited |= self.settings.behaviors.keys() - self.trainees - self._stored_steps.keys()
+        return all(map(self.absences.is_gone, awaited - self._fixed_behaviors()))
 
-    def unfinished(self) -> list[str]:
-        """The behaviours of this run that are short of their `max_steps`, seen yet or not."""
-        steps = self._stored_steps | {name: each.step for name, each in self.trainees.items()}
-        own, default = self.settings.behaviors, self.settings.default_settings
-        return [n for n in steps if (its := own.get(n, default)) and steps[n] < its.max_steps]
-
-    def step(self) -> None:
-        """Answer the players that are waiting, and do whatever falls due."""
-        with self.stopwatch.timing(ACTING):
-            batches = self.collector.step()
-        self._absorb(batches)
-        self.absences.count(self.collector.decisions)
-        if not self.learns:
-            return
-        reset = self.league.advance(self._settle)
-        self.folder.status.learning_team = self.league.team
-        if self.curriculum.returns:
-            reset |= self._advance_lessons()
-        if reset:
-            self.collector.reset()
-        if not self._started and self.collector.decisions:
-            self._started = True
-            self.saver.start()
-        if self.saver.due:
-            with self.interrupts.delayed():
-                self.saver.save_by_the_clock()
+    def check_all_played(self) -> None:
+        self._check_opponents()
+        for name in sorted(self._unfinished() - self._fixed_behaviors()):
+            raise DataError(
+                f"{name!r} is short of its max_steps, but has made no decision in the game's last "
+                f"{self.absences.of(name):,} messages. Bring it back or lower them, then --resume."
+            )
 
     def close(self, failed: bool) -> bool:
         """Write what the run leaves behind, and say if all went well."""
@@ -173,10 +196,10 @@ class TrainingRun:
         saver.failures.clear()
         for report in self.reports.values():
             self._summarize(report)
-        played = bool(self.collector.decisions)
+        played = bool(trainees and self.acting.decisions)
         # A start that failed, say at the second behaviour, leaves no run in the next one's way.
         has_work = self.folder.status.saved or any(each.trained for each in trainees.values())
-        saves = self.learns and (played or self.finished) and (has_work or not failed)
+        saves = (played or self.finished) and (has_work or not failed)
         if saves:
             saver.save(trainees)
             with saver.surviving("the curve"):
@@ -185,7 +208,8 @@ class TrainingRun:
             with saver.surviving(f"the last statistics of {name}"):
                 report.close()
         if not failed and (played or self.finished):
-            for name in {*self.settings.behaviors, *self.curriculum.returns} - {*trainees}:
+            named = {*self.settings.behaviors, *(it.behavior for it in self.curriculum.criteria)}
+            for name in named - {*trainees} - self._fixed_behaviors():
                 log.warning("The game never showed the behaviour %r.", name)
         if saves and not saver.failures:
             self._say_goodbye(played)
@@ -202,100 +226,115 @@ class TrainingRun:
         elif not played:
             log.warning("Every behaviour had its max_steps already. Raise them to go on.")
 
-    def _make_collector(self, source: Any, options: dict[str, Any]) -> DecisionCollector:
-        return DecisionCollector(
-            source,
-            self._policy,
-            decisions_per_batch=lambda name: self.trainees[name].rows_wanted(),
-            record=lambda name, team: (
-                self.league.learns(name, team) and not self.trainees[name].finished
-            ),
-            mates=self._needs_mates,
-            pixel_dtype="auto",
-            device=None if self.device.type == "cpu" else self.device,
-            environment_parameters=self.curriculum.values(),
-            stopwatch=self.stopwatch,
-            **options,
-        )
+    def _unfinished(self) -> set[str]:
+        """The behaviours of this run that are short of their `max_steps`, seen yet or not."""
+        steps = self._stored_steps | {name: each.step for name, each in self.trainees.items()}
+        own, default = self.settings.behaviors, self.settings.default_settings
+        return {n for n in steps if (its := own.get(n, default)) and steps[n] < its.max_steps}
 
-    def _absorb(self, batches: list[tuple[str, TensorDictBase]]) -> None:
+    def _fixed_behaviors(self) -> set[str]:
+        return {name for name, _ in self.opponents.teams} - self.trainees.keys()
+
+    def _check_opponents(self) -> None:
+        self.opponents.check_met([*self._teams, *self.opponents.teams])
+        if self.opponents.teams and not self.trainees:
+            raise ConfigError("Every team is an --opponent, so none learns. Add --evaluate N.")
+
+    def _absorb(self, batches: Batches) -> None:
+        if batches and any(each.statistic for each in self.curriculum.criteria):
+            self._take_statistics()
         for name, batch in batches:
             trainee, report = self.trainees[name], self.reports[name]
             if trainee.finished:
                 continue
-            if name in self._cameras:
-                self._cameras[name].check(batch)
             interval, before = trainee.settings.checkpoint_interval, trainee.step
-            with self.stopwatch.timing(LEARNING if self.learns else ACTING):
+            with self.stopwatch.timing(LEARNING):
                 news = trainee.absorb(batch)
-            self.curriculum.record(name, [episode.reward for episode in news.of_the_lesson])
-            if trainee.lineage:
-                self.league.rate(trainee.lineage, news.episodes)
+            if lineage := trainee.lineage:
+                self.league.rate(lineage, news.episodes)
+            older = len(news.episodes) - len(news.of_the_lesson)
+            self.curriculum.record(name, news.of_the_lesson, older, lineage and lineage.elo)
+            summaries = len(trainee.history)
             with self.interrupts.delayed():
-                if self.learns:
-                    self._health.check(trainee, batch, news, self.curriculum.passed)
+                self._health.check(trainee, batch, news, self.curriculum.passed)
                 report.record(len(batch), news.episodes, news.statistics)
                 if report.due or trainee.finished:
                     self._summarize(report)
                 due = trainee.step // interval > before // interval or trainee.finished
-                if due and self.learns and not self.finished:  # `close` saves the last.
+                if due and not self.finished:  # `close` saves the last.
                     self.saver.save([name])
+            if len(trainee.history) > summaries:
+                self.stopping.report(trainee)
+
+    def _orders(self) -> Orders:
+        """Swap opponents, change teams and pass lessons, where it is time."""
+        trainees, league = self.trainees, self.league
+        has_new_team = league.advance(self.acting.decisions, self._settle)
+        self.folder.status.learning_team = league.team
+        progress = {n: each.step / max(1, each.settings.max_steps) for n, each in trainees.items()}
+        if passed := self.curriculum.advance(progress, self._settle):
+            for trainee in trainees.values():
+                trainee.begin_lesson(self.curriculum.passed, self.settings.env_settings.num_envs)
+        learning = (team for team in self._teams if league.learns(*team))
+        return Orders(
+            recorded=frozenset(team for team in learning if not trainees[team[0]].finished),
+            frozen=league.pop_drawn(),
+            parameters=self.curriculum.values(passed),
+            reset=has_new_team or any(criteria.require_reset for criteria in passed.values()),
+        )
 
     def _settle(self) -> None:
         """Take in all that has been played, before the opponents or the lessons change."""
-        self._absorb(self.collector.flush())
+        self._absorb(self.acting.flush())
 
-    def _advance_lessons(self) -> bool:
-        """Move on from each lesson that is passed, and say if one asks for a reset."""
-        progress = {n: t.step / max(1, t.settings.max_steps) for n, t in self.trainees.items()}
-        if passed := self.curriculum.advance(progress, self._settle):
-            self.collector.set_environment_parameters(self.curriculum.values(passed))
-            for trainee in self.trainees.values():
-                trainee.begin_lesson(self.curriculum.passed, self.settings.env_settings.num_envs)
-        return any(criteria.require_reset for criteria in passed.values())
-
-    def _policy(self, name: str, team: int, specs: Composite) -> Callable[..., Any]:
-        trainee = self.trainees.get(name) or self._enrol(name, specs)
+    def _meet(self, newcomer: Newcomer) -> Policy:
+        if opponent := self.opponents.meet(newcomer, self.device):
+            return opponent.policy
+        name, team = newcomer.behavior, newcomer.team
+        trainee = self.trainees.get(name) or self._enrol(newcomer)
+        self._teams.append((name, team))
         if trainee.lineage:
-            return self.league.join(name, team, trainee.lineage)
-        return trainee.policy.act
+            self.league.join(name, team, trainee.lineage)
+        return trainee.policy
 
     def _needs_mates(self, name: str) -> bool:
-        settings = self.trainees[name].settings  # Elo needs to know when a whole group has ended.
-        return settings.trainer_type == "poca" or settings.self_play is not None
+        """POCA's critic does, and so does whatever must know when a whole group has ended."""
+        settings = self.settings.behaviors.get(name, self.settings.default_settings)
+        if settings and (settings.trainer_type == "poca" or settings.self_play):
+            return True
+        return (name, "group_reward") in ((c.behavior, c.measure) for c in self.curriculum.criteria)
 
-    def _enrol(self, name: str, specs: Composite) -> Trainee:
-        collector, settings = self.collector, behavior_settings(self.settings, name)
-        shapes, goals = collector.sensor_shapes[name], collector.goal_sensors[name]
-        spec = AgentSpec.from_specs(specs, shapes, goals, collector.package_version)
-        self.memory.add(
-            name, spec, [key for key in spec.sensors if specs[key].dtype == torch.uint8]
-        )
-        sensor_names, folder = collector.sensor_names[name], self.folder.of(name)
-        if self._is_headless:
-            self._cameras[name] = CameraCheck(name, spec, sensor_names)
-        trainee = Trainee(name, settings, spec, self.device, self.learns, sensor_names)
+    def _enrol(self, newcomer: Newcomer) -> Trainee:
+        name, spec = newcomer.behavior, newcomer.spec
+        settings, folder = behavior_settings(self.settings, name), self.folder.of(name)
+        self.memory.add(name, spec, newcomer.byte_sensors)
+        trainee = Trainee(name, settings, spec, self.device, sensor_names=newcomer.sensor_names)
+        run_id = self.settings.checkpoint_settings.run_id
+        trainee.origin = {"run": run_id, "lessons": self.curriculum.lessons}
+        trainee.is_rated = not self.opponents.files  # Against those, the return can be compared.
         trainee.best.begin_lesson(self.curriculum.passed)
         checkpoints = Checkpoints(trainee, folder)
-        if path := startup.first_weights(self.settings, self.folder, name, self.resumes):
+        if path := self.weights.of(name):
             checkpoints.restore(path, self.resumes)
             log.info("%s starts at step %s, from %s", name, f"{trainee.step:,}", path)
+        if self._has_new_opponents:
+            trainee.best.outdate()
         with self.interrupts.delayed():
-            loggers = None
-            if self.learns:
-                loggers = Loggers(trainee, folder, "csv" in self.loggers, self._wandb)
+            loggers = Loggers(trainee, folder, "csv" in self.loggers, self._wandb)
             self.reports[name] = Progress(trainee, loggers, self.stopwatch)
             self.trainees[name], self.saver.behaviors[name] = trainee, checkpoints
         return trainee
 
+    def _take_statistics(self, ending: Progress | None = None) -> None:
+        statistics = self.acting.pop_statistics()
+        self.curriculum.record_game(statistics)
+        for report in self.reports.values():
+            if report is ending or not report.trainee.finished:
+                report.record_game(statistics)
+
     def _summarize(self, report: Progress) -> None:
         with self.saver.surviving(f"the statistics of {report.trainee.name}"):
-            statistics = {}
-            with suppress(LayoutError):  # A ready environment may have no channel for them.
-                statistics = self.collector.pop_statistics()
-            for each in self.reports.values():
-                if each is report or not each.trainee.finished:
-                    each.record_game(statistics)
+            self._take_statistics(report)
             report.summarize(self.curriculum.lessons)
 
     def _finish_wandb(self, wandb: WandbLogger) -> None:

@@ -2,10 +2,14 @@
 
 import argparse
 import json
+import re
+from collections.abc import Mapping
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-from torchrl_groupstack.learn.config.settings import RunSettings, local_path
+from torchrl_groupstack.learn.config.settings import ConfigError, RunSettings, local_path
+from torchrl_groupstack.learn.config.steering import LATEST
 
 # For each section of the file: the flag, what its value is called (None for a switch), and help.
 FLAGS: dict[str, list[tuple[str, str | None, str]]] = {
@@ -41,13 +45,19 @@ FLAGS: dict[str, list[tuple[str, str | None, str]]] = {
     "torch_settings": [("torch-device", "DEVICE", "cpu, cuda or cuda:1; without it, any GPU")],
 }
 KEYS = {"env": "env_path", "torch-device": "device"}  # where a flag is not named as its key
+LOGGERS = ["tensorboard", "csv", "wandb"]
+
+
+def name_and_text(text: str) -> tuple[str, str]:
+    """Read NAME=VALUE. The name may be a team's, such as `Soccer?team=1`."""
+    if not (found := re.fullmatch(r"([^=]*\?team=-?\d+|[^=]+)=(.*)", text, re.DOTALL)):
+        raise argparse.ArgumentTypeError(f"must look like NAME=VALUE, not {text!r}")
+    return found[1], found[2]
 
 
 def name_and_value(text: str) -> tuple[str, Any]:
     """Read NAME=VALUE, where the value is JSON or else text."""
-    name, equals, value = text.partition("=")
-    if not equals:
-        raise argparse.ArgumentTypeError(f"must look like NAME=VALUE, not {text!r}")
+    name, value = name_and_text(text)
     try:
         return name, json.loads(value.lower() if value in ("True", "False") else value)
     except ValueError:
@@ -70,13 +80,26 @@ def make_parser() -> argparse.ArgumentParser:
     add("--game", metavar="MODULE:CALLABLE", help="train on the TorchRL env or Scene that it makes")
     pairs: dict[str, Any] = {"type": name_and_value, "action": "append", "default": []}
     add("--scene-option", metavar="NAME=VALUE", help="for that scene, such as areas=4", **pairs)
-    names: dict[str, Any] = pairs | {"choices": ["tensorboard", "csv", "wandb"], "type": str}
+    names: dict[str, Any] = pairs | {"choices": LOGGERS, "type": str}
     add("--logger", help="also log there; TensorBoard is always written", **names)
+    texts: dict[str, Any] = pairs | {"type": name_and_text}
+    add(
+        "--set",
+        metavar="KEY=VALUE",
+        help="change a key, such as behaviors.A.max_steps=1e6",
+        **texts,
+    )
+    add("--evaluate", type=int, metavar="N", help="play N episodes of each behaviour, and report")
+    takers = "which weights --evaluate, --inference and --initialize-from take"
+    add("--checkpoint", default=LATEST, metavar="latest|best|FILE", help=takers)
+    add("--opponent", metavar="TEAM=FILE", help="that team plays this fixed checkpoint", **texts)
+    add("--start-or-resume", action="store_true", help="resume if the run has a checkpoint")
+    add("--time-limit", metavar="TIME", help="save and stop after, say, 2h or 1h30m")
     add("--print-config", action="store_true", help="print the resolved settings, and stop")
     add("--export", type=path, metavar="FILE.pt", help="write a checkpoint's model, and stop")
     add("--package-version", metavar="X.Y.Z", help="of the game's ML-Agents, if not as it says")
     add("--reset-when-done", action="store_true", help="for a game that waits once all have ended")
-    add("--deterministic", action="store_true", help="with --inference, take the likeliest action")
+    add("--deterministic", action="store_true", help="when not learning, take the likeliest action")
     add("--debug", action="store_true", help="log more, and show tracebacks")
     for old in ("--load", "--train", "--torch", "--tensorflow"):
         add(old, action="append_const", const=old, dest="old", help=argparse.SUPPRESS)
@@ -95,6 +118,25 @@ def make_parser() -> argparse.ArgumentParser:
             rest: dict[str, Any] = {"nargs": argparse.REMAINDER, "dest": "env_settings.env_args"}
             add("--env-args", help="pass the rest of the line to the build", **rest)
     return parser
+
+
+def from_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """Flags that were given as Python's keyword arguments, nested as in the file."""
+    places = {"env_args": ("env_settings", "env_args")}
+    for section, flags in FLAGS.items():
+        for flag, *_ in flags:
+            name = flag.replace("-", "_")
+            places[name] = section, KEYS.get(flag, name)
+    given: dict[str, Any] = {}
+    for name, value in keywords.items():
+        if name not in places:
+            near = get_close_matches(name, places, n=1)
+            advice = f"Did you mean {near[0]!r}?" if near else "For a file's key, use overrides=."
+            raise ConfigError(f"There is no flag {name!r}. {advice}")
+        if value is not None:
+            section, key = places[name]
+            given.setdefault(section, {})[key] = value
+    return given
 
 
 def overrides(flags: argparse.Namespace) -> dict[str, Any]:

@@ -2,26 +2,28 @@
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
 from typing import Any, ClassVar
 
 import yaml
 from pydantic import ValidationError
 
-from torchrl_groupstack.errors import GroupStackError
-from torchrl_groupstack.learn.config.settings import BehaviorSettings, RunSettings, Section
+from torchrl_groupstack.learn.config.edits import edited
+from torchrl_groupstack.learn.config.settings import (
+    BehaviorSettings,
+    ConfigError,
+    RunSettings,
+    Section,
+)
 
+CONFIGURATION = "configuration.yaml"  # in a run's folder
 MAX_BYTES = 256 * 1024
 MAX_ALIASES = 1000
 MAX_VALUES = 20_000  # with every alias written out
 OLD_FORMAT_KEYS = {"trainer", "batch_size", "use_recurrent", "hidden_units", "max_steps"}
 
 log = logging.getLogger(__name__)
-
-
-class ConfigError(GroupStackError, ValueError):
-    """The configuration file or a flag is wrong."""
 
 
 class TextLoader(yaml.SafeLoader):
@@ -103,45 +105,68 @@ def read_yaml(path: str | os.PathLike) -> dict[str, Any]:
     return given
 
 
+def read_value(text: str) -> Any:
+    """Read what follows the `=` of `--set`. Only a list, a mapping and null are not plain text."""
+    if text not in ("null", "") and text[0] not in "[{":
+        return text
+    try:
+        return TextLoader(text.encode()).get_single_data()
+    except Exception as error:  # as in `read_yaml`
+        raise ConfigError(f"--set: {text!r} must look like [1, 2] or {{key: value}}.") from error
+
+
 def _is_old_behavior(section: Any) -> bool:
     keys = set(section) if isinstance(section, dict) else set()
     return bool(keys & OLD_FORMAT_KEYS) and "trainer_type" not in keys
 
 
 def load_settings(
-    path: str | os.PathLike | None = None,
+    config: str | os.PathLike | Mapping[str, Any] | None = None,
     overrides: dict[str, Any] | None = None,
     deterministic: bool = False,
+    edits: Mapping[str, Any] | None = None,
 ) -> RunSettings:
     """Read a configuration. With no file, every behaviour takes the defaults.
 
     Args:
-        path: The YAML file.
-        overrides: Values that beat the file's, nested as in the file.
+        config: The YAML file, or what one would hold.
+        overrides: The flags' values, which beat the file's. They are nested as in the file.
         deterministic: Whether to make every behaviour's policy deterministic.
+        edits: Changes to the file, by their dotted paths.
 
     Examples:
         >>> settings = load_settings(None, {"default_settings": {"max_steps": "5e6"}})
         >>> behavior_settings(settings, "Walker").max_steps
         5000000
     """
-    overrides = overrides or {}
-    given = merged(read_yaml(path) if path else {"default_settings": {}}, overrides)
+    overrides, edits = overrides or {}, edits or {}
+    if isinstance(config, Mapping):
+        path, written = "settings", dict(config)
+    elif config:
+        path, written = os.fspath(config), read_yaml(config)
+    else:
+        path, written = "flags", {"default_settings": {}}
+    given = merged(edited(written, edits), overrides)
     try:
         settings = RunSettings.model_validate(_inherit(given))
     except ValidationError as error:
-        problems = [_describe(path, given, overrides, problem) for problem in error.errors()]
-        raise ConfigError("\n".join(problems[:10])) from None
+        problems = (_describe(given, problem) for problem in error.errors()[:10])
+        lines = (f"{_origin(at, path, overrides, edits)}: {at}: {text}" for at, text in problems)
+        raise ConfigError("\n".join(lines)) from None
 
     for keys, key, advice in _drop_unknown_keys(settings, []):
         place = ".".join(map(str, [*_as_written(keys, given), key]))
-        log.warning("%s: %s is unknown, and skipped. %s", path or "flags", place, advice)
+        if _origin(place, path, overrides, edits) == "--set":
+            raise ConfigError(f"--set: {place}: unknown key. {advice}")
+        log.warning("%s: %s is unknown, and skipped. %s", path, place, advice)
     for _, behavior in every_behavior(settings):
         behavior.network_settings.deterministic |= deterministic
     run, flags = settings.checkpoint_settings, overrides.get("checkpoint_settings", {})
     if run.force and "force" not in flags:  # Unity's trainer writes it into configuration.yaml.
         log.warning("%s: force has no effect in a file. Only --force replaces a run.", path)
         run.force = False
+    if run.inference and "initialize_from" not in flags and any(run.folder.glob("*/*.pt")):
+        run.initialize_from = None  # It says where the run began, and the run is what is played.
     if run.resume and run.initialize_from is not None:
         if "initialize_from" in flags and "resume" not in flags:
             log.warning("--initialize-from beats the file's resume.")
@@ -150,7 +175,7 @@ def load_settings(
             log.warning("Resuming, so initialize_from has no effect.")
             run.initialize_from = None
     for remark in _without_effect(settings):
-        log.warning("%s: %s", path or "flags", remark)
+        log.warning("%s: %s", path, remark)
     return settings
 
 
@@ -223,9 +248,8 @@ def _modern(behavior: Any) -> Any:
     return behavior
 
 
-def _describe(
-    path: str | os.PathLike | None, given: dict[str, Any], overrides: dict[str, Any], problem: Any
-) -> str:
+def _describe(given: dict[str, Any], problem: Any) -> tuple[str, str]:
+    """The dotted path of a wrong value, and what is wrong with it."""
     keys, found, context = list(problem["loc"]), problem["input"], problem.get("ctx", {})
     message = problem["msg"].removeprefix("Value error, ").replace("Input should", "should")
     if keys[:1] == ["environment_parameters"]:
@@ -242,9 +266,16 @@ def _describe(
         choices = context["expected"].split("'")[1::2]
         for near in get_close_matches(str(found).lower(), choices, n=1):
             message += f". Did you mean {near!r}?"
-    from_flag = len(keys) == 2 and keys[1] in overrides.get(keys[0], ())
-    source = path if path and not from_flag else "flags"
-    return f"{source}: {'.'.join(map(str, keys))}: {message}"
+    return ".".join(map(str, keys)), message
+
+
+def _origin(place: str, path: str, overrides: dict[str, Any], edits: Mapping[str, Any]) -> str:
+    section, _, key = place.partition(".")
+    if key and key in overrides.get(section, ()):
+        return "flags"
+    pairs = ((f"{place}.", f"{edit}.") for edit in edits)
+    is_edited = any(a.startswith(b) or (key and b.startswith(a)) for a, b in pairs)
+    return "--set" if is_edited else path
 
 
 def _as_written(keys: list[Any], section: Any) -> list[Any]:

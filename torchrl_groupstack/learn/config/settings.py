@@ -19,6 +19,12 @@ from pydantic import (
 )
 from pydantic_core import PydanticCustomError
 
+from torchrl_groupstack.errors import GroupStackError
+
+
+class ConfigError(GroupStackError, ValueError):
+    """The configuration file or a flag is wrong."""
+
 
 def _exponent(value: Any) -> Any:
     """Let a whole number be written as 5e6."""
@@ -35,7 +41,12 @@ def local_path(text: str) -> str:
     return os.path.expanduser(text if os.path.exists(text) else text.replace("\\", os.sep))
 
 
-PathText = Annotated[str, AfterValidator(local_path)]
+def _text(value: Any) -> Any:
+    """Python's callers may give a `Path`, or number their runs."""
+    return str(value) if isinstance(value, Path) or type(value) is int else value
+
+
+PathText = Annotated[str, BeforeValidator(_text), AfterValidator(local_path)]
 Whole = Annotated[int, BeforeValidator(_exponent)]
 Count = Annotated[Whole, Field(ge=0)]
 Size = Annotated[Whole, Field(ge=1)]
@@ -333,7 +344,8 @@ class SamplerSettings(LenientSection):
 
 class CompletionCriteria(LenientSection):
     behavior: str
-    measure: Literal["reward", "progress"] = "reward"
+    measure: Literal["reward", "progress", "group_reward", "elo", "statistic"] = "reward"
+    statistic: str | None = None  # its name in the game's StatsRecorder
     min_lesson_length: Count = 0
     signal_smoothing: bool = True
     threshold: float = 0.0
@@ -343,6 +355,8 @@ class CompletionCriteria(LenientSection):
     def _check(self) -> "CompletionCriteria":
         if self.measure == "progress" and not 0 <= self.threshold <= 1:
             raise ValueError("a threshold of progress must lie between 0 and 1")
+        if (self.measure == "statistic") != bool(self.statistic):
+            raise ValueError("`measure: statistic` and `statistic: NAME` go together")
         return self
 
 

@@ -15,20 +15,20 @@ class Absences:
 
     def __init__(self, longest: dict[str, int]) -> None:
         self._longest = longest
-        self._messages = 0
+        self.messages = 0
         self._last_seen: Counter[str] = Counter()
         self._decisions: Counter[tuple[str, int]] = Counter()
 
     def count(self, decisions: Mapping[tuple[str, int], int]) -> None:
         """Count a message, after which each behaviour and team has made so many decisions."""
-        self._messages += 1
+        self.messages += 1
         for (name, team), total in decisions.items():
             if total > self._decisions[name, team]:
                 self._longest[name] = max(self._longest.get(name, 0), self.of(name))
-                self._last_seen[name], self._decisions[name, team] = self._messages, total
+                self._last_seen[name], self._decisions[name, team] = self.messages, total
 
     def of(self, behavior: str) -> int:
-        return self._messages - self._last_seen[behavior]
+        return self.messages - self._last_seen[behavior]
 
     def is_gone(self, behavior: str) -> bool:
         return self.of(behavior) > max(PATIENCE, 3 * self._longest.get(behavior, 0))

@@ -1,5 +1,6 @@
 """Choosing a behaviour's best weights, by the episodes that they played."""
 
+from collections.abc import Collection
 from statistics import fmean
 from typing import Any
 
@@ -9,16 +10,26 @@ from torchrl_groupstack.learn.learners.trajectories import EpisodeTally
 EPISODES, FEWEST_EPISODES = 100, 20
 
 
+def mean_returns(episodes: Collection[EpisodeTally]) -> dict[str, float]:
+    """The agents' own, and their groups' if the game pays those."""
+    means = {"return": fmean(episode.reward for episode in episodes)} if episodes else {}
+    if any(shared := [episode.group_reward for episode in episodes if episode.with_group]):
+        means["group_return"] = fmean(shared)
+    return means
+
+
 class Best:
     """A later lesson beats an earlier one. Within a lesson, the higher return or Elo wins.
 
     Attributes:
         score: The number of lessons passed, and the mean return or the rating.
+        returns: Those of the episodes that gave the score.
         unsaved: The checkpoint that has the score, until it is written.
     """
 
     def __init__(self, summary_freq: int) -> None:
         self.score: tuple[int, float] | None = None
+        self.returns: dict[str, float] = {}
         self.unsaved: dict[str, Any] | None = None
         self._summary_freq = summary_freq
         self._lessons_passed = 0
@@ -26,6 +37,10 @@ class Best:
 
     def begin_lesson(self, lessons_passed: int) -> None:
         self._lessons_passed, self._episodes = lessons_passed, []
+
+    def outdate(self) -> None:
+        """Let any new score win, since the old one was earned against others."""
+        self.score = self.score and (-1, self.score[1])
 
     def record(self, episodes: list[EpisodeTally]) -> None:
         self._episodes += episodes
@@ -42,5 +57,5 @@ class Best:
         score = (self._lessons_passed, mean if elo is None else elo)
         if self.score is not None and score < self.score:
             return False
-        self.score = score
+        self.score, self.returns = score, mean_returns(episodes)
         return True

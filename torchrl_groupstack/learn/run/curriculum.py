@@ -1,15 +1,17 @@
 """Environment parameters, and the lessons that change them."""
 
 import logging
-from collections import deque
 from collections.abc import Callable, Iterable, Mapping
-from statistics import fmean
+from pathlib import Path
 from typing import Any
 
 from tensordict import TensorDictBase
 
+from torchrl_groupstack.learn.config.loading import CONFIGURATION
 from torchrl_groupstack.learn.config.settings import CompletionCriteria, ParameterSettings
 from torchrl_groupstack.learn.learners.trajectories import EpisodeTally
+from torchrl_groupstack.learn.run.measures import Measure
+from torchrl_groupstack.unity.statistics import Statistic
 
 log = logging.getLogger(__name__)
 
@@ -40,23 +42,19 @@ class LessonStart:
 
 
 class Curriculum:
-    """Each parameter's current lesson, and the latest returns that decide when it is passed."""
+    """Each parameter's current lesson, and the measure that decides when it is passed.
+
+    Attributes:
+        criteria: Of every lesson that another follows.
+    """
 
     def __init__(
         self, parameters: Mapping[str, ParameterSettings] | None, resumed: Mapping[str, int]
     ) -> None:
         self._plans = {name: each.curriculum for name, each in (parameters or {}).items()}
-        self.lessons = {
-            name: min(resumed.get(name, 0), len(plan) - 1) for name, plan in self._plans.items()
-        }
-        self._smoothed: dict[str, float] = {}
-        lengths: dict[str, int] = {}
-        for plan in self._plans.values():
-            for criteria in filter(None, (lesson.completion_criteria for lesson in plan[:-1])):
-                name = criteria.behavior
-                lengths[name] = max(lengths.get(name, 1), criteria.min_lesson_length)
-        self.returns = {name: deque[float](maxlen=length) for name, length in lengths.items()}
-        self._means: dict[str, float] = {}
+        lessons = (lesson for plan in self._plans.values() for lesson in plan[:-1])
+        self.criteria = list(filter(None, (lesson.completion_criteria for lesson in lessons)))
+        self._go_to(resumed)
 
     @property
     def passed(self) -> int:
@@ -70,10 +68,35 @@ class Curriculum:
             for name in (self._plans if names is None else names)
         }
 
-    def record(self, behavior: str, returns: list[float]) -> None:
-        if returns and behavior in self.returns:
-            self.returns[behavior].extend(returns)
-            self._means[behavior] = fmean(self.returns[behavior])
+    def names(self) -> dict[str, str]:
+        """The current lesson of each parameter that has several."""
+        plans = self._plans.items()
+        return {name: plan[self.lessons[name]].name for name, plan in plans if len(plan) > 1}
+
+    def play(self, lessons: Mapping[str, int], checkpoint: Path) -> None:
+        """Go to the lessons of a checkpoint's run, and say which they are."""
+        self._go_to(lessons)
+        for name, lesson in self.names().items():
+            if name in lessons:
+                log.info("%s is in the run's lesson %d, %r.", name, self.lessons[name], lesson)
+            else:
+                text = "%s was saved with no lesson of %s, so it plays the first, %r."
+                log.warning(text, checkpoint, name, lesson)
+        if unset := sorted(lessons.keys() - self._plans):
+            text = "The run had the environment_parameters %s, which are not set now. Give its %s."
+            log.warning(text, unset, CONFIGURATION)
+
+    def record(
+        self, behavior: str, episodes: list[EpisodeTally], older: int = 0, elo: float | None = None
+    ) -> None:
+        """Take in the lesson's episodes that have ended, beside so many `older` ones."""
+        for measure in self._measures.values():
+            if measure.criteria.behavior == behavior:
+                measure.record(episodes, older, elo)
+
+    def record_game(self, statistics: Mapping[str, Statistic]) -> None:
+        for measure in self._measures.values():
+            measure.record_game(statistics)
 
     def advance(
         self, progress: Mapping[str, float], settle: Callable[[], None]
@@ -82,33 +105,41 @@ class Curriculum:
 
         `settle` is called first, to take in what was played in the lessons that end.
         """
-        met = {}
-        for name, plan in self._plans.items():
-            criteria = plan[self.lessons[name]].completion_criteria
-            is_last = self.lessons[name] + 1 == len(plan)
-            if criteria and not is_last and self._passes(name, criteria, progress):
-                met[name] = criteria
+        measures = self._measures.items()
+        met = {name: each.criteria for name, each in measures if self._passes(name, progress)}
         if not met:
             return met
         settle()
         for name in met:
             self.lessons[name] += 1
             log.info("%s is now in lesson %r.", name, self._plans[name][self.lessons[name]].name)
-        self._means.clear()
-        self._smoothed.clear()
-        for returns in self.returns.values():
-            returns.clear()
+        self._measure_anew()
         return met
 
-    def _passes(
-        self, name: str, criteria: CompletionCriteria, progress: Mapping[str, float]
-    ) -> bool:
-        if len(self.returns[criteria.behavior]) < criteria.min_lesson_length:
+    def _go_to(self, lessons: Mapping[str, int]) -> None:
+        plans = self._plans.items()
+        self.lessons = {name: min(lessons.get(name, 0), len(plan) - 1) for name, plan in plans}
+        self._measure_anew()
+
+    def _measure_anew(self) -> None:
+        self._smoothed: dict[str, float] = {}
+        self._measures: dict[str, Measure] = {}
+        for name, plan in self._plans.items():
+            criteria = plan[self.lessons[name]].completion_criteria
+            if criteria and self.lessons[name] + 1 < len(plan):
+                own = (each for each in self.criteria if each.behavior == criteria.behavior)
+                longest = max(1, *(each.min_lesson_length for each in own))
+                self._measures[name] = Measure(criteria, longest)
+
+    def _passes(self, name: str, progress: Mapping[str, float]) -> bool:
+        measure = self._measures[name]
+        criteria, value = measure.criteria, measure.value
+        if len(measure) < criteria.min_lesson_length:
             return False
         if criteria.measure == "progress":
             return progress.get(criteria.behavior, 0.0) > criteria.threshold
-        if (mean := self._means.get(criteria.behavior)) is None:
+        if value is None:
             return False
         if criteria.signal_smoothing:
-            mean = self._smoothed[name] = 0.25 * self._smoothed.get(name, mean) + 0.75 * mean
-        return mean > criteria.threshold
+            value = self._smoothed[name] = 0.25 * self._smoothed.get(name, value) + 0.75 * value
+        return value > criteria.threshold

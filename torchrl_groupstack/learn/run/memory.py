@@ -45,9 +45,6 @@ class MemoryBudget:
         for key, size in memory_needed(behavior, spec, byte_sensors).items():
             path = f"{place}.{key}"
             weights = size // 4 if "network_settings" in key else 0  # without gradients and Adam
-            if self._settings.checkpoint_settings.inference:
-                needs[device, path] += weights
-                continue
             needs[HOST if key.endswith("buffer_size") else device, path] += size
             needs[HOST, path] += 2 * 3 * weights  # the latest and the best copy, with Adam's
             if (play := behavior.self_play) and key.startswith("network_settings"):

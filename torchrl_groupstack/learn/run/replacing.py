@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from torchrl_groupstack.errors import DataError
+from torchrl_groupstack.learn.config.loading import CONFIGURATION
 from torchrl_groupstack.learn.run import results
 from torchrl_groupstack.learn.run.results import RunFolder
 from torchrl_groupstack.training.files import move
@@ -52,7 +53,7 @@ def drop_earlier(folder: RunFolder) -> None:
 def _entries(folder: RunFolder) -> list[Path]:
     """Only what a trainer writes, since `--run-id` may name a folder that holds more."""
     patterns = (*results.WEIGHTS, *results.WEIGHTS_OF_TENSORFLOW, f"*/{results.EVENTS}")
-    found = folder.find(*patterns, results.CONFIGURATION, results.CURVE)
+    found = folder.find(*patterns, CONFIGURATION, results.CURVE, results.EVALUATION)
     tops = {folder.path / path.relative_to(folder.path).parts[0] for path in found}
     own = [top for top in sorted(tops) if not (top / results.LOGS).exists()]  # else another run
     return own + [path for path in folder.logs.iterdir() if path.name != results.LOCK]

@@ -17,7 +17,7 @@ from torchrl_groupstack.training.networks.policy import Policy
 
 FORMAT = 2  # of checkpoints, and of the status
 CHECKPOINT, BEST, REPLAY = "checkpoint.pt", "best.pt", "replay.pt"
-LOGS, LOCK, CONFIGURATION, CURVE = "run_logs", ".lock", "configuration.yaml", "curve.png"
+LOGS, LOCK, CURVE, EVALUATION = "run_logs", ".lock", "curve.png", "evaluation.json"
 EVENTS = "events.out.tfevents.*"
 # What shows that a folder holds a run, of ours or of mlagents-learn.
 WEIGHTS = ("*.onnx", "*/*.pt", "*/*.onnx")
@@ -34,6 +34,7 @@ class RunStatus(BaseModel):
     learning_team: int | None = None
     longest_absences: dict[str, int] = {}  # by behaviour, in messages
     wandb_id: str | None = None
+    opponents: dict[str, str] = {}  # the fixed teams' files
 
 
 class RunFolder:
@@ -140,4 +141,6 @@ def export(checkpoint: dict[str, Any], path: Path, package_version: str | None =
     with torch.random.fork_rng(devices=[]):  # so that saving does not change a seeded run
         policy = Policy.from_arguments(checkpoint["policy"])
     policy.load_state_dict(checkpoint["parts"]["policy"])
-    export_policy(policy, path, package_version=package_version)
+    notes = {key: checkpoint[key] for key in ("run", "behavior", "step") if key in checkpoint}
+    notes |= {name: f"{value:.6g}" for name, value in checkpoint.get("returns", {}).items()}
+    export_policy(policy, path, package_version=package_version, metadata=notes)

@@ -6,7 +6,7 @@ import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
-from torchrl_groupstack.learn.config.loading import as_yaml
+from torchrl_groupstack.learn.config.loading import CONFIGURATION, as_yaml
 from torchrl_groupstack.learn.config.settings import RunSettings
 from torchrl_groupstack.learn.run import replacing, results
 from torchrl_groupstack.learn.run.checkpoints import Checkpoints
@@ -87,5 +87,5 @@ class Saver:
         with self.surviving("the run's status"):
             self.folder.write_status()
         with self.surviving("the run's configuration"):
-            path = self.folder.path / results.CONFIGURATION
+            path = self.folder.path / CONFIGURATION
             write_atomically(path, as_yaml(self.settings).encode())

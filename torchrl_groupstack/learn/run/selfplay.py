@@ -4,16 +4,14 @@ import logging
 import random
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
-from copy import deepcopy
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from tensordict import TensorDictBase
-
 from torchrl_groupstack.learn.config.settings import SelfPlaySettings
 from torchrl_groupstack.learn.learners.trajectories import EpisodeTally
 from torchrl_groupstack.learn.run import absences
+from torchrl_groupstack.learn.run.acting import Team
 from torchrl_groupstack.learn.run.storage import copy_to_cpu
 from torchrl_groupstack.training.networks.policy import Policy
 
@@ -59,54 +57,66 @@ class Lineage:
 
 
 class Side:
-    """The agents of one behaviour and team. While they do not learn, a frozen copy plays them."""
+    """The agents of one behaviour and team. While they do not learn, they play frozen weights."""
 
     def __init__(self, lineage: Lineage, team: int) -> None:
         self.lineage, self.team = lineage, team
         self.learns = False
-        self.frozen = deepcopy(lineage.policy)
         self.rated: Lineage | Snapshot = lineage  # whose rating the frozen weights carry
+        self.decisions = 0
         self.absent = 0  # messages since its last decision
 
     @property
     def can_learn(self) -> bool:
         return not self.lineage.finished and self.absent <= absences.PATIENCE
 
-    def __call__(self, rows: TensorDictBase) -> dict[str, Any]:
-        self.absent = 0
-        if self.learns:
-            return self.lineage.policy.act(rows)
-        self.lineage.since_swap += rows.batch_size[0]
-        return self.frozen.act(rows)
+    def count(self, decisions: int) -> None:
+        """Count a message, after which it has made so many decisions."""
+        new, self.decisions = decisions - self.decisions, decisions
+        self.absent = 0 if new else self.absent + 1
+        if not self.learns:
+            self.lineage.since_swap += new
 
-    def draw(self, rng: random.Random) -> None:
+    def draw(self, rng: random.Random) -> Mapping[str, Any] | None:
+        """Choose the weights that it plays next. None is the policy that learns."""
         lineage = self.lineage
         if rng.random() < lineage.settings.play_against_latest_model_ratio:
             self.rated = lineage
-            self.frozen.load_state_dict(lineage.policy.state_dict())
-        else:
-            self.rated = rng.choice(lineage.snapshots)
-            self.frozen.load_state_dict(self.rated.weights)
+            return None if self.learns else copy_to_cpu(lineage.policy.state_dict())
+        self.rated = rng.choice(lineage.snapshots)
+        return None if self.learns else self.rated.weights
 
 
 class League:
-    """The teams of all behaviours with `self_play`, which take turns to learn."""
+    """The teams of all behaviours with `self_play`, which take turns to learn.
 
-    def __init__(self, seed: int, resumed_team: int | None = None) -> None:
-        self.sides: dict[tuple[str, int], Side] = {}
+    A team with a fixed checkpoint is not among them. It is rated as a snapshot of the start.
+    """
+
+    def __init__(self, seed: int, resumed_team: int | None = None, has_fixed: bool = False) -> None:
+        self.sides: dict[Team, Side] = {}
         self.team = resumed_team  # the one that learns
         self._rng = random.Random(seed)
-        self._warned = False
+        self._drawn: dict[Team, Mapping[str, Any] | None] = {}
+        self._has_fixed = has_fixed
+        self._fixed: list[Snapshot] = []
+        self._warned = has_fixed
 
-    def join(self, behavior: str, team: int, lineage: Lineage) -> Side:
+    def join(self, behavior: str, team: int, lineage: Lineage) -> None:
         if not lineage.snapshots:
             lineage.take_snapshot()
+        if self._has_fixed and not self._fixed:
+            self._fixed, self.team = [Snapshot({}, lineage.elo)], team
         if self.team is None:
             self.team = team
         side = self.sides[behavior, team] = Side(lineage, team)
         side.learns = team == self.team
-        side.draw(self._rng)
-        return side
+        self._drawn[behavior, team] = side.draw(self._rng)
+
+    def pop_drawn(self) -> dict[Team, Mapping[str, Any] | None]:
+        """The teams that have drawn since the last call, as `Orders` takes them."""
+        drawn, self._drawn = self._drawn, {}
+        return drawn
 
     def learns(self, behavior: str, team: int) -> bool:
         return team == self.team or (behavior, team) not in self.sides
@@ -114,6 +124,7 @@ class League:
     def rate(self, lineage: Lineage, episodes: Iterable[EpisodeTally]) -> None:
         """Move the Elo ratings, once for each learning agent that saw its match decided."""
         opponents = [side.rated for side in self.sides.values() if not side.learns]
+        opponents += self._fixed
         for episode in episodes if opponents else ():
             if episode.with_group and not episode.interrupted:
                 score = 0.5 + 0.5 * ((episode.last_reward > 0) - (episode.last_reward < 0))
@@ -123,27 +134,27 @@ class League:
                 for opponent in opponents:
                     opponent.elo -= change / len(opponents)
 
-    def advance(self, settle: Callable[[], None]) -> bool:
+    def advance(self, decisions: Mapping[Team, int], settle: Callable[[], None]) -> bool:
         """Swap opponents or change teams if it is time. True asks for the game to be reset.
 
         `settle` is called first, to rate what was played against the opponents who leave.
         """
         if not self.sides:
             return False
-        for side in self.sides.values():
-            side.absent += 1
+        for team, side in self.sides.items():
+            side.count(decisions.get(team, 0))
         change = self._turn_is_over()
-        swaps = [
-            side
-            for side in self.sides.values()
+        swaps = {
+            team: side
+            for team, side in self.sides.items()
             if change or side.lineage.since_swap > side.lineage.settings.swap_steps
-        ]
+        }
         if swaps:
             settle()
         changed = change and self._change_team()
-        for side in swaps:
+        for team, side in swaps.items():
             side.lineage.since_swap = 0
-            side.draw(self._rng)
+            self._drawn[team] = side.draw(self._rng)
         return changed
 
     def _turn_is_over(self) -> bool:

@@ -9,7 +9,12 @@ from typing import Any
 
 import torch
 
-from torchrl_groupstack.learn.config.loading import ConfigError, every_behavior, read_yaml
+from torchrl_groupstack.learn.config.loading import (
+    CONFIGURATION,
+    ConfigError,
+    every_behavior,
+    read_yaml,
+)
 from torchrl_groupstack.learn.config.settings import EnvSettings, RunSettings
 from torchrl_groupstack.learn.run import results
 from torchrl_groupstack.unity.players.sources import has_copies, is_ready
@@ -32,24 +37,18 @@ def check_files(settings: RunSettings, folder: results.RunFolder) -> None:
             f"There is no run to resume in {folder.path}, or it ended before its first checkpoint. "
             "Check --run-id, or leave out --resume and the file's checkpoint_settings.resume."
         )
-    if folder.holds_a_run() and not (run.resume or run.force or run.inference):
+    if folder.holds_a_run() and not (run.resume or run.force):
         raise ConfigError(
             f"{folder.path} holds a run already. Go on with --resume, move it aside with --force, "
             "or choose another --run-id."
         )
-    if run.initialize_from is not None:
-        earlier = Path(run.results_dir, run.initialize_from)
-        if not any(earlier.glob(f"*/{results.CHECKPOINT}")):
-            raise ConfigError(f"There is no run to initialize from in {earlier}.")
     for place, behavior in every_behavior(settings):
-        if behavior.init_path and not (run.resume or run.initialize_from):
-            results.load(Path(behavior.init_path))
         imitation = {
             "behavioral_cloning": behavior.behavioral_cloning,
             "reward_signals.gail": behavior.reward_signals.gail,
         }
         for key, section in imitation.items():
-            if section and not run.inference and not Path(section.demo_path).exists():
+            if section and not Path(section.demo_path).exists():
                 missing = Path(section.demo_path).absolute()
                 raise ConfigError(f"{place}.{key}.demo_path: there is no {missing}.")
 
@@ -57,13 +56,17 @@ def check_files(settings: RunSettings, folder: results.RunFolder) -> None:
 def check_curricula(settings: RunSettings) -> None:
     for name, parameter in (settings.environment_parameters or {}).items():
         for lesson in parameter.curriculum[:-1]:
-            criteria = lesson.completion_criteria
-            known = criteria is None or criteria.behavior in settings.behaviors
-            if criteria and not known and settings.default_settings is None:
+            if (criteria := lesson.completion_criteria) is None:
+                continue
+            behavior = settings.behaviors.get(criteria.behavior, settings.default_settings)
+            start = f"environment_parameters.{name}: {lesson.name!r} waits for"
+            if behavior is None:
                 raise ConfigError(
-                    f"environment_parameters.{name}: {lesson.name!r} waits for the behavior "
-                    f"{criteria.behavior!r}, but there are only {list(settings.behaviors)}."
+                    f"{start} the behavior {criteria.behavior!r}, but there are only "
+                    f"{list(settings.behaviors)}."
                 )
+            if criteria.measure == "elo" and behavior.self_play is None:
+                raise ConfigError(f"{start} the Elo of {criteria.behavior!r}. Give it self_play.")
 
 
 def check_wandb() -> None:
@@ -71,43 +74,11 @@ def check_wandb() -> None:
         raise ConfigError('--logger wandb needs the wandb extra: pip install ".[wandb]"')
 
 
-def first_weights(
-    settings: RunSettings, folder: results.RunFolder, behavior: str, resume: bool
-) -> Path | None:
-    """The checkpoint that a behaviour starts from, if it has one."""
-    if (path := _named_weights(settings, folder, behavior, resume)) is None:
-        return None
-    path = folder.after_moves(path)
-    # A behaviour may be new to a run. But a file that was named must be there, as must one of
-    # which other files show that it was.
-    was_named = settings.behaviors[behavior].init_path and not resume
-    if was_named or any(path.parent.glob("*.pt")) or results.model_of(path.parent).exists():
-        return path
-    log.warning("%s starts untrained, since there is no %s", behavior, path)
-    return None
-
-
-def _named_weights(
-    settings: RunSettings, folder: results.RunFolder, behavior: str, resume: bool
-) -> Path | None:
-    run, init_path = settings.checkpoint_settings, settings.behaviors[behavior].init_path
-    plays_the_run = run.inference and run.initialize_from is None and folder.holds_a_run()
-    if resume or plays_the_run:
-        return folder.of(behavior) / results.CHECKPOINT
-    if run.initialize_from is not None:
-        earlier = results.RunFolder(Path(run.results_dir, run.initialize_from), resume=True)
-        if init_path is None or Path(init_path).name == init_path:  # A bare name is in that run.
-            return earlier.of(behavior) / (init_path or results.CHECKPOINT)
-    if init_path:
-        return Path(init_path)
-    return folder.of(behavior) / results.CHECKPOINT if run.inference else None
-
-
 def choose_seed(folder: results.RunFolder, resume: bool) -> int:
     """Draw a seed, unless the run had one."""
     if resume:
         with suppress(ValueError, KeyError):  # It is gone, or was edited.
-            stored = read_yaml(folder.path / results.CONFIGURATION)["env_settings"]
+            stored = read_yaml(folder.path / CONFIGURATION)["env_settings"]
             if (seed := EnvSettings.model_validate(stored).seed) != -1:
                 return seed
     return random.randrange(10000)

@@ -13,7 +13,7 @@ from torchrl_groupstack.errors import DataError
 from torchrl_groupstack.training.files import replacing
 
 _DEVICES = r"(con|prn|aux|nul|com\d|lpt\d)(\.|$)"  # names that Windows keeps for itself
-_OUR_SUFFIXES = r"\.(?=(onnx|png|yaml)$)"
+_OUR_SUFFIXES = r"\.(?=(json|onnx|png|yaml)$)"
 
 
 def file_name(name: str, taken: Iterable[str]) -> str:

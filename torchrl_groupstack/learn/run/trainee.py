@@ -1,6 +1,7 @@
 """One behaviour in training: its policy, learner and step count, and a good copy of them."""
 
 import time
+from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,10 +13,11 @@ from torchrl_groupstack.learn.config.settings import BehaviorSettings
 from torchrl_groupstack.learn.learners.learner import Learner, Stateful, make_learner, make_policy
 from torchrl_groupstack.learn.learners.trajectories import EpisodeTally, Trajectories
 from torchrl_groupstack.learn.run import results
-from torchrl_groupstack.learn.run.best import Best
+from torchrl_groupstack.learn.run.best import EPISODES, Best, mean_returns
 from torchrl_groupstack.learn.run.curriculum import LessonStart
 from torchrl_groupstack.learn.run.selfplay import Lineage
 from torchrl_groupstack.learn.run.storage import copy_to_cpu, is_finite
+from torchrl_groupstack.training.networks.policy import Policy
 from torchrl_groupstack.training.specs import AgentSpec
 
 BACKUP_SECONDS = 10  # the most training that a NaN can cost
@@ -32,7 +34,12 @@ class News(NamedTuple):
 
 
 class Trainee:
-    """With `learns` false it only plays, and has no learner."""
+    """With `learns` false it only plays, and has no learner. It makes its `policy` if given none.
+
+    Attributes:
+        origin: The run's id and lessons, for its checkpoints.
+        is_rated: Whether the best weights are those with the highest Elo rating.
+    """
 
     def __init__(
         self,
@@ -42,11 +49,12 @@ class Trainee:
         device: torch.device,
         learns: bool = True,
         sensor_names: Sequence[str] = (),
+        policy: Policy | None = None,
     ) -> None:
         self.name, self.settings, self.sensor_names = name, settings, list(sensor_names)
         hint = ""
         try:
-            self.policy = make_policy(settings, spec).to(device)
+            self.policy = (policy or make_policy(settings, spec)).to(device)
             hint = " Each reward signal has network_settings of its own."
             self.learner = make_learner(self.policy, settings, device) if learns else None
         except LayoutError as error:
@@ -58,6 +66,9 @@ class Trainee:
         self.trained = False  # whether this run has ever updated it
         self.history: list[dict[str, float]] = []  # the summaries
         self.best = Best(settings.summary_freq)
+        self.origin: dict[str, Any] = {}
+        self.is_rated = True
+        self._recent, self._stored_returns = deque[EpisodeTally](maxlen=EPISODES), {}
         self._lesson_start = LessonStart()
         self._trajectories = Trajectories(settings.time_horizon)
         self._backup: dict[str, Any] | None = None
@@ -66,6 +77,11 @@ class Trainee:
     @property
     def finished(self) -> bool:
         return self.learner is not None and self.step >= self.settings.max_steps
+
+    @property
+    def returns(self) -> dict[str, float]:
+        """The means over the latest episodes."""
+        return mean_returns(self._recent) or self._stored_returns
 
     def rows_wanted(self) -> int:
         """How many rows to collect next, so as to overshoot no update, summary or end by much."""
@@ -84,6 +100,7 @@ class Trainee:
         """Count a batch, and learn if there is enough, or if it is the last."""
         held, before = self._trajectories, self._trajectories.ready
         episodes = held.add(batch, mates=self.settings.trainer_type == "poca")
+        self._recent.extend(episodes)
         of_the_lesson = self._lesson_start.own(batch, episodes)
         if self.trained and self.learner:
             self.best.record(of_the_lesson)
@@ -113,7 +130,7 @@ class Trainee:
     def go_on_from(self, checkpoint: Mapping[str, Any]) -> None:
         """Take all that is not among its `parts`."""
         self.step, self.trained = checkpoint["step"], checkpoint["trained"]
-        self.history = checkpoint["history"]
+        self.history, self._stored_returns = checkpoint["history"], checkpoint.get("returns", {})
         if self.lineage:
             self.lineage.finished = self.finished
 
@@ -128,6 +145,8 @@ class Trainee:
                 "step": self.step,
                 "trained": self.trained,
                 "history": list(self.history),
+                "returns": self.returns,
+                **copy_to_cpu(self.origin),
                 "sensor_names": self.sensor_names,
                 "policy": self.policy.arguments(),
                 "parts": copy_to_cpu(parts),
@@ -138,11 +157,11 @@ class Trainee:
 
     def _learn(self, learner: Learner, rows: Any) -> dict[str, float]:
         # Before the update, these are still the weights that played the latest episodes.
-        is_best = self.best.is_beaten(self.lineage.elo if self.lineage else None)
+        is_best = self.best.is_beaten(self.lineage.elo if self.lineage and self.is_rated else None)
         if is_best or time.monotonic() > self._backup_time + BACKUP_SECONDS:
             backup = self.back_up()
             if is_best:
-                self.best.unsaved = backup
+                self.best.unsaved = backup | {"returns": self.best.returns}
             # If only an optimiser or a critic overflowed, no later checkpoint could be saved.
             if backup["step"] != self.step:
                 raise self._diverged()

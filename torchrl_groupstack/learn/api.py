@@ -1,0 +1,192 @@
+"""`train` and `evaluate`. They import torch only once their arguments have been checked."""
+
+import os
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from numbers import Integral
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from torchrl_groupstack._imports import needs_extra
+
+with needs_extra("learn"):
+    from torchrl_groupstack.learn.config import flags as known
+    from torchrl_groupstack.learn.config.loading import CONFIGURATION, ConfigError, load_settings
+    from torchrl_groupstack.learn.config.settings import RunSettings
+    from torchrl_groupstack.learn.config.steering import LATEST, Steering, Summary, seconds
+
+if TYPE_CHECKING:
+    from torchrl_groupstack.learn.run.scores import Evaluation
+
+Config = str | os.PathLike | Mapping[str, Any] | RunSettings | None
+PLAYER_OPTIONS = ("package_version", "reset_when_done", "side_channels")
+
+
+@dataclass(frozen=True)
+class BehaviorResult:
+    """One behaviour at a run's end. `reward` is the mean own return of its last 100 episodes."""
+
+    step: int
+    reward: float | None
+    model: Path
+    checkpoint: Path
+    best_model: Path
+    best_checkpoint: Path
+
+
+@dataclass(frozen=True)
+class RunResult:
+    """`finished` says whether every behaviour has its `max_steps`."""
+
+    folder: Path
+    finished: bool
+    behaviors: dict[str, BehaviorResult]
+
+
+def train(
+    config: Config = None,
+    source: Any = None,
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    on_summary: Callable[[Summary], object] | None = None,
+    checkpoint: str | os.PathLike = LATEST,
+    opponents: Mapping[Any, str | os.PathLike] | None = None,
+    start_or_resume: bool = False,
+    time_limit: str | float | None = None,
+    loggers: Collection[str] = (),
+    **flags: Any,
+) -> RunResult:
+    """Train as `groupstack-learn` does. However the run ends, it is saved and exported first.
+
+    Args:
+        config: The YAML file, or a dict with the same keys.
+        source: A build's path, a stand-in `Scene`, or a function that makes a TorchRL env. The
+            default is the file's `env_path`, or else the editor.
+        overrides: Values by their dotted paths in the file, as `--set` takes them.
+        on_summary: Called at each summary with its `behavior`, `step`, `reward` and `statistics`.
+            Return True to stop the run.
+        checkpoint: `"latest"`, `"best"` or a file, for `initialize_from` or `inference`.
+        opponents: A fixed checkpoint for each of these Team Ids or behaviours.
+        start_or_resume: Resume if the run has a checkpoint, and else start it.
+        time_limit: Stop after so many seconds, or after a time such as `"2h"`.
+        loggers: Any of `"csv"` and `"wandb"`, beside TensorBoard.
+        **flags: The command's other flags, such as `run_id="a"` or `num_envs=4`.
+
+    Returns:
+        The run's `folder`, whether it `finished`, and its `behaviors`. Each of those has a `step`,
+        `reward`, `model`, `checkpoint`, `best_model` and `best_checkpoint`.
+    """
+    steering = Steering(
+        checkpoint, opponents or {}, start_or_resume, seconds(time_limit), on_summary
+    )
+    settings, source, options = _resolve(config, source, overrides, flags)
+    _check(settings, steering, loggers)
+    with _training_stack():
+        from torchrl_groupstack.learn import loop
+        from torchrl_groupstack.learn.run import results
+
+        trainees = loop.train(settings, source, loggers, steering, **options)
+    folder, behaviors = results.RunFolder(settings.checkpoint_settings.folder, resume=True), {}
+    for name, trainee in trainees.items():
+        own, best = folder.of(name), folder.of(name) / results.BEST
+        files = results.model_of(own), own / results.CHECKPOINT, best.with_suffix(".onnx"), best
+        behaviors[name] = BehaviorResult(trainee.step, trainee.returns.get("return"), *files)
+    finished = bool(trainees) and all(trainee.finished for trainee in trainees.values())
+    return RunResult(folder.path, finished, behaviors)
+
+
+def evaluate(
+    run: str | os.PathLike | RunSettings,
+    source: Any = None,
+    *,
+    episodes: int = 100,
+    checkpoint: str | os.PathLike = LATEST,
+    opponents: Mapping[Any, str | os.PathLike] | None = None,
+    config: Config = None,
+    overrides: Mapping[str, Any] | None = None,
+    time_limit: str | float | None = None,
+    **flags: Any,
+) -> "dict[str, Evaluation]":
+    """Play a run's weights in its own lesson, and write `evaluation.json` in its folder.
+
+    Args:
+        run: The run's folder.
+        source: As for `train`.
+        episodes: How many to play of each behaviour.
+        checkpoint: `"latest"`, `"best"` or a file.
+        opponents: As for `train`. With any, wins, draws and losses are counted too.
+        config: In place of the run's own `configuration.yaml`.
+        overrides: As for `train`.
+        time_limit: After which it gives up, with an error.
+        **flags: The command's other flags, such as `deterministic=True`.
+
+    Returns:
+        For each behaviour, an object with the fields of `evaluation.json`, such as `episodes`,
+        `mean`, `std` and `interval`.
+    """
+    steering = Steering(checkpoint, opponents or {}, time_limit=seconds(time_limit))
+    if not isinstance(episodes, Integral) or episodes < 1:
+        raise ConfigError(f"Cannot evaluate {episodes!r} episodes. Give a whole number from 1.")
+    if isinstance(run, RunSettings):
+        config = run
+    else:
+        folder = known.path(os.fspath(run))
+        folder = folder if folder.name not in ("", "..") else folder.resolve()
+        flags |= {"results_dir": folder.parent, "run_id": folder.name, "inference": True}
+        if config is None and (folder / CONFIGURATION).exists():
+            config = folder / CONFIGURATION
+    settings, source, options = _resolve(config, source, overrides, flags)
+    with _training_stack():
+        from torchrl_groupstack.learn import play
+
+        return play.evaluate(settings, source, int(episodes), steering, **options)
+
+
+def _resolve(
+    config: Config, source: Any, edits: Mapping[str, Any] | None, flags: dict[str, Any]
+) -> tuple[RunSettings, Any, dict[str, Any]]:
+    """The settings, what plays, and the players' options that have no key in the file."""
+    options = {name: flags.pop(name) for name in PLAYER_OPTIONS if name in flags}
+    if isinstance(source, str | os.PathLike):
+        flags["env"], source = source, None
+    if isinstance(config, RunSettings) and (flags or edits):
+        config = config.model_dump()
+    if not isinstance(config, RunSettings):
+        deterministic = flags.pop("deterministic", False)
+        config = load_settings(config, known.from_keywords(flags), deterministic, edits)
+    return config, config.env_settings.env_path if source is None else source, options
+
+
+def _check(settings: RunSettings, steering: Steering, loggers: Collection[str]) -> None:
+    run = settings.checkpoint_settings
+    if steering.start_or_resume and (run.force or run.inference):
+        raise ConfigError("--start-or-resume goes with neither --force nor --inference.")
+    if steering.checkpoint != LATEST and not (run.inference or run.initialize_from):
+        raise ConfigError(
+            "--checkpoint needs --evaluate, --inference or --initialize-from. To train on from "
+            "other weights than the latest, start a new --run-id with --initialize-from."
+        )
+    if not (steering.on_summary is None or callable(steering.on_summary)):
+        raise ConfigError("on_summary must be a function that takes a summary.")
+    if isinstance(loggers, str) or set(loggers) - set(known.LOGGERS):
+        raise ConfigError(f"loggers={loggers!r} must be a list of any of {known.LOGGERS}.")
+
+
+@contextmanager
+def _training_stack() -> Iterator[None]:
+    """Fail now if a part is missing, and inside leave the players half of the cores."""
+    with needs_extra("learn"):
+        import matplotlib  # noqa: F401
+        import onnx  # noqa: F401
+        import torch.utils.tensorboard
+
+        import torchrl_groupstack.learn.loop  # noqa: F401
+
+    threads = torch.get_num_threads()
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(min(4, max(1, threads // 2)))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)

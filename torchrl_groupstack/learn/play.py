@@ -1,0 +1,228 @@
+"""Playing stored weights without learning: for watching, or for an evaluation."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from tqdm import tqdm
+
+from torchrl_groupstack.errors import DataError
+from torchrl_groupstack.learn.config.loading import ConfigError, behavior_settings
+from torchrl_groupstack.learn.config.settings import RunSettings
+from torchrl_groupstack.learn.config.steering import Steering
+from torchrl_groupstack.learn.run import absences, results, scores, startup, weights
+from torchrl_groupstack.learn.run.acting import Acting, Batches, Newcomer, Orders, Team
+from torchrl_groupstack.learn.run.curriculum import Curriculum
+from torchrl_groupstack.learn.run.interrupts import Interrupts
+from torchrl_groupstack.learn.run.quotas import Episode, Quotas
+from torchrl_groupstack.learn.run.reports import Progress
+from torchrl_groupstack.learn.run.stopping import Stopping
+from torchrl_groupstack.learn.run.trainee import MOST_ROWS, Trainee
+from torchrl_groupstack.training.networks.policy import Policy
+from torchrl_groupstack.unity.link.failures import PlayerStoppedError
+from torchrl_groupstack.unity.stopwatch import ACTING, Stopwatch
+
+log = logging.getLogger(__name__)
+
+
+class Playback:
+    """A game in the run's own lesson, in which every team plays a checkpoint.
+
+    Attributes:
+        trainees: By behaviour, what its teams play, but for the opponents.
+        files: The checkpoint of each team that has been met.
+    """
+
+    def __init__(self, settings: RunSettings, steering: Steering) -> None:
+        self.settings = settings = settings.model_copy(deep=True)
+        run, env = settings.checkpoint_settings, settings.env_settings
+        run.inference = True
+        self.folder = results.RunFolder(run.folder, resume=True)
+        self.weights = weights.FirstWeights(settings, self.folder, steering.checkpoint)
+        self.opponents = weights.Opponents(steering.opponents, settings, self.folder)
+        if not self.weights.files and len(self.opponents.files) < 2:
+            raise weights.no_run(run.folder)
+        first = [*self.weights.files, *self.opponents.files.values()][0]
+        self.curriculum = Curriculum(settings.environment_parameters, {})
+        self.curriculum.play(weights.lessons_of(first), first)
+        self.device = startup.choose_device(settings.torch_settings.device)
+        if env.seed == -1:
+            env.seed = startup.choose_seed(self.folder, resume=False)
+        torch.manual_seed(env.seed)
+        self.interrupts, self.stopwatch = Interrupts(), Stopwatch()
+        self.trainees: dict[str, Trainee] = {}
+        self.files: dict[Team, Path] = {}
+        self.messages = 0
+
+    @contextmanager
+    def connect(self, source: Any, options: dict[str, Any], **wishes: Any) -> Iterator[None]:
+        """Start the players. `wishes` are `Acting`'s."""
+        options = startup.player_options(self.settings, source, logs=None) | options
+        with (
+            self.interrupts,
+            Acting(
+                source,
+                self._meet,
+                device=self.device,
+                is_headless=startup.is_headless(self.settings, source),
+                environment_parameters=self.curriculum.values(),
+                stopwatch=self.stopwatch,
+                **wishes,
+                **options,
+            ) as self.acting,
+        ):
+            yield
+
+    def step(self, recorded: frozenset[Team]) -> Batches:
+        self.interrupts.check()
+        self.acting.follow(Orders(recorded))
+        with self.stopwatch.timing(ACTING):
+            batches = self.acting.step()
+        self.messages += 1
+        if self.messages == absences.PATIENCE:
+            self.opponents.check_met(self.files)
+        return batches
+
+    def _meet(self, newcomer: Newcomer) -> Policy:
+        name, team = newcomer.behavior, (newcomer.behavior, newcomer.team)
+        if opponent := self.opponents.meet(newcomer, self.device):
+            self.files[team] = self.opponents.teams[team]
+            return opponent.policy
+        behavior_settings(self.settings, name)
+        if (path := self.weights.of(name)) is None:
+            raise ConfigError(
+                f"The game has a behaviour {name!r}, with no checkpoint in {self.folder.path}. "
+                f"Check --run-id, or give team {newcomer.team} one with --opponent."
+            )
+        if name not in self.trainees:
+            self.trainees[name] = weights.to_play(path, newcomer, self.settings, self.device)
+        self.files[team] = path
+        return self.trainees[name].policy
+
+
+def watch(
+    settings: RunSettings, source: Any, steering: Steering, **options: Any
+) -> dict[str, Trainee]:
+    """`--inference`: play and report until something stops it, and write nothing."""
+    game, stopping = Playback(settings, steering), Stopping(steering)
+    reports: dict[str, Progress] = {}
+
+    def mates(name: str) -> bool:
+        return name in game.trainees and game.trainees[name].settings.trainer_type == "poca"
+
+    connection = game.connect(source, options, rows_wanted=lambda _: MOST_ROWS, mates=mates)
+    with connection, ExitStack() as bars:
+        try:
+            while not stopping.is_due():
+                for name, batch in game.step(frozenset(game.files.keys() - game.opponents.teams)):
+                    trainee = game.trainees[name]
+                    if name not in reports:
+                        report = Progress(trainee, None, game.stopwatch)
+                        reports[name] = bars.enter_context(closing(report))
+                    reports[name].record(len(batch), trainee.absorb(batch).episodes, {})
+                    if reports[name].due:
+                        reports[name].summarize(game.curriculum.lessons)
+                        stopping.report(trainee)
+        except PlayerStoppedError:
+            if source is not None:
+                raise
+            log.info("The editor stopped playing.")
+        finally:
+            for report in reports.values():
+                report.summarize(game.curriculum.lessons)
+    return game.trainees
+
+
+def evaluate(
+    settings: RunSettings, source: Any, episodes: int, steering: Steering, **options: Any
+) -> dict[str, scores.Evaluation]:
+    """Play so many episodes of each behaviour, and write `evaluation.json`."""
+    game = Playback(settings, steering)
+    tally = Tally(game, episodes)
+    bar = tqdm(desc="episodes", total=episodes, leave=False, disable=None)
+    wishes = {"rows_wanted": lambda _: 1, "mates": lambda _: True, "watch": tally.watch}
+    next_check = 10  # by when the agents that start with the game have all decided
+    with game.connect(source, options, **wishes), bar:
+        while True:
+            tally.record(game.step(tally.recorded()))
+            if game.messages == next_check:
+                if tally.is_complete():
+                    break
+                bar.update(tally.fewest() - bar.n)
+                next_check += 1 + game.messages // 50
+            if game.messages == absences.PATIENCE and not tally.fewest():
+                log.warning("A behaviour has ended no episode yet. Does its agent have a Max Step?")
+            if steering.is_out_of_time:
+                raise DataError(
+                    f"The time limit came after {tally.fewest()} of {episodes} episodes. Raise it, "
+                    "or ask for fewer."
+                )
+    game.opponents.check_met(game.files)
+    evaluations = tally.evaluations()
+    scores.write(evaluations, game.folder.path / results.EVALUATION)
+    log.info("Wrote %s", game.folder.path / results.EVALUATION)
+    return evaluations
+
+
+class Tally:
+    """Each behaviour's quotas. They are of its own teams, or if all are fixed, of the lowest."""
+
+    def __init__(self, game: Playback, episodes: int) -> None:
+        self._game, self._episodes = game, episodes
+        self._teams: dict[str, list[Team]] = {}  # those that count
+        self._quotas: dict[str, Quotas] = {}
+
+    def recorded(self) -> frozenset[Team]:
+        """Allow for any newcomers, and give the teams that count."""
+        met, fixed = sorted(self._game.files), self._game.opponents.teams
+        for name in {name for name, _ in met}:
+            teams = [team for team in met if team[0] == name]
+            teams = [team for team in teams if team not in fixed] or teams[:1]
+            if name not in self._teams or self._teams[name][0] not in teams:
+                self._quotas[name] = Quotas(self._episodes, bool(self._game.opponents.files))
+            self._teams[name] = teams
+        return frozenset(team for teams in self._teams.values() for team in teams)
+
+    def watch(self, team: Team, rows: TensorDictBase) -> None:
+        name, team_id = team
+        if team in self._teams[name]:
+            self._quotas[name].watch(team_id, rows, self._game.messages)
+
+    def record(self, batches: Batches) -> None:
+        for name, batch in batches:
+            self._quotas[name].record(batch)
+
+    def is_complete(self) -> bool:
+        game, chosen = self._game, self._chosen()
+        expected = game.weights.behaviors | {name for name, _ in game.files}
+        is_awaited = game.opponents.unmet or not all(map(chosen.get, expected))
+        if (is_awaited and game.messages <= absences.PATIENCE) or not chosen:
+            return False
+        return all(map(all, chosen.values()))
+
+    def fewest(self) -> int:
+        return min((sum(map(bool, each)) for each in self._chosen().values()), default=0)
+
+    def evaluations(self) -> dict[str, scores.Evaluation]:
+        game, chosen, found = self._game, self._chosen(), {}
+        for name in sorted(game.weights.behaviors | chosen.keys()):
+            if len(episodes := list(filter(None, chosen.get(name, ())))) < self._episodes:
+                log.warning("The game no longer shows %s, after %d episodes.", name, len(episodes))
+            if episodes:
+                teams = self._teams[name]
+                found[name] = scores.Evaluation(
+                    checkpoint=str(game.files[teams[0]]),
+                    teams=[team_id for _, team_id in teams],
+                    lessons=game.curriculum.names(),
+                    **scores.statistics_of(episodes, is_match=bool(game.opponents.files)),
+                )
+        if not found:
+            raise DataError("No episode ended. Set the agents' Max Step, or call EndEpisode().")
+        return found
+
+    def _chosen(self) -> dict[str, list[Episode | None]]:
+        return {name: each.chosen(self._game.messages) for name, each in self._quotas.items()}

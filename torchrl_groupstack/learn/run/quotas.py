@@ -1,0 +1,149 @@
+"""Choosing the episodes of an evaluation, so that their outcomes do not decide which count.
+
+The first N to end would be the short ones. So each agent has a quota: the first episode of every
+agent counts, then the second of every agent, and so on until there are N.
+"""
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
+from itertools import chain, islice, repeat, zip_longest
+
+from tensordict import TensorDictBase
+
+from torchrl_groupstack.learn.run import absences
+from torchrl_groupstack.unity.players.launcher import WORKER_BITS
+
+Side = tuple[int, int]  # a player, and a Team Id
+
+
+@dataclass(eq=False)
+class Episode:
+    reward: float = 0.0  # the agent's own
+    group_reward: float = 0.0
+    decisions: int = 0
+    # Known at the end:
+    last_reward: float = 0.0  # own and group's, whose sign says who won
+    interrupted: bool = False
+    match: "Match | None" = None
+    cluster: Hashable = None  # Team-mates in one match share it, as they share their luck.
+
+
+@dataclass(eq=False)
+class Match:
+    """A group's episode, or that of an agent with no group."""
+
+    is_grouped: bool
+    finishers: list[Episode] = field(default_factory=list)  # those who ended with the group
+    endings: Counter[int] = field(default_factory=Counter)  # by agent
+
+
+@dataclass(eq=False)
+class Seat:
+    """An agent's place. One that respawns has a new id, and takes the seat that fell free first."""
+
+    side: Side
+    agent: int
+    heard: int = 0  # the last message in which it decided
+    episodes: list[Episode] = field(default_factory=list)
+
+
+class Quotas:
+    """The episodes of the teams that play one checkpoint."""
+
+    def __init__(self, wanted: int, needs_matches: bool) -> None:
+        self.wanted, self._needs_matches = wanted, needs_matches
+        self._seats: list[Seat] = []
+        self._seat_of: dict[int, Seat] = {}  # by agent
+        self._free: defaultdict[Side, dict[Seat, None]] = defaultdict(dict)  # in order
+        self._open: dict[int, deque[Episode]] = {}  # by agent; an ending may be reported late
+        self._matches: dict[int, Match] = {}  # by group, the one under way
+        self._launches: dict[int, int] = {}  # by player
+
+    def watch(self, team: int, rows: TensorDictBase, message: int) -> None:
+        """See the agents that are about to decide."""
+        agents, firsts = (rows[key].flatten().tolist() for key in ("agent_id", "is_init"))
+        starting = [agent for agent, is_first in zip(agents, firsts, strict=True) if is_first]
+        for agent in sorted(starting, key=lambda agent: agent not in self._seat_of):
+            episode = Episode()
+            self._take_seat(agent, team).episodes.append(episode)
+            self._open.setdefault(agent, deque()).append(episode)
+        for agent in agents:
+            self._seat_of[agent].heard = message
+
+    def record(self, batch: TensorDictBase) -> None:
+        """Take in the outcomes of one message, from a collector with `mates`."""
+        after, info = batch["next"], batch["next", "info"]
+        columns = [batch["agent_id"], batch["group_id"], info["individual_reward"]]
+        columns += [info["group_reward"], after["terminated"], after["interrupted"]]
+        rows = zip(*(each.flatten().tolist() for each in (*columns, info["outlived"])), strict=True)
+        for agent, group, own, shared, terminated, interrupted, outlived in rows:
+            if agent not in self._open:  # Its player was lost, or its team does not count.
+                continue
+            episode = self._open[agent][0]
+            episode.reward += own
+            episode.group_reward += shared
+            episode.decisions += 1
+            if terminated or interrupted:
+                episode.last_reward, episode.interrupted = own + shared, interrupted
+                self._end(episode, agent, group, outlived)
+        ended = [group for group, match in self._matches.items() if match.finishers]
+        self._needs_matches |= bool(ended)
+        for group in ended:
+            del self._matches[group]
+
+    def chosen(self, message: int) -> list[Episode | None]:
+        """The episodes that count, with None for each that is yet to end.
+
+        An agent that has gone leaves the rest of its quota to the others.
+        """
+        turns: list[Iterable[Episode | None]] = []
+        for seat in self._seats:
+            if message - seat.heard > absences.PATIENCE:
+                turns.append(each for each in seat.episodes if each.match)
+            else:
+                begun = (each if self._is_settled(each) else None for each in seat.episodes)
+                turns.append(chain(begun, repeat(None)))
+        in_order = chain.from_iterable(zip_longest(*turns, fillvalue=...))
+        return list(islice((each for each in in_order if each is not ...), self.wanted))
+
+    def _is_settled(self, episode: Episode) -> bool:
+        """One that died early waits for its match, or else the lost ones would be left out."""
+        match = episode.match
+        return match is not None and (bool(match.finishers) or not self._needs_matches)
+
+    def _take_seat(self, agent: int, team: int) -> Seat:
+        launch = agent >> 32
+        player = launch % (1 << WORKER_BITS)
+        if (lost := self._launches.setdefault(player, launch)) != launch:
+            self._launches[player] = launch
+            self._forget(lost)
+        free, seat = self._free[player, team], self._seat_of.get(agent)
+        if seat is None and free:
+            seat = next(iter(free))
+            del self._seat_of[seat.agent]
+        elif seat is None:
+            self._seats.append(seat := Seat((player, team), agent))
+        self._free[seat.side].pop(seat, None)
+        seat.agent, self._seat_of[agent] = agent, seat
+        return seat
+
+    def _end(self, episode: Episode, agent: int, group: int, outlived: bool) -> None:
+        match = self._matches.setdefault(group, Match(True)) if group else Match(False)
+        episode.match, episode.cluster = match, (match, match.endings[agent])
+        match.endings[agent] += 1
+        if not outlived:
+            match.finishers.append(episode)
+        self._open[agent].popleft()
+        if not self._open[agent]:
+            del self._open[agent]
+            seat = self._seat_of[agent]
+            self._free[seat.side][seat] = None
+
+    def _forget(self, launch: int) -> None:
+        """A player was restarted, so what it had begun is played again."""
+        self._open = {agent: each for agent, each in self._open.items() if agent >> 32 != launch}
+        for seat in self._seats:
+            if seat.agent >> 32 == launch:
+                seat.episodes = list(filter(self._is_settled, seat.episodes))
+                self._free[seat.side][seat] = None

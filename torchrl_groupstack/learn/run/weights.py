@@ -1,0 +1,201 @@
+"""Which checkpoint each behaviour and fixed team takes. All are read before a player starts."""
+
+import logging
+import os
+from collections.abc import Iterable, Mapping
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from torchrl_groupstack.learn.config import steering
+from torchrl_groupstack.learn.config.loading import ConfigError, every_behavior
+from torchrl_groupstack.learn.config.settings import BehaviorSettings, RunSettings, local_path
+from torchrl_groupstack.learn.run import results
+from torchrl_groupstack.learn.run.acting import Newcomer, Team
+from torchrl_groupstack.learn.run.checkpoints import Checkpoints
+from torchrl_groupstack.learn.run.results import RunFolder
+from torchrl_groupstack.learn.run.trainee import Trainee
+from torchrl_groupstack.training.networks.policy import Policy
+
+LESSON_TAG = "Environment/Lesson Number/"
+
+log = logging.getLogger(__name__)
+
+
+class FirstWeights:
+    """Where the behaviours start from: `--checkpoint FILE`, else `init_path`, else a run.
+
+    A run that is resumed or played has gone past its `init_path`, which then does not count.
+
+    Attributes:
+        files: Those that are known before the game shows its behaviours.
+        behaviors: The names that the run has checkpoints of.
+    """
+
+    def __init__(
+        self, settings: RunSettings, folder: RunFolder, choice: str | os.PathLike = steering.LATEST
+    ) -> None:
+        run, self._settings, self._folder = settings.checkpoint_settings, settings, folder
+        if run.resume and not run.inference:
+            choice = steering.LATEST
+        is_played = run.inference and run.initialize_from is None and bool(folder.find("*/*.pt"))
+        self._run = folder if run.resume or is_played else None
+        self._takes_init_path = self._run is None and choice == steering.LATEST
+        if run.initialize_from is not None:
+            self._run = RunFolder(Path(run.results_dir, run.initialize_from), resume=True)
+            if not self._run.find("*/*.pt"):
+                raise ConfigError(f"There is no run to initialize from in {self._run.path}.")
+        self._name = results.BEST if choice == steering.BEST else results.CHECKPOINT
+        self._file = None
+        if choice not in (steering.LATEST, steering.BEST):
+            self._file = self._find(local_path(os.fspath(choice)))
+            self._run = self._run or _run_of(self._file)
+
+        stored = self._run.find(f"*/{self._name}") if self._run else []
+        if self._run and not (stored or self._file) and (others := self._run.find("*/*.pt")):
+            if choice == steering.BEST:
+                raise ConfigError(f"{self._run.path} has no best.pt. Leave out --checkpoint.")
+            if not any(behavior.init_path for _, behavior in every_behavior(settings)):
+                _read(others[0].with_name(self._name))  # whose error has the remedy
+        self._owner = None  # of the file, where the run has several behaviours
+        if self._file and self._run and len(stored) > 1:
+            self._owner = _read(self._file)["behavior"]
+            if (replaced := self._run.of(self._owner) / self._name) not in stored:
+                raise ConfigError(
+                    f"{self._file} is of {self._owner!r}, which {self._run.path} does not have. "
+                    "Give it as a behaviour's init_path, or with --opponent."
+                )
+            stored.remove(replaced)
+        elif self._file:
+            stored = []
+        self.behaviors = {_read(path)["behavior"] for path in stored}
+        named = [self._file, *(self._init_path(*each) for each in every_behavior(settings))]
+        self.files = [*filter(None, named), *stored]
+        for path in filter(None, named):
+            _read(path)
+        if run.inference and self.files and not (self._run or self._file):
+            log.warning("There is no run in %s, so init_path is played.", folder.path)
+
+    def of(self, behavior: str) -> Path | None:
+        """The checkpoint that a behaviour starts from, if it has one."""
+        if self._file and self._owner in (None, behavior):
+            return self._folder.after_moves(self._file)
+        if path := self._init_path(f"behaviors.{behavior}", self._settings.behaviors[behavior]):
+            return self._folder.after_moves(path)
+        if self._run is None:
+            return None
+        path = self._folder.after_moves(self._run.of(behavior) / self._name)
+        # A behaviour may be new to a run. But if other files show that it was there, this must be.
+        if any(path.parent.glob("*.pt")) or results.model_of(path.parent).exists():
+            return path
+        if not self._settings.checkpoint_settings.inference:
+            log.warning("%s starts untrained, since there is no %s", behavior, path)
+        return None
+
+    def _init_path(self, place: str, behavior: BehaviorSettings) -> Path | None:
+        if not (behavior.init_path and self._takes_init_path):
+            return None
+        path = Path(behavior.init_path)
+        if self._run is None or path.name != behavior.init_path:
+            return path
+        # A bare name is in the run of `initialize_from`, under each behaviour's own folder.
+        section, _, name = place.partition(".")
+        return self._run.of(name) / path if section == "behaviors" else None
+
+    def _find(self, name: str) -> Path:
+        """A bare name may be that of one of the run's checkpoints."""
+        inside = self._run.find("*/*.pt") if self._run and not os.path.exists(name) else []
+        found = [path for path in inside if path.name == name] or [Path(name)]
+        if len(found) > 1 or not found[0].exists():
+            raise ConfigError(
+                f"--checkpoint {name} must be latest, best, or the path of one .pt file, such as "
+                f"{inside[0] if inside else 'results/first/Walker/best.pt'}."
+            )
+        return found[0]
+
+
+class Opponents:
+    """The teams that play a fixed checkpoint. A key is a Team Id, a behaviour, or `Name?team=1`.
+
+    Attributes:
+        files: By key.
+        teams: The file of each team that has been met.
+        unmet: The keys that fit no team so far.
+    """
+
+    def __init__(
+        self, given: Mapping[Any, str | os.PathLike], settings: RunSettings, folder: RunFolder
+    ) -> None:
+        self.files = {str(key): Path(local_path(os.fspath(file))) for key, file in given.items()}
+        self.teams: dict[Team, Path] = {}
+        self._settings, self._folder, self.unmet = settings, folder, set(self.files)
+        for key, path in self.files.items():
+            names = {*settings.behaviors, _read(path)["behavior"]}
+            if not (key.removeprefix("-").isdigit() or key.partition("?team=")[0] in names):
+                raise ConfigError(
+                    f"--opponent {key}: give a Team Id, such as 1, or one of {sorted(names)}."
+                )
+
+    def meet(self, newcomer: Newcomer, device: torch.device) -> Trainee | None:
+        """The newcomer's fixed weights, if it is an opponent."""
+        name, team = newcomer.behavior, newcomer.team
+        keys = [key for key in (f"{name}?team={team}", name, str(team)) if key in self.files]
+        if not keys:
+            return None
+        self.unmet -= set(keys)
+        path = self.teams[name, team] = self._folder.after_moves(self.files[keys[0]])
+        return to_play(path, newcomer, self._settings, device)
+
+    def check_met(self, teams: Iterable[Team]) -> None:
+        if self.unmet:
+            shown = ", ".join(f"{name}?team={team}" for name, team in sorted(teams))
+            raise ConfigError(
+                f"--opponent {min(self.unmet)} has not played. The game's teams are {shown}."
+            )
+
+
+def to_play(path: Path, newcomer: Newcomer, settings: RunSettings, device: torch.device) -> Trainee:
+    """Load weights that will not learn, into the network that they were trained in."""
+    name, checkpoint = newcomer.behavior, _read(path)
+    own = settings.behaviors.get(name) or settings.default_settings or BehaviorSettings()
+    changes = {"spec": newcomer.spec.to_dict(), "deterministic": own.network_settings.deterministic}
+    policy = Policy.from_arguments(checkpoint["policy"] | changes)
+    trainee = Trainee(name, own, newcomer.spec, device, False, newcomer.sensor_names, policy)
+    Checkpoints(trainee, path.parent).restore(path, resume=False)
+    step = f"{checkpoint['step']:,}"
+    log.info("%s?team=%d plays %s, of step %s", name, newcomer.team, path, step)
+    if checkpoint["behavior"] != name:
+        log.warning("%s was trained for %s, not for %s.", path, checkpoint["behavior"], name)
+    if not checkpoint["trained"]:
+        log.warning("%s has had no update, so it plays as its run started.", path)
+    return trainee
+
+
+def lessons_of(path: Path) -> dict[str, int]:
+    """Each parameter's lesson in the run that holds this checkpoint, or else when it was saved."""
+    if (run := _run_of(path)) and run.status.lessons:
+        return run.status.lessons
+    checkpoint = _read(path)
+    last = checkpoint["history"][-1] if checkpoint["history"] else {}  # for format 1
+    logged = {tag.removeprefix(LESSON_TAG): int(n) for tag, n in last.items() if LESSON_TAG in tag}
+    return checkpoint.get("lessons", logged)
+
+
+def no_run(folder: Path) -> ConfigError:
+    others = [path.name for path in folder.parent.glob("*") if any(path.glob("*/*.pt"))]
+    near = get_close_matches(folder.name, others, n=1)
+    advice = f"Did you mean --run-id {near[0]}?" if near else "Check --run-id and --results-dir."
+    return ConfigError(f"There is no run to play in {folder}. {advice}")
+
+
+def _run_of(checkpoint: Path) -> RunFolder | None:
+    folder = checkpoint.resolve().parent.parent
+    return RunFolder(folder, resume=True) if (folder / results.LOGS).is_dir() else None
+
+
+def _read(path: Path) -> dict[str, Any]:
+    if path.suffix == ".onnx":
+        raise ConfigError(f"{path} is a model for Unity. Pass a checkpoint, which ends in .pt.")
+    return results.load(path)
