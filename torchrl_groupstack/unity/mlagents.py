@@ -174,23 +174,25 @@ def spec_in(env: base_env.BaseEnv, behavior: str) -> game.BehaviorSpec:
 
 
 def their_steps(asked: game.DecisionSteps, ended: game.TerminalSteps) -> tuple[Any, Any]:
-    decisions = base_env.DecisionSteps(**_columns(asked), action_mask=asked.action_mask)
-    return decisions, base_env.TerminalSteps(**_columns(ended), interrupted=ended.interrupted)
+    decisions = base_env.DecisionSteps(
+        asked.obs, asked.reward, asked.agent_id, asked.action_mask, *_groups(asked)
+    )
+    return decisions, base_env.TerminalSteps(
+        ended.obs, ended.reward, ended.interrupted, ended.agent_id, *_groups(ended)
+    )
 
 
 def our_steps(asked: Any, ended: Any) -> game.Steps:
-    decisions = game.DecisionSteps(**_columns(asked), action_mask=asked.action_mask)
-    return decisions, game.TerminalSteps(**_columns(ended), interrupted=ended.interrupted)
+    decisions = game.DecisionSteps(
+        asked.obs, asked.reward, asked.agent_id, *_groups(asked), asked.action_mask
+    )
+    return decisions, game.TerminalSteps(
+        ended.obs, ended.reward, ended.agent_id, *_groups(ended), ended.interrupted
+    )
 
 
-def _columns(rows: Any) -> dict[str, Any]:
-    return {
-        "obs": rows.obs,
-        "reward": rows.reward,
-        "agent_id": rows.agent_id,
-        "group_id": np.asarray(rows.group_id, np.int32),  # mlagents-envs gives a list.
-        "group_reward": rows.group_reward,
-    }
+def _groups(rows: Any) -> tuple[Any, Any]:
+    return np.asarray(rows.group_id, np.int32), rows.group_reward  # mlagents-envs' ids are a list.
 
 
 def their_capabilities(serialised: bytes) -> Any:
