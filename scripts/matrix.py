@@ -65,13 +65,12 @@ TESTS = """
     tests/link/test_private_names.py
     tests/unity/test_steps.py
     tests/unity/test_torchrl.py
-    tests/parallel/test_env.py::test_torchrl_still_has_the_private_names_that_are_used
     tests/parallel/test_env.py::test_a_taken_port_stops_the_workers_that_did_start
     tests/parallel/test_restarts.py::test_players_killed_at_random_cost_only_their_open_episodes
     tests/parallel/test_collectors.py::test_multi_process_collectors_get_true_data_through_crashes[MultiAsyncCollector]
 """.split()  # noqa: SIM905
 RAY_TESTS = ["tests/parallel/test_collectors.py"]
-TEST_TOOLS = ["hypothesis", "psutil", "pytest", "pytest-timeout"]
+TEST_TOOLS = ["hypothesis", "psutil", "pytest", "pytest-timeout", "vmas"]
 
 
 class Runner:
