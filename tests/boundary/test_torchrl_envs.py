@@ -7,7 +7,17 @@ import torch
 import vmas
 from pettingzoo import ParallelEnv
 from pettingzoo.classic import tictactoe_v3
-from torchrl.envs import GymEnv, GymWrapper, PendulumEnv, PettingZooWrapper, StepCounter, VmasEnv
+from torchrl.envs import (
+    Compose,
+    GymEnv,
+    GymWrapper,
+    PendulumEnv,
+    PettingZooWrapper,
+    RewardScaling,
+    RewardSum,
+    StepCounter,
+    VmasEnv,
+)
 
 from torchrl_groupstack import DecisionCollector
 from torchrl_groupstack.errors import LayoutError
@@ -66,6 +76,15 @@ def test_vectorised_gymnasium_keeps_each_episodes_last_observation():
     assert {tuple(each[-2:]) for each in expected} == {(0, 0), (1, 0), (0, 1)}
     np.testing.assert_allclose(list(map(row, batch)), expected, atol=1e-5)
     assert batch["observation"][batch["is_init"][:, 0]].abs().max() <= 0.05
+
+
+@pytest.mark.filterwarnings("error:The default behavior of TransformedEnv")
+def test_the_users_transforms_apply_and_their_bookkeeping_is_no_sensor():
+    plain = collect(GymEnv("CartPole-v1"), 4, seed=1)["agents"]
+    changes = Compose(RewardSum(), StepCounter(), RewardScaling(loc=0, scale=3))
+    batch = collect(GymEnv("CartPole-v1").append_transform(changes), 4, seed=1)["agents"]
+    assert torch.equal(batch["observation"][0], plain["observation"][0])
+    assert batch["next", "reward"].tolist() == [[3]] * 4
 
 
 def test_a_stateless_env_keeps_its_state():

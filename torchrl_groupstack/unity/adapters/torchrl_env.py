@@ -207,7 +207,7 @@ def _with_vmas_keys(env: EnvBase) -> EnvBase:
     if "action" in env.full_action_spec.keys():  # noqa: SIM118
         env = _as_one_agent(env)
     if isinstance(wrapper := innermost(env), VmasWrapper):
-        env = TransformedEnv(env, _VmasTimeLimit(wrapper))
+        env = TransformedEnv(env, _VmasTimeLimit(wrapper), auto_unwrap=False)
     if isinstance(wrapper, PettingZooWrapper) and wrapper.use_mask and wrapper.done_on_any:
         log.warning(
             "This PettingZoo env ends for all when its first agent does. For the others to play "
@@ -225,7 +225,7 @@ def _as_one_agent(env: EnvBase) -> EnvBase:
 
     moves = RenameTransform(*nested(env.full_reward_spec), *nested(env.full_action_spec))
     copies = RenameTransform(*nested(env.full_observation_spec), create_copy=True)
-    return TransformedEnv(env, Compose(moves, copies))
+    return TransformedEnv(env, Compose(moves, copies), auto_unwrap=False)
 
 
 def _sensor(key: str, spec: Any, batch_dims: int) -> ObservationSpec:
