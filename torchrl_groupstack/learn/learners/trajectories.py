@@ -59,7 +59,7 @@ class Trajectories:
         first = np.concatenate([[0], last[:-1] + 1])
         own, group = (columns["next", "info", key] for key in ("individual_reward", "group_reward"))
         theirs = columns.get(("next", "mates", "reward"), zeros[:, None]).sum(1)
-        sums = np.add.reduceat(np.hstack([own, group, theirs], dtype=np.float64), first).tolist()
+        sums = np.add.reduceat(np.hstack([own, group, theirs]).astype(np.float64), first).tolist()
         interrupted = columns["next", "interrupted"]
         outlived = columns.get(("next", "info", "outlived"), zeros)
         finished = (columns["next", "terminated"] | interrupted)[last, 0].tolist()
