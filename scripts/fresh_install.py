@@ -1,6 +1,6 @@
 """Install a wheel of the checkout with `learn` alone, in a new environment, and train there.
 
-Run: make test-install
+Run: python run.py test-install
 
 The new environment borrows this one's torch, and nothing else, so no large file is downloaded.
 """

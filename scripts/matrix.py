@@ -1,6 +1,6 @@
 """Install the last commit outside the checkout under each set of versions, and test it there.
 
-Run: make matrix, or python scripts/matrix.py [CELL ...] [--tests PATH ...]
+Run: python scripts/matrix.py [CELL ...] [--tests PATH ...]
 
 Python and a CPU build of torch come from conda-forge, so micromamba, mamba or conda must be on the
 path. Everything else comes from pip, as it would for a user. It runs on Linux and macOS.
