@@ -20,12 +20,13 @@ from torchrl.data import Composite
 from torchrl.envs import EnvBase, ParallelEnv, SerialEnv, TransformedEnv
 
 from torchrl_groupstack._compat import episode_state
-from torchrl_groupstack._tensordict import entries, entries_at
+from torchrl_groupstack._tensordict import entries, entries_at, is_node
 from torchrl_groupstack.grouping.kinds import Path, leaves
 from torchrl_groupstack.stacking import quick
 from torchrl_groupstack.vmas.keys import SeatState
 
 _NOT_THE_POLICYS = {"next", "collector", "_reset", "_step"}
+_PLAYING, _CUT = int(SeatState.PLAYING), int(SeatState.CUT)  # torch compares an enum slowly.
 
 
 class _Group(NamedTuple):
@@ -98,7 +99,8 @@ class _Step:
         }
         output = plain(step)
         after = entries(output)["next"] if self._method == "step" else output
-        done = entries(after).get("done")
+        # With no transform, the env has ended its own seats.
+        done = entries(after).get("done") if isinstance(env, TransformedEnv) else None
         has_ended = done is not None and quick.count(done) > 0
         last.clear()
         for group in self._groups:
@@ -113,7 +115,7 @@ class _Step:
         self, step: TensorDictBase, after: TensorDictBase, group: _Group, repeated: Tensor | None
     ) -> _Decisions:
         state = entries_at(after, group.state_at)["seat_state"].squeeze(-1)
-        stands = (state == SeatState.PLAYING) | (state == SeatState.CUT)
+        stands = (state == _PLAYING) | (state == _CUT)
         asked = entries_at(step, group.acts_at).get("mask")
         if asked is not None:
             stands &= asked if repeated is None else asked | repeated
@@ -125,11 +127,18 @@ class _Step:
             keys += [(name,) for name in entries(step) if name.endswith("log_prob")]
         written = {
             key: value.detach().clone()
-            for key, value in step.select(*keys).items(True, True)
+            for top in keys
+            for key, value in _leaves_under(top, entries_at(step, top[:-1])[top[-1]])
             if isinstance(value, Tensor) and value.shape[: stands.ndim] == stands.shape
         }
         allowed = entries_at(step, group.acts_at).get("action_mask")
         return _Decisions(written, stands, None if allowed is None else allowed.clone())
+
+
+def _leaves_under(key: Path, value: Any) -> list[tuple[Path, Any]]:
+    if not is_node(value):
+        return [(key, value)]
+    return [it for name, each in entries(value).items() for it in _leaves_under((*key, name), each)]
 
 
 def _groups_of(env: EnvBase) -> list[_Group]:
@@ -148,7 +157,7 @@ def _groups_of(env: EnvBase) -> list[_Group]:
 def _repeat(step: TensorDictBase, group: _Group, last: _Decisions) -> Tensor | None:
     """Put the waiting seats' last decisions in this step, and give those seats."""
     asked = step.get((*group.acts_at, "mask"), None)
-    if asked is None:
+    if asked is None or quick.count(asked) == asked.numel():
         return None
     waits = last.stands & ~asked
     allowed = step.get((*group.acts_at, "action_mask"), None)
@@ -181,7 +190,7 @@ def _end_seats(after: TensorDictBase, group: _Group) -> None:
     def in_areas(flag: str) -> Tensor:
         return expand_as_right(entries(after)[flag].squeeze(-1), state)
 
-    ends = in_areas("done") & (state == SeatState.PLAYING)
+    ends = in_areas("done") & (state == _PLAYING)
     if not ends.any():
         return
     dies = ends & in_areas("terminated")
