@@ -26,10 +26,13 @@ class _Seats(NamedTuple):
 
 
 class MemoryPrimer(TensorDictPrimer):
-    """Keeps `(group, "memory")` as Unity does: by agent, from zero, until that agent's ending.
+    """Keeps `(group, "memory")` by agent, from zero, until that agent's ending.
 
     An agent that plays on through its area's reset keeps its memory, which a plain primer would
     clear. An ending's own step still shows the memory, for a critic to bootstrap from.
+
+    Unity also drops an exported model's memory at an ending. But if the agent's next decision comes
+    in a later tick, it starts from the memory that one all-zero observation leaves, not from zero.
     """
 
     def __init__(self, group: str | None, memory_size: int) -> None:
