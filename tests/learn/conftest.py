@@ -8,6 +8,7 @@ from torchrl_groupstack.standin import LocalEnvironment
 
 SMALL = {
     "trainer_type": "ppo",
+    "recipe": "unity",  # so that the sizes below are those of each update
     "hyperparameters": {"batch_size": 64, "buffer_size": 200, "num_epoch": 1},
     "network_settings": {"hidden_units": 8},
     "max_steps": 600,

@@ -38,6 +38,8 @@ def test_defaults_anchors_and_samplers_resolve_as_in_unitys_parser():
     """The JSON is what RunOptions.from_dict of mlagents 1.1.0 makes of the same file."""
     expected = json.loads((HERE / "inherited.json").read_text())
     expected["env_settings"]["base_port"] = None  # We take free ports, not 5005.
+    for behavior in (expected["default_settings"], *expected["behaviors"].values()):
+        behavior["recipe"] = "groupstack"
     ours = as_yaml(load_settings(INHERITED)).replace("statistic: null", "")  # a key of our own
     assert yaml.safe_load(ours) == expected
 

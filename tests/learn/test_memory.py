@@ -131,7 +131,7 @@ def test_images_mean_the_same_in_a_replay_whether_they_come_as_bytes_or_floats()
 def test_the_estimate_of_the_weights_is_close(trainer, spec, network):
     settings = BehaviorSettings(trainer_type=trainer, network_settings=network)
     learner = make_learner(make_policy(settings, spec), settings, CPU)
-    learnt = sum(weight.nbytes for weight in learner.optimizer.param_groups[0]["params"])
+    learnt = sum(it.nbytes for group in learner.optimizer.param_groups for it in group["params"])
     slow = learner.loss.critic.targets.parameters() if trainer == "sac" else ()
     expected = 4 * learnt + sum(weight.nbytes for weight in slow)
     found = memory_needed(settings, spec)["network_settings.hidden_units"]

@@ -12,7 +12,6 @@ from torchrl_groupstack.learn.learners import ppo
 from torchrl_groupstack.learn.learners.buffer import Buffer
 from torchrl_groupstack.learn.learners.learner import make_learner, make_policy
 from torchrl_groupstack.standin import mean_returns
-from torchrl_groupstack.training.networks.sequences import cut_into_sequences
 from torchrl_groupstack.training.specs import AgentSpec
 
 SPEC = AgentSpec([(5,)], continuous=2, branches=(3, 2))
@@ -29,11 +28,12 @@ KINDS = {
 }
 
 
-def learner_of(kind, **options):
+def learner_of(kind, recipe="unity", **options):
     trainer, hyperparameters, network = KINDS[kind]
     settings = BehaviorSettings.model_validate(
         {
             "trainer_type": trainer,
+            "recipe": recipe,
             "hyperparameters": {"lambd": LAMBDA, **hyperparameters, **options},
             "network_settings": {"hidden_units": 16, **network},
             "reward_signals": {"extrinsic": {"gamma": GAMMA, "strength": STRENGTH}},
@@ -70,8 +70,8 @@ def play(policy):
 
 
 def with_advantages(learner, batch):
-    sequences = cut_into_sequences(batch["next", "done"], 3)
-    return learner._with_advantages(Buffer.of(batch), *sequences)[0][:]
+    rows, _, _ = next(learner._minibatches(Buffer.of(batch), {}))
+    return rows[:]
 
 
 @torch.no_grad()
@@ -168,7 +168,7 @@ def test_a_minibatch_in_parts_has_the_gradient_of_the_whole(kind, monkeypatch):
     monkeypatch.setattr(ppo, "rows_at_once", lambda *_: 5)
     parts._rows_at_once = 5
     assert parts.learn(batch, step=0) == pytest.approx(expected, abs=1e-5)
-    weights = (learner.optimizer.param_groups[0]["params"] for learner in (parts, whole))
+    weights = ([*it.policy.parameters(), *it.critic.parameters()] for it in (parts, whole))
     for ours, expected in zip(*weights, strict=True):
         torch.testing.assert_close(ours.grad, expected.grad)
 
@@ -235,6 +235,7 @@ def test_only_poca_learns_to_die_for_the_team(scene, trainer, low, high, train, 
     rate = {"learning_rate": 2e-3, "learning_rate_schedule": "constant"}
     behavior = {"trainer_type": trainer, "hyperparameters": sizes | rate, "time_horizon": 64}
     behavior |= {"network_settings": {"hidden_units": 64}, "max_steps": 14000, "summary_freq": 5000}
+    behavior["recipe"] = "unity"
     train(scene, behavior)
     (score,) = mean_returns(scene, tmp_path / f"run/{scene.title()}.onnx", steps=100).values()
     assert low < score < high

@@ -34,7 +34,7 @@ def ppo(rate, batch_size=250, **more):
 def sac(**more):
     rates = {"steps_per_update": 16, "init_entcoef": 0.02, "learning_rate": 5e-3, "tau": 0.1}
     options = {"batch_size": 64, "save_replay_buffer": True, **rates}
-    return {"trainer_type": "sac", "hyperparameters": options, **more}
+    return {"trainer_type": "sac", "recipe": "unity", "hyperparameters": options, **more}
 
 
 def run(folder, scene, behavior, steps, resume=False, **options):
@@ -77,7 +77,7 @@ def test_gail_learns_with_no_reward_from_the_game(demo, tmp_path, caplog):
     gail = {"demo_path": demo, "use_actions": True, "gamma": 0.5, "learning_rate": 3e-3}
     signals = {"gail": gail | {"network_settings": WIDE}}
     behavior = ppo(2e-3, 125, network_settings=WIDE, reward_signals=signals)
-    assert min(returns(caplog, tmp_path, "hybrid", behavior, 11000)[-2:]) > 0.3  # random: 0.13
+    assert min(returns(caplog, tmp_path, "hybrid", behavior, 5000)[-2:]) > 0.3  # random: 0.13
 
 
 # The control keeps its value head, whose noise alone finds the reward at higher learning rates.
@@ -86,7 +86,7 @@ def test_only_a_reward_for_novelty_finds_the_sparse_one(name, strength, tmp_path
     novelty = {"network_settings": WIDE, "learning_rate": 3e-3, "strength": strength, "gamma": 0.9}
     behavior = ppo(2e-3, network_settings=WIDE, reward_signals={"extrinsic": {}, name: novelty})
     behavior["hyperparameters"] |= {"batch_size": 256, "buffer_size": 1024}
-    behavior["summary_freq"] = 5000
+    behavior |= {"summary_freq": 5000, "recipe": "unity"}
     best = max(returns(caplog, tmp_path, "sparse", behavior, 38000, areas=32))
     assert best > 0.4 if strength else best < 0.1
 

@@ -243,6 +243,7 @@ class SelfPlaySettings(LenientSection):
 
 class BehaviorSettings(Section):
     trainer_type: Literal["ppo", "poca", "sac"] = "ppo"
+    recipe: Literal["groupstack", "unity"] = "groupstack"  # Unity's files have no such key.
     # One of HYPERPARAMETERS, by trainer_type.
     hyperparameters: Any = None
     network_settings: NetworkSettings = NetworkSettings()

@@ -1,7 +1,10 @@
 """The learner for `trainer_type: ppo` and `poca`, which differ in their critic."""
 
+import math
 from collections import defaultdict
-from typing import Any, cast
+from collections.abc import Iterator
+from statistics import fmean
+from typing import Any, NamedTuple, cast
 
 import torch
 from tensordict import TensorDictBase
@@ -9,16 +12,22 @@ from torch import Tensor
 
 from torchrl_groupstack.learn.config.settings import BehaviorSettings
 from torchrl_groupstack.learn.learners.buffer import Buffer, Key
+from torchrl_groupstack.learn.learners.critics import make_critic
 from torchrl_groupstack.learn.learners.needs import rows_at_once
+from torchrl_groupstack.learn.learners.recipes import (
+    CRITIC_RATE,
+    RECIPES,
+    gain_towards,
+    growth,
+    steered,
+)
 from torchrl_groupstack.learn.learners.rewards import make_cloning, make_signals, update_statistics
-from torchrl_groupstack.training.networks.backbone import Backbone
-from torchrl_groupstack.training.networks.distributions import RANGE
+from torchrl_groupstack.training.networks.distributions import RANGE, ActionDistribution
 from torchrl_groupstack.training.networks.layers import Memory
 from torchrl_groupstack.training.networks.poca import POCACritic, survivors, team_outcomes
 from torchrl_groupstack.training.networks.policy import Policy
 from torchrl_groupstack.training.networks.sequences import EpisodeStates, cut_into_sequences
 from torchrl_groupstack.training.objectives.ppo import (
-    ValueCritic,
     clipped_policy_loss,
     clipped_value_loss,
 )
@@ -27,15 +36,25 @@ from torchrl_groupstack.training.objectives.returns import generalized_advantage
 # Where a linear schedule ends.
 _FLOORS = {"learning_rate": 1e-10, "beta": 1e-5, "epsilon": 0.1}
 _POLICY, _ENTROPY = "Losses/Policy Loss", "Policy/Entropy"
+_ACTED = ("action_mask", "raw_action", "choices", "log_probs", "memory")
+_KL = "Policy/Approx KL"
 _VALUE, _BASELINE = "Losses/Value Loss", "Losses/Baseline Loss"
+_RUNAWAY = 4  # An update stops at this many times the KL that it aims for.
+
+
+class _Plan(NamedTuple):
+    beta: float
+    epsilon: float
+    branch_bonus: float
+    kl: float  # 0 for no aim
 
 
 class PPOLearner:
-    """Works out a buffer's advantages once, then takes clipped steps on it for some epochs."""
+    """Works out a buffer's advantages, and takes clipped steps on it for some epochs."""
 
     def __init__(self, policy: Policy, settings: BehaviorSettings, device: torch.device) -> None:
         self.policy, self.settings, self.device = policy, settings, device
-        self.options = settings.hyperparameters
+        self.options, self.recipe = settings.hyperparameters, RECIPES[settings.recipe]
         self.decisions_per_update = self.options.buffer_size
         self.signals = make_signals(settings, policy.spec, device)
         self.cloning = make_cloning(settings, policy)
@@ -43,11 +62,15 @@ class PPOLearner:
         self.names = ["extrinsic"] * bool(self.extrinsic) + list(self.signals)
         self.is_poca = settings.trainer_type == "poca"
         self.shares_backbone = getattr(self.options, "shared_critic", False)
-        self.critic = self._make_critic().to(device)
+        self.critic = make_critic(policy, settings).to(device)
+        if self.recipe.scales_values:  # Until a reward comes, no advantage moves the policy.
+            torch.nn.init.zeros_(self.critic.head.weight)
         self.states = EpisodeStates()
         self._rows_at_once = rows_at_once(settings, policy.spec, 1, device)
-        weights = dict.fromkeys([*policy.parameters(), *self.critic.parameters()])
-        self.optimizer = torch.optim.Adam(weights, self.options.learning_rate, fused=True)
+        own = self.critic.head if self.shares_backbone else self.critic
+        groups = [{"params": list(network.parameters())} for network in (policy, own)]
+        self.optimizer = torch.optim.Adam(groups, self.options.learning_rate, fused=True)
+        self._gain = 1.0  # on the policy's rate. A resumed run finds it again in a few updates.
 
     def parts(self) -> dict[str, Any]:
         critic = self.critic.head if self.shares_backbone else self.critic
@@ -62,9 +85,7 @@ class PPOLearner:
         if is_last and self.optimizer.state and len(batch) < self.options.batch_size:
             return {}  # A few rows would only add noise to the final model.
         # A linear schedule has nothing left at the end, where a short run has its only update.
-        scheduled_at = step - len(batch) if is_near_end else step
-        rate, beta, epsilon = (self._scheduled(name, scheduled_at) for name in _FLOORS)
-        self.optimizer.param_groups[0]["lr"] = rate
+        plan = self._plan(step - len(batch) if is_near_end else step)
         batch = batch.to(self.device)
         update_statistics(batch, self.policy)
         if not self.shares_backbone:
@@ -75,40 +96,68 @@ class PPOLearner:
             width = 1 + batch.column("mates", "mask").shape[1]
             self._rows_at_once = rows_at_once(self.settings, self.policy.spec, width, self.device)
 
-        memory = self.settings.network_settings.memory
-        length = memory.sequence_length if memory else 1
-        sequences, real = cut_into_sequences(batch.column("next", "done"), length)
-        rows, statistics = self._with_advantages(batch, sequences, real)
-        size = min(self.options.batch_size // length, len(sequences))
-        losses = defaultdict(list)
-        for _ in range(self.options.num_epoch):
-            order = torch.randperm(len(sequences))
-            for picked in order[: len(order) // size * size].split(size):
-                index, counted = sequences[picked], real[picked]
-                found = self._improve(rows, index, counted, beta, epsilon)
-                for signal in self.signals.values():
-                    found |= signal.update(signal.inputs(batch)[index[counted]])
-                for tag, value in found.items():
-                    losses[tag].append(value)
+        statistics: dict[str, Any] = {"Policy/Beta": plan.beta, "Policy/Epsilon": plan.epsilon}
+        statistics["Policy/Learning Rate"] = self.optimizer.param_groups[0]["lr"]
+        losses, learnt = defaultdict(list), 0
+        for rows, index, real in self._minibatches(batch, statistics):
+            found = self._improve(rows, index, real, plan)
+            for signal in self.signals.values():
+                found |= signal.update(signal.inputs(batch)[index[real][: self.options.batch_size]])
+            for tag, value in found.items():
+                losses[tag].append(value)
+            learnt += int(real.sum())
+            if plan.kl and found[_KL] > _RUNAWAY * plan.kl:
+                break
+        if plan.kl:
+            kl = fmean(losses[_KL][-max(len(losses[_KL]) // 4, 1) :])
+            self._gain = steered(self._gain, kl, plan.kl, self.options.learning_rate)
 
-        statistics |= {tag: sum(values) / len(values) for tag, values in losses.items()}
-        statistics |= {"Policy/Learning Rate": rate, "Policy/Beta": beta, "Policy/Epsilon": epsilon}
-        if self.cloning:
-            statistics |= self.cloning.update(step)
+        statistics |= {tag: fmean(values) for tag, values in losses.items()}
+        if self.cloning:  # It keeps the balance of rows that the file gives it against the policy.
+            share = learnt / (self.options.num_epoch * self.options.buffer_size)
+            statistics |= self.cloning.update(step, share if self.recipe.paces else 1)
         return {tag: float(value) for tag, value in statistics.items()}
 
-    def _improve(
-        self, rows: Buffer, index: Tensor, real: Tensor, beta: float, epsilon: float
-    ) -> dict[str, float]:
-        """Take one gradient step on the `[sequences, steps]` rows at `index`."""
+    def _plan(self, step: int) -> _Plan:
+        """Set the learning rates, and give the rest of what the schedules say."""
+        recipe, first_rate = self.recipe, self.options.learning_rate
+        rate, beta, epsilon = (self._scheduled(name, step) for name in _FLOORS)
+        of_policy, of_critic = self.optimizer.param_groups
+        of_policy["lr"] = rate * self._gain
+        of_critic["lr"] = rate * (
+            gain_towards(CRITIC_RATE, first_rate) if recipe.scales_values else 1
+        )
+        left = rate / first_rate if first_rate else 0
+        bonus = left * recipe.branch_bonus / growth(step) if self.options.beta else 0
+        return _Plan(beta, epsilon, bonus, left * (recipe.kl or 0))
+
+    def _minibatches(
+        self, batch: Buffer, statistics: dict[str, Any]
+    ) -> Iterator[tuple[Buffer, Tensor, Tensor]]:
+        """Yield the rows, a `[sequences, steps]` index, and which of that is not padding."""
+        memory, refresh = self.settings.network_settings.memory, self.recipe.refresh
+        length = memory.sequence_length if memory else 1
+        sequences, real = cut_into_sequences(batch.column("next", "done"), length)
+        if self.recipe.reweighs:
+            batch = self._reweighed(batch, sequences, real)
+        rewards, first_states = self._rewards(batch), self.states
+        epochs, size = self.recipe.passes(self.settings, len(batch), len(sequences))
+        for epoch in range(epochs):
+            if epoch % (refresh or epochs) == 0:
+                self.states = first_states.copy()
+                rows, found = self._with_advantages(batch, sequences, real, rewards)
+                statistics |= {} if epoch else found
+            order = torch.randperm(len(sequences))
+            for picked in order[: len(order) // size * size].split(size):
+                yield rows, sequences[picked], real[picked]
+
+    def _improve(self, rows: Buffer, index: Tensor, real: Tensor, plan: _Plan) -> dict[str, float]:
+        """Take one gradient step on the rows at `index`."""
         size, means = max(self._rows_at_once // index.shape[1], 1), torch.zeros(())
         shares = (real / real.sum()).to(self.device)
         self.optimizer.zero_grad()
         for part, share in zip(index.split(size), shares.split(size), strict=True):
-            terms = self._terms(rows[part], epsilon)
-            loss = terms[_POLICY] + 0.5 * terms[_VALUE] - beta * terms[_ENTROPY]
-            if self.is_poca:
-                loss = loss + 0.25 * terms[_BASELINE]
+            loss, terms = self._loss(rows[part], plan)
             (loss * share).sum().backward()
             with torch.no_grad():
                 means = means + (torch.stack(list(terms.values())) * share).sum((1, 2))
@@ -116,29 +165,63 @@ class PPOLearner:
         found = dict(zip(terms, means.tolist(), strict=True))
         return found | {_POLICY: abs(found[_POLICY])}
 
-    def _terms(self, rows: TensorDictBase, epsilon: float) -> dict[str, Tensor]:
-        """Give each row's losses and statistics, by their tags."""
+    def _play(self, rows: TensorDictBase) -> tuple[Tensor, ActionDistribution]:
         memory = rows["memory"][:, 0] if self.policy.memory_size else None
         features, _ = self.policy.backbone.sequence(rows, memory)
-        dist = self.policy.heads(features, rows.get("action_mask", None))
+        return features, self.policy.heads(features, rows.get("action_mask", None))
+
+    def _loss(self, rows: TensorDictBase, plan: _Plan) -> tuple[Tensor, dict[str, Tensor]]:
+        """Give each row's loss, and its terms and statistics by their tags."""
+        features, dist = self._play(rows)
         features = features.unsqueeze(-2) if self.shares_backbone else self._critic_features(rows)
-        estimates, target = self.critic.estimate(features, rows), rows["target"]
+        scale = self.critic.head.scale
+        estimates, target = self.critic.estimate(features, rows) / scale, rows["target"] / scale
 
         log_probs, old = dist.log_prob(rows["raw_action"], rows["choices"]), rows["log_probs"]
+        parts = old.shape[-1] if self.recipe.joint_ratio else 1
+        if parts > 1:
+            log_probs, old = log_probs.sum(-1, keepdim=True), old.sum(-1, keepdim=True)
         log_ratio = log_probs.detach() - old
         change = log_ratio.expm1()
         terms = {
-            _POLICY: clipped_policy_loss(log_probs, old, rows["advantage"], epsilon),
+            # Unity's loss is a mean over the action's parts, and `beta` is weighed against that.
+            _POLICY: clipped_policy_loss(log_probs, old, rows["advantage"] / parts, plan.epsilon),
             _ENTROPY: dist.entropy(),
             # Unity's clip never binds, since its buffer writes the returns over the old values.
             _VALUE: (estimates[..., 0, :] - target).square().mean(-1),
-            "Policy/Approx KL": (change - log_ratio).sum(-1),
-            "Policy/Clip Fraction": (change.abs() > epsilon).float().mean(-1),
+            _KL: (change - log_ratio).sum(-1),
+            "Policy/Clip Fraction": (change.abs() > plan.epsilon).float().mean(-1),
         }
+        loss = terms[_POLICY] + 0.5 * terms[_VALUE] - plan.beta * terms[_ENTROPY]
+        if plan.kl and self.policy.log_scale is not None:
+            # With no reward to hold it, `beta` would widen the Gaussian far past the clamp.
+            excess = (dist.log_scale - math.log(RANGE)).relu()
+            loss = loss + plan.beta * excess.mean()
+        if plan.branch_bonus and dist.branches:
+            each = dist.branch_log_probs
+            loss = loss + plan.branch_bonus / parts * (each.exp() * each).sum(-1)
         if self.is_poca:
-            baseline = estimates[..., 1, :]
-            terms[_BASELINE] = clipped_value_loss(baseline, rows["baseline"], target, epsilon)
-        return terms
+            baseline, before = estimates[..., 1, :], rows["baseline"] / scale
+            terms[_BASELINE] = clipped_value_loss(baseline, before, target, plan.epsilon)
+            loss = loss + 0.25 * terms[_BASELINE]
+        return loss, terms
+
+    @torch.no_grad()
+    def _reweighed(self, batch: Buffer, sequences: Tensor, real: Tensor) -> Buffer:
+        """Correct for rows that an older policy made, as V-trace does (Espeholt et al., 2018).
+
+            weight = min(1, the action's probability now / its stored probability)
+
+        The rows' `log_probs` become the present policy's, so that the clip is centred on that.
+        """
+        rows, then = batch.select(*self.policy.spec.sensors, *_ACTED), batch.column("log_probs")
+        now, size = torch.empty_like(then), max(self._rows_at_once // sequences.shape[1], 1)
+        for index, counted in zip(sequences.split(size), real.split(size), strict=True):
+            part = rows[index]
+            log_probs = self._play(part)[1].log_prob(part["raw_action"], part["choices"])
+            now[index[counted]] = log_probs.cpu()[counted]
+        weight = (now - then).sum(-1, keepdim=True).clamp(max=0).exp()
+        return batch.including({"log_probs": now, "weight": weight})
 
     def _critic_features(self, rows: TensorDictBase) -> Tensor:
         hidden = self.critic.embed(rows)
@@ -150,7 +233,7 @@ class PPOLearner:
 
     @torch.no_grad()
     def _with_advantages(
-        self, batch: Buffer, sequences: Tensor, real: Tensor
+        self, batch: Buffer, sequences: Tensor, real: Tensor, rewards: tuple[Tensor, ...]
     ) -> tuple[Buffer, dict[str, Any]]:
         """Give the rows that the losses read, with their targets and advantages."""
         seen: list[Key] = [(name,) for name in self.policy.spec.sensors]
@@ -176,11 +259,15 @@ class PPOLearner:
                 :, 0
             ]
 
-        reward, terminated, gamma = self._rewards(batch)
-        lmbda = self.options.lambd
+        reward, terminated, gamma = rewards
+        weight = batch.column("weight") if self.recipe.reweighs else torch.ones(1, 1)
+        lmbda = min(self.options.lambd, self.recipe.most_lambda) * weight.roll(-1, 0)
         errors = generalized_advantages(reward, value, next_value, terminated, done, gamma, lmbda)
-        target = added["target"] = value + errors
-        added["advantage"] = standardize((target - baseline).mean(-1, keepdim=True))
+        target = added["target"] = value + weight * errors
+        advantage = (value + errors - baseline).mean(-1, keepdim=True)
+        added["advantage"] = weight * standardize(advantage)
+        if self.recipe.scales_values:
+            self.critic.head.rescale(target)
         if self.is_poca:
             added["baseline"] = baseline
 
@@ -193,8 +280,7 @@ class PPOLearner:
                 statistics[f"Policy/{name} Baseline Estimate"] = baseline[:, i].mean()
             if name != "Extrinsic" and finished.any():  # for each episode, as the game's is
                 statistics[f"Policy/{name} Reward"] = reward[:, i].sum() / finished.sum()
-        acted = ("action_mask", "raw_action", "choices", "log_probs", "memory")
-        return batch.select(*seen, *acted).including(added), statistics
+        return batch.select(*seen, *_ACTED).including(added), statistics
 
     def _estimate(self, rows: TensorDictBase, state: Tensor | None = None) -> Tensor:
         features = self.critic.embed(rows)
@@ -233,11 +319,3 @@ class PPOLearner:
             return start
         progress = min(step / max(self.settings.max_steps, 1), 1)
         return start + (_FLOORS[name] - start) * progress
-
-    def _make_critic(self) -> ValueCritic | POCACritic:
-        spec, network = self.policy.spec, self.settings.network_settings.arguments()
-        if self.is_poca:
-            del network["goal_conditioning_type"]  # To Unity's critic too, a goal is a sensor.
-            return POCACritic(spec, signals=len(self.names), action_scale=RANGE, **network)
-        backbone = self.policy.backbone if self.shares_backbone else Backbone(spec, **network)
-        return ValueCritic(backbone, len(self.names))

@@ -1,6 +1,7 @@
 """The reward signals beside the game's own, and behavioural cloning, each with its own Adam."""
 
 import logging
+import math
 from typing import Any
 
 import torch
@@ -105,14 +106,16 @@ class Cloning:
     def load_state_dict(self, state: dict[str, int]) -> None:
         self._last_step = state["step"]
 
-    def update(self, step: int) -> dict[str, float]:
+    def update(self, step: int, share: float = 1) -> dict[str, float]:
+        """Take this share of the file's minibatches, and at least one in each epoch."""
         # The rate lags by one update, so that `steps` below one buffer still clones once.
         before = self._last_step if self._last_step <= step else 0  # It began from another run.
         self._last_step, steps, losses = step, self.options.steps, []
         rate = self.rate * (max(1 - before / steps, 0) if steps else 1)
         device = next(self.policy.parameters()).device
+        batches = math.ceil(min(share, 1) * self.batches)
         for _ in range((self.options.num_epoch or 3) if rate else 0):
-            for picked in torch.randperm(len(self.sequences)).split(self.size)[: self.batches]:
+            for picked in torch.randperm(len(self.sequences)).split(self.size)[:batches]:
                 rows = self.demos[self.sequences[picked]].to(device)
                 loss = cloning_loss(self.policy, rows)[self.real[picked]].mean()
                 descend(self.optimizer, loss, rate)

@@ -9,9 +9,10 @@ from tensordict import TensorDictBase
 
 from torchrl_groupstack.learn.config.settings import BehaviorSettings
 from torchrl_groupstack.learn.learners.buffer import Buffer
+from torchrl_groupstack.learn.learners.critics import use_layer_norms
+from torchrl_groupstack.learn.learners.recipes import RECIPES, SoftPace
 from torchrl_groupstack.learn.learners.replay import Replay
 from torchrl_groupstack.learn.learners.rewards import (
-    descend,
     make_cloning,
     make_signals,
     update_statistics,
@@ -36,8 +37,10 @@ class SACLearner:
         self.names = list(settings.reward_signals.given())
         gammas = [signal.gamma for signal in settings.reward_signals.given().values()]
         self.loss = HybridSACLoss(policy, gammas, options.init_entcoef, options.tau).to(device)
-        weights = [weight for weight in self.loss.parameters() if weight.requires_grad]
-        self.optimizer = torch.optim.Adam(weights, fused=True)
+        self.recipe, critic = RECIPES[settings.recipe], self.loss.critic
+        use_layer_norms(critic, self.recipe.critic_norms)
+        groups = (policy.parameters(), [critic.log_alpha], critic.twins.parameters())
+        self.optimizer = torch.optim.Adam([{"params": list(it)} for it in groups], fused=True)
         memory = settings.network_settings.memory
         self.replay = Replay(options.buffer_size, memory.sequence_length if memory else 1)
         self._filling_since = 0  # the step at which the buffer was last empty
@@ -70,15 +73,17 @@ class SACLearner:
         if len(replay) < min(options.batch_size // replay.length, replay.capacity):
             earned_from = earned_to  # No updates are owed for a buffer that is short.
 
+        pace = self.recipe.soft_pace(options, before)
+
         def due(period: float) -> range:
             return range(int(earned_from / period), int(earned_to / period))
 
         if step >= self.settings.max_steps and not (
-            self.optimizer.state or due(options.steps_per_update)
+            self.optimizer.state or due(pace.steps_per_update)
         ):
             # The run would end untrained, so all that it has gathered earns updates.
             before, earned_from, earned_to = 0, 0, max(step, math.ceil(options.steps_per_update))
-        results = [self._improve(before) for _ in due(options.steps_per_update)]
+        results = [self._improve(before, pace) for _ in due(pace.steps_per_update)]
         for _ in due(options.reward_signal_steps_per_update) if self.signals else ():
             rows = self._sample()
             rows = rows[rows["real"]]
@@ -92,7 +97,7 @@ class SACLearner:
         rows = self.replay.sample(self.options.batch_size)
         return rows if self.device.type == "cpu" else rows.to(self.device)
 
-    def _improve(self, step: int) -> dict[str, float]:
+    def _improve(self, step: int, pace: SoftPace) -> dict[str, float]:
         rows = self._sample()
         after = rows["next"]
         # Signals learn, so a row is scored when it is drawn.
@@ -106,14 +111,22 @@ class SACLearner:
         rate = self.options.learning_rate
         if self.options.learning_rate_schedule == "linear":
             rate += (_LEAST_RATE - rate) * min(step / max(self.settings.max_steps, 1), 1)
+        of_policy, of_alpha, of_critic = self.optimizer.param_groups
+        of_policy["lr"] = of_critic["lr"] = rate * pace.gain
+        of_alpha["lr"], self.loss.tau = rate * pace.alpha_gain, pace.tau
         out = self.loss(rows)
-        descend(self.optimizer, out["loss"], rate)
+        self.optimizer.zero_grad()
+        out["loss"].backward()
+        self.optimizer.step()
         self.loss.update_targets()
 
         found = {
             f"Losses/{key.capitalize()} Loss": out[key].item() for key in ("policy", "q1", "q2")
         }
-        found |= {"Policy/Learning Rate": rate, "Policy/Entropy": out["policy_entropy"].item()}
+        found |= {
+            "Policy/Learning Rate": of_policy["lr"],
+            "Policy/Entropy": out["policy_entropy"].item(),
+        }
         for name, value in zip(self.names, out["values"].tolist(), strict=True):
             found[f"Policy/{name.capitalize()} Value"] = value
         alphas = out["alpha"].tolist()

@@ -83,6 +83,18 @@ class Trajectories:
                 self._heard.add(episode.id)
         return ended
 
+    def release_all(self, size: int, shortest: int | None) -> bool:
+        """Cut every episode short if over `size` rows are held, and say whether it did.
+
+        An advantage sees no further than its trajectory, so among many agents it waits until
+        they have `shortest` rows on average. With None it never cuts.
+        """
+        if not shortest or self.held <= max(size, min(shortest, self.horizon) * len(self._waiting)):
+            return False
+        self._heard.clear()
+        self.release_silent()
+        return True
+
     def release_silent(self) -> None:
         """Cut short each episode with no news since the last call.
 

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 from torchrl_groupstack.learn.config.loading import CONFIGURATION, as_yaml
 from torchrl_groupstack.learn.config.settings import RunSettings
+from torchrl_groupstack.learn.learners.recipes import describe
 from torchrl_groupstack.learn.run import replacing, results
 from torchrl_groupstack.learn.run.checkpoints import Checkpoints
 from torchrl_groupstack.training.files import write_atomically
@@ -88,4 +89,6 @@ class Saver:
             self.folder.write_status()
         with self.surviving("the run's configuration"):
             path = self.folder.path / CONFIGURATION
-            write_atomically(path, as_yaml(self.settings).encode())
+            behaviors = self.settings.behaviors.items()
+            chosen = "".join(f"# {name!a}: {describe(each)}\n" for name, each in behaviors)
+            write_atomically(path, (chosen + as_yaml(self.settings)).encode())

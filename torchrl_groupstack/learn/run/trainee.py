@@ -1,5 +1,6 @@
 """One behaviour in training: its policy, learner and step count, and a good copy of them."""
 
+import logging
 import time
 from collections import deque
 from collections.abc import Mapping, Sequence
@@ -11,6 +12,7 @@ from tensordict import TensorDictBase
 from torchrl_groupstack.errors import DataError, LayoutError
 from torchrl_groupstack.learn.config.settings import BehaviorSettings
 from torchrl_groupstack.learn.learners.learner import Learner, Stateful, make_learner, make_policy
+from torchrl_groupstack.learn.learners.recipes import RECIPES, describe
 from torchrl_groupstack.learn.learners.trajectories import EpisodeTally, Trajectories
 from torchrl_groupstack.learn.run import results
 from torchrl_groupstack.learn.run.best import EPISODES, Best, mean_returns
@@ -23,6 +25,8 @@ from torchrl_groupstack.training.specs import AgentSpec
 BACKUP_SECONDS = 10  # the most training that a NaN can cost
 # Rows in a batch of the collector. Fewer cost more for each row; more delay lessons and bars.
 FEWEST_ROWS, MOST_ROWS = 32, 512
+
+log = logging.getLogger(__name__)
 
 
 class News(NamedTuple):
@@ -52,6 +56,7 @@ class Trainee:
         policy: Policy | None = None,
     ) -> None:
         self.name, self.settings, self.sensor_names = name, settings, list(sensor_names)
+        self.recipe = RECIPES[settings.recipe]
         hint = ""
         try:
             self.policy = (policy or make_policy(settings, spec)).to(device)
@@ -59,6 +64,8 @@ class Trainee:
             self.learner = make_learner(self.policy, settings, device) if learns else None
         except LayoutError as error:
             raise LayoutError(f"behaviors.{name}: {error}{hint}") from error
+        if learns:
+            log.info("%s: %s", name, describe(settings))
         self.lineage = None
         if learns and settings.self_play:
             self.lineage = Lineage(self.policy, settings.self_play)
@@ -88,7 +95,8 @@ class Trainee:
         if self.learner is None:
             return MOST_ROWS
         # The next message may end any episode, and so make all the rows that are held ready.
-        size, every = self.learner.decisions_per_update, self.settings.summary_freq
+        size = self.recipe.update_size(self.learner.decisions_per_update, self.step)
+        every = self.settings.summary_freq
         held, ready = self._trajectories.held, self._trajectories.ready
         to_update = max(size + 1 - held, min(FEWEST_ROWS, size // 16), 1)
         to_end = self.settings.max_steps - self.step - (held - ready)
@@ -105,6 +113,9 @@ class Trainee:
         if self.trained and self.learner:
             self.best.record(of_the_lesson)
         due = held.ready > (self.learner.decisions_per_update if self.learner else 0)
+        if self.learner:
+            size = self.recipe.update_size(self.learner.decisions_per_update, self.step)
+            due |= held.release_all(size, self.recipe.shortest(self.settings))
         if due:
             held.release_silent()
         self.step += held.ready - before

@@ -10,6 +10,7 @@ from torchrl_groupstack.errors import LayoutError
 
 _HEADS = 4
 _IGNORED = -1e6  # the attention score of a row that is absent
+_NEW_SHARE, _LEAST_SCALE = 0.2, 1e-3  # of a `ScaledHead`'s units
 
 
 def dense(inputs: int, outputs: int, gain: float = 1.0) -> nn.Linear:
@@ -30,6 +31,39 @@ def value_head(inputs: int, outputs: int = 1) -> nn.Linear:
     nn.init.xavier_uniform_(layer.weight)
     nn.init.zeros_(layer.bias)
     return layer
+
+
+class ScaledHead(nn.Linear):
+    """A value head that learns in units of its targets' deviation (PopArt, van Hasselt 2016)."""
+
+    mean: Tensor
+    scale: Tensor
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__(inputs, outputs)
+        nn.init.xavier_uniform_(self.weight)
+        nn.init.zeros_(self.bias)
+        self.register_buffer("mean", torch.zeros(outputs))
+        self.register_buffer("scale", torch.ones(outputs))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.mean.addcmul(super().forward(x), self.scale)
+
+    @torch.no_grad()
+    def rescale(self, targets: Tensor) -> None:
+        """Move the units towards those of `[N, outputs]` targets. No estimate changes."""
+        variance, mean = torch.var_mean(targets.to(self.mean), 0, correction=0)
+        variance += (1 - _NEW_SHARE) * (mean - self.mean).square()
+        scale = self.scale.square().lerp(variance, _NEW_SHARE).sqrt().clamp_min(_LEAST_SCALE)
+        mean = self.mean.lerp(mean, _NEW_SHARE)
+        self.weight.mul_((self.scale / scale)[:, None])
+        self.bias.copy_((self.scale * self.bias + self.mean - mean) / scale)
+        self.mean, self.scale = mean, scale
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
+        state.setdefault(f"{prefix}mean", torch.zeros_like(self.mean))  # A plain head has none.
+        state.setdefault(f"{prefix}scale", torch.ones_like(self.scale))
+        super()._load_from_state_dict(state, prefix, *others)
 
 
 def hidden_layers(inputs: int, width: int, count: int, gain: float = 1.0) -> nn.Sequential:

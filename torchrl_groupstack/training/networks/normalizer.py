@@ -41,7 +41,7 @@ class Normalizer(nn.Module):
     mean: Tensor
     variance: Tensor
     limit: Tensor
-    _warned = False
+    warns = True  # of the next value that it leaves out
     _left_out = torch.tensor(0)  # how many far values each column has refused
 
     def __init__(self, group: str | None, size: int) -> None:
@@ -69,8 +69,8 @@ class Normalizer(nn.Module):
         rows = rows.to(self.mean)
         measured = self._measured(rows)
         kept = self._without_glitches(rows, measured)
-        if not self._warned and not kept.all():
-            self._warned = True
+        if self.warns and not kept.all():
+            self.warns = False
             log.warning(
                 f"The sensor {self.key('observation')} holds values such as "
                 f"{rows[~kept][0]:.3g}, in columns {_columns(~kept)}. They stay out of its "

@@ -13,9 +13,9 @@ from torchrl_groupstack.training.networks.encoders import SensorEncoder
 from torchrl_groupstack.training.networks.layers import (
     Attention,
     Memory,
+    ScaledHead,
     attention_dense,
     hidden_layers,
-    value_head,
 )
 from torchrl_groupstack.training.presence import keep_rows, presence
 from torchrl_groupstack.training.specs import AgentSpec
@@ -87,7 +87,7 @@ class POCACritic(nn.Module):
         gain = (0.125 / hidden_units) ** 0.5
         self.layers = hidden_layers(hidden_units, hidden_units, num_layers, gain)
         self.memory = Memory(hidden_units, memory_size) if memory_size else None
-        self.head = value_head((memory_size // 2 or hidden_units) + 1, signals)
+        self.head = ScaledHead((memory_size // 2 or hidden_units) + 1, signals)
         self.register_buffer("most_agents", torch.tensor(1))
         self.register_buffer("action_scale", torch.tensor(float(action_scale)))
         prefix, team = ((), ["mates"]) if group is None else ((group,), ["mask", "seat_state"])

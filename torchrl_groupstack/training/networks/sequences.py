@@ -36,6 +36,11 @@ class EpisodeStates:
     def __init__(self) -> None:
         self._latest: dict[int, Tensor] = {}
 
+    def copy(self) -> "EpisodeStates":
+        other = EpisodeStates()
+        other._latest = dict(self._latest)
+        return other
+
     def follow(
         self, memory: Memory, inputs: Tensor, rows: Tensor, real: Tensor, episodes: Tensor
     ) -> tuple[Tensor, Tensor]:

@@ -5,7 +5,7 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from torchrl_groupstack.training.networks.backbone import Backbone
-from torchrl_groupstack.training.networks.layers import Memory, value_head
+from torchrl_groupstack.training.networks.layers import Memory, ScaledHead
 
 
 class ValueCritic(nn.Module):
@@ -16,7 +16,7 @@ class ValueCritic(nn.Module):
 
     def __init__(self, backbone: Backbone, signals: int = 1) -> None:
         super().__init__()
-        self.backbone, self.head = backbone, value_head(backbone.size, signals)
+        self.backbone, self.head = backbone, ScaledHead(backbone.size, signals)
 
     @property
     def memory(self) -> Memory | None:

@@ -1,5 +1,6 @@
 """Returns and advantages, as pure functions of arrays whose first dimension is time."""
 
+import torch
 from torch import Tensor
 
 
@@ -22,7 +23,7 @@ def generalized_advantages(
     terminated: Tensor,
     done: Tensor,
     gamma: float | Tensor,
-    lmbda: float,
+    lmbda: float | Tensor,
 ) -> Tensor:
     """Give GAE for rows that lie in runs, end to end. `done` marks the last row of each run.
 
@@ -30,10 +31,11 @@ def generalized_advantages(
         advantage[t] = error[t] + (0 if done[t] else gamma * lmbda * advantage[t + 1])
 
     The lambda-return is `value + advantage`. Later dimensions broadcast, so `[N, k]` rewards and
-    values, `[N, 1]` flags and a `[k]` gamma serve k reward signals at once.
+    values, `[N, 1]` flags and a `[k]` gamma serve k reward signals at once. `lmbda` may have a
+    value for each row.
     """
     error = reward + gamma * next_value.masked_fill(terminated, 0) - value
-    return discounted_sums(error, ~done * (gamma * error.new_tensor(lmbda)))
+    return discounted_sums(error, ~done * (gamma * torch.as_tensor(lmbda).to(error)))
 
 
 def standardize(values: Tensor, counted: Tensor | None = None) -> Tensor:
