@@ -2,8 +2,8 @@
 
     python benchmarks/memory.py [--only WORD]
 
-Each case collects one buffer and learns from it, in a process of its own. The memory is the growth
-of its peak resident size, and includes the stand-in's. Linux only.
+Each case collects one whole buffer and learns from it under `recipe: unity`, in a process of its
+own. The memory is the growth of its peak resident size, and includes the stand-in's. Linux only.
 """
 
 import argparse
@@ -47,7 +47,8 @@ class Case:
     def settings(self):
         options = {"steps_per_update": 100} if self.trainer == "sac" else {"num_epoch": 1}
         options["buffer_size"] = self.buffer
-        return BehaviorSettings(trainer_type=self.trainer, hyperparameters=options, max_steps=10**9)
+        given = {"hyperparameters": options, "max_steps": 10**9, "recipe": "unity"}
+        return BehaviorSettings(trainer_type=self.trainer, **given)
 
     def game(self):
         team = {"sensors": [{"shape": self.sensor}], "size": self.group, "grouped": self.group > 1}

@@ -11,6 +11,7 @@ its workers, but not the player.
 """
 
 import json
+import math
 import os
 import shutil
 import socket
@@ -22,7 +23,7 @@ from pathlib import Path
 import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-HERE = Path(__file__).absolute().parent
+TIMED = Path(__file__).absolute().with_name("timed_trainer.py")
 
 
 @dataclass
@@ -37,15 +38,20 @@ class Run:
         return self.curves.get("Environment/Cumulative Reward", [])
 
 
-def run_peer(python, config, build, folder, seed=0, extra_flags=()):
-    return _run(python, "mlagents", config, build, folder, seed, extra_flags)
+def run_peer(python, config, build, folder, seed=0, extra_flags=(), stop_at=math.inf):
+    return _run([python, TIMED, "mlagents", stop_at], config, build, folder, seed, extra_flags)
 
 
 def run_ours(config, build, folder, seed=0, extra_flags=()):
-    return _run(sys.executable, "groupstack", config, build, folder, seed, extra_flags)
+    """With `recipe: unity`, so that both trainers do the same work."""
+    config = {
+        "behaviors": {name: own | {"recipe": "unity"} for name, own in config["behaviors"].items()}
+    }
+    return _run([sys.executable, TIMED, "groupstack"], config, build, folder, seed, extra_flags)
 
 
-def _run(python, trainer, config, build, folder, seed, extra_flags):
+def _run(program, config, build, folder, seed, extra_flags):
+    trainer = program[2]
     folder = Path(folder).absolute() / f"{trainer}-{seed}"
     shutil.rmtree(folder, ignore_errors=True)  # or an earlier run's checkpoints would be scored
     folder.mkdir(parents=True)
@@ -54,7 +60,7 @@ def _run(python, trainer, config, build, folder, seed, extra_flags):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     flags = ["--env", build, "--run-id", "run", "--seed", seed, "--base-port", port]
-    command = [python, HERE / "timed_trainer.py", trainer, "config.yaml", *flags, *extra_flags]
+    command = [*program, "config.yaml", *flags, *extra_flags]
     threads = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
     with open(folder / "log.txt", "w") as log:
         finished = subprocess.run(

@@ -24,6 +24,7 @@ def mlagents():
     sys.path.append(str(Path(__file__).parents[1] / "scripts"))
     from loopback import hold_to_loopback
     from mlagents.trainers import learn, subprocess_env_manager
+    from mlagents.trainers.trainer_controller import TrainerController
 
     hold_to_loopback()
     manager = subprocess_env_manager.SubprocessEnvManager
@@ -35,7 +36,13 @@ def mlagents():
         self.step_queue._reader.poll(60)
         return spin(self)
 
-    manager._step = sleep_then_step
+    stop_at, goes_on = float(sys.argv.pop(1)), TrainerController._not_done_training
+
+    def until_the_stop(self):
+        # A lower max_steps would also shorten the schedules.
+        return goes_on(self) and all(each.get_step < stop_at for each in self.trainers.values())
+
+    manager._step, TrainerController._not_done_training = sleep_then_step, until_the_stop
     subprocess_env_manager.worker = timed(subprocess_env_manager.worker)
     return learn.main
 
