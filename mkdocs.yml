@@ -21,7 +21,7 @@ plugins:
             docstring_options: {returns_multiple_items: false, returns_named_value: false}
 nav:
   - Home: index.md
-  - install.md
+  - Install: [install.md, windows.md]
   - Stack an env: [transforms.md, from-stack.md]
   - Run a VMAS script on Unity: [scripts.md, unity.md, parallel.md]
   - Come from mlagents-learn: [learn.md, learn-results.md]
