@@ -1,5 +1,6 @@
 """Windows' console, its code pages and its hold on open files."""
 
+import io
 import os
 import subprocess
 import sys
@@ -14,6 +15,8 @@ import yaml
 from tests.learn.conftest import SMALL
 from tests.systems import WINDOWS, program
 from torchrl_groupstack.errors import PlayerError
+from torchrl_groupstack.learn.command import main
+from torchrl_groupstack.learn.config import loading
 from torchrl_groupstack.standin import write_build
 from torchrl_groupstack.training import files
 from torchrl_groupstack.unity import FastUnityEnvironment
@@ -131,3 +134,12 @@ def test_the_check_prints_any_name_into_a_pipe_with_a_code_page(tmp_path):
     )
     assert done.returncode == 0, done.stderr
     assert rb"\u7403?team=0" in done.stdout
+
+
+def test_the_command_prints_any_name_into_such_a_pipe(monkeypatch):
+    """As `--evaluate` does, in its table."""
+    pipe = io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True)
+    monkeypatch.setattr(sys, "stdout", pipe)
+    monkeypatch.setattr(loading, "as_yaml", lambda _: "球")
+    assert main(["--scene=ball", "--print-config"]) == 0
+    assert pipe.buffer.getvalue() == rb"\u7403"

@@ -1,5 +1,6 @@
 """`groupstack-learn`. It imports torch only once the configuration has been read."""
 
+import io
 import logging
 import os
 import sys
@@ -41,6 +42,8 @@ def main(arguments: list[str] | None = None) -> int:
     except GroupStackError as error:
         sys.exit(f"error: {error}")
 
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Windows gives a pipe a narrow code page.
+        sys.stdout.reconfigure(errors="backslashreplace")
     given = flags.make_parser().parse_args(arguments)
     handler, level, debug = AboveTheBars(), log.level, given.debug
     log.addHandler(handler)
