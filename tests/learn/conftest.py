@@ -37,7 +37,7 @@ def train(tmp_path):
 @pytest.fixture
 def no_models(monkeypatch):
     """Skip the export and the curve, which are most of a short run's time."""
-    monkeypatch.setattr(results, "export", lambda checkpoint, path: path.write_bytes(b""))
+    monkeypatch.setattr(results, "export", lambda checkpoint, path, **_: path.write_bytes(b""))
     monkeypatch.setattr(loop, "draw_curves", lambda trainees, path: None)
 
 

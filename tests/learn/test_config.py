@@ -40,7 +40,8 @@ def test_defaults_anchors_and_samplers_resolve_as_in_unitys_parser():
     expected["env_settings"]["base_port"] = None  # We take free ports, not 5005.
     for behavior in (expected["default_settings"], *expected["behaviors"].values()):
         behavior["recipe"] = "groupstack"
-    ours = as_yaml(load_settings(INHERITED)).replace("statistic: null", "")  # a key of our own
+    ours = as_yaml(load_settings(INHERITED))
+    ours = ours.replace("statistic: null", "").replace("network: null", "")  # keys of our own
     assert yaml.safe_load(ours) == expected
 
 

@@ -198,7 +198,7 @@ def flip_a_weight(path):
         (lambda path: path.write_bytes(b""), "damaged"),
         (lambda path: path.unlink(), "No such file.*Copy Hybrid-7.pt"),
         (lambda path: torch.save({"format": 3}, path), "has format 3"),
-        (lambda path: torch.save({"global_step": {}}, path), "is from mlagents-learn"),
+        (lambda path: torch.save({"weights": {}}, path), "has format None"),
     ],
 )
 def test_a_damaged_checkpoint_is_noticed(damage, message, train, tmp_path):

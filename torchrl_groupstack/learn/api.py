@@ -12,7 +12,11 @@ from torchrl_groupstack._imports import needs_extra
 
 with needs_extra("learn"):
     from torchrl_groupstack.learn.config import flags as known
-    from torchrl_groupstack.learn.config.loading import CONFIGURATION, ConfigError, load_settings
+    from torchrl_groupstack.learn.config.loading import (
+        ConfigError,
+        load_settings,
+        stored_configuration,
+    )
     from torchrl_groupstack.learn.config.settings import RunSettings
     from torchrl_groupstack.learn.config.steering import LATEST, Steering, Summary, seconds
 
@@ -134,8 +138,7 @@ def evaluate(
         folder = known.path(os.fspath(run))
         folder = folder if folder.name not in ("", "..") else folder.resolve()
         flags |= {"results_dir": folder.parent, "run_id": folder.name, "inference": True}
-        if config is None and (folder / CONFIGURATION).exists():
-            config = folder / CONFIGURATION
+        config = stored_configuration(folder) if config is None else config
     settings, source, options = _resolve(config, source, overrides, flags)
     with _training_stack():
         from torchrl_groupstack.learn import play

@@ -56,7 +56,7 @@ def main(arguments: list[str] | None = None) -> int:
         if given.print_config:
             print(config.as_yaml(settings), end="")
         elif given.export:
-            _export(given.export, given.package_version)
+            _export(given.export, given.package_version, config.own_networks(settings))
         else:
             _run(settings, given)
     except KeyboardInterrupt as stop:
@@ -81,18 +81,18 @@ def _settings(given: Namespace) -> "RunSettings":
         if path is None:
             named = loading.load_settings(None, {"checkpoint_settings": run}).checkpoint_settings
             run |= {"results_dir": named.results_dir, "run_id": named.run_id}  # It may have moved.
-            stored = named.folder / loading.CONFIGURATION
-            path = stored if stored.exists() else None
+            path = loading.stored_configuration(named.folder)
     edits = {key: loading.read_value(text) for key, text in given.set}
     path = path or (SAMPLE if given.scene else None)
     return loading.load_settings(path, overrides, given.deterministic, edits)
 
 
-def _export(checkpoint: Path, package_version: str | None) -> None:
+def _export(checkpoint: Path, package_version: str | None, networks: set[str]) -> None:
     from torchrl_groupstack.learn.run import results
 
-    results.export(results.load(checkpoint), checkpoint.with_suffix(".onnx"), package_version)
-    log.info("Wrote %s", checkpoint.with_suffix(".onnx"))
+    model = checkpoint.with_suffix(".onnx")
+    results.export(results.load(checkpoint), model, package_version, networks)
+    log.info("Wrote %s", model)
 
 
 def _run(settings: "RunSettings", given: Namespace) -> None:

@@ -163,8 +163,8 @@ def evaluate(
                 )
     game.opponents.check_met(game.files)
     evaluations = tally.evaluations()
-    scores.write(evaluations, game.folder.path / results.EVALUATION)
-    log.info("Wrote %s", game.folder.path / results.EVALUATION)
+    scores.write(evaluations, game.folder.root / results.EVALUATION)
+    log.info("Wrote %s", game.folder.root / results.EVALUATION)
     return evaluations
 
 

@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
+from pathlib import Path
 from typing import Any, ClassVar
 
 import yaml
@@ -18,6 +19,7 @@ from torchrl_groupstack.learn.config.settings import (
 )
 
 CONFIGURATION = "configuration.yaml"  # in a run's folder
+CONTINUED = "groupstack-learn"  # our folder inside a run of mlagents-learn
 MAX_BYTES = 256 * 1024
 MAX_ALIASES = 1000
 MAX_VALUES = 20_000  # with every alias written out
@@ -192,6 +194,22 @@ def every_behavior(settings: RunSettings) -> Iterator[tuple[str, BehaviorSetting
         yield "default_settings", settings.default_settings
     for name, behavior in settings.behaviors.items():
         yield f"behaviors.{name}", behavior
+
+
+def own_networks(settings: RunSettings) -> set[str]:
+    """Each `network_settings.network`. Only these may be imported."""
+    names = set()
+    for _, behavior in every_behavior(settings):
+        names.add(behavior.network_settings.network)
+        names |= {
+            each.network_settings.network for each in behavior.reward_signals.given().values()
+        }
+    return {name for name in names if name}
+
+
+def stored_configuration(run: Path) -> Path | None:
+    """The settings that a run last had."""
+    return next(filter(Path.exists, (run / CONTINUED / CONFIGURATION, run / CONFIGURATION)), None)
 
 
 def behavior_settings(settings: RunSettings, name: str) -> BehaviorSettings:

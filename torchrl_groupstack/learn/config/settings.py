@@ -112,11 +112,13 @@ class NetworkSettings(LenientSection):
     memory: MemorySettings | None = None
     goal_conditioning_type: Literal["hyper", "none"] = "hyper"
     deterministic: bool = False
+    network: str | None = None  # module:callable
 
     def arguments(self) -> dict[str, Any]:
         """The keyword arguments of a `Backbone` or a `Policy`."""
         memory_size = self.memory.memory_size if self.memory else 0
-        return self.model_dump(exclude={"memory", "deterministic"}) | {"memory_size": memory_size}
+        given = self.model_dump(exclude={"memory", "deterministic"}, exclude_none=True)
+        return given | {"memory_size": memory_size}
 
 
 class POCASettings(Section):

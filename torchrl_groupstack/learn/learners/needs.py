@@ -140,7 +140,9 @@ def _encoder_cost(spec: AgentSpec, network: NetworkSettings) -> tuple[Cost, int]
             parts.append(Cost((shape[1] + ENTITY_WIDTH) * ENTITY_WIDTH, 0))
         else:
             size += width
-            parts.append(_image_cost(shape, network.vis_encode_type, width))
+            # The user's own network is not built here, and may take images that ours refuse.
+            kind = "fully_connected" if network.network else network.vis_encode_type
+            parts.append(_image_cost(shape, kind, width))
     if entities:
         parts += [Cost(size * ENTITY_WIDTH, 0), _attention_cost(entities, ENTITY_WIDTH)]
         size += ENTITY_WIDTH

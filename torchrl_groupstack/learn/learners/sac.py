@@ -21,6 +21,7 @@ from torchrl_groupstack.training.networks.policy import Policy
 from torchrl_groupstack.training.objectives.sac import HybridSACLoss
 
 _LEAST_RATE = 1e-10
+_REFILL = 8  # batches
 
 
 class SACLearner:
@@ -43,7 +44,8 @@ class SACLearner:
         self.optimizer = torch.optim.Adam([{"params": list(it)} for it in groups], fused=True)
         memory = settings.network_settings.memory
         self.replay = Replay(options.buffer_size, memory.sequence_length if memory else 1)
-        self._filling_since = 0  # the step at which the buffer was last empty
+        self._first_log_alpha = self.loss.critic.log_alpha.detach().clone()
+        self._filled_at: int | None = None  # the step from which an empty buffer earns updates
 
     def parts(self) -> dict[str, Any]:
         parts = {"soft_critic": self.loss.critic, "sac_optimizer": self.optimizer}
@@ -56,7 +58,10 @@ class SACLearner:
         batch = batch.to(self.device)
         update_statistics(batch, self.policy)
         if not len(replay):
-            self._filling_since = before
+            has_learnt = before > 0 or not self.loss.critic.log_alpha.equal(self._first_log_alpha)
+            # A trained policy would overfit the first few rows, and its return would dip.
+            refill = min(_REFILL * options.batch_size, options.buffer_size)
+            self._filled_at = before + max(options.buffer_init_steps, refill * has_learnt)
         seen = [*self.policy.spec.sensors, "action_mask"]
         later = [("next", key) for key in (*seen, "reward", "terminated")]
         replay.add(batch.select(*seen, "action", "memory", *later), batch.column("next", "done"))
@@ -68,7 +73,7 @@ class SACLearner:
             if episodes:
                 found[f"Policy/{name.capitalize()} Reward"].append(float(earned / episodes))
 
-        start = self._filling_since + options.buffer_init_steps
+        start = options.buffer_init_steps if self._filled_at is None else self._filled_at
         earned_from, earned_to = max(before - start, 0), max(step - start, 0)
         if len(replay) < min(options.batch_size // replay.length, replay.capacity):
             earned_from = earned_to  # No updates are owed for a buffer that is short.

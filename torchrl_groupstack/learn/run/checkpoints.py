@@ -2,22 +2,18 @@
 
 import logging
 import time
-from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
-import torch
-
-from torchrl_groupstack.errors import DataError
-from torchrl_groupstack.learn.learners.learner import Stateful
+from torchrl_groupstack.errors import DataError, LayoutError
 from torchrl_groupstack.learn.run import results
-from torchrl_groupstack.learn.run.storage import read_checkpoint, write_checkpoint
+from torchrl_groupstack.learn.run.restoring import load_into
+from torchrl_groupstack.learn.run.storage import write_checkpoint
 from torchrl_groupstack.learn.run.trainee import Trainee
-from torchrl_groupstack.training.files import last_written, write_atomically
-from torchrl_groupstack.training.specs import AgentSpec
-
-RESUME_ONLY = ("replay", "self_play")
+from torchrl_groupstack.training.export.model import export_policy
+from torchrl_groupstack.training.files import write_atomically
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +27,12 @@ class Checkpoints:
         self._latest: dict[str, Any] | None = None
         self._written_step: int | None = None
         self._next_replay = -float("inf")
+        if trainee.learner and (network := trainee.policy.settings.get("network")):
+            try:  # now, and not after the first hours of training
+                with TemporaryDirectory() as scratch:
+                    export_policy(trainee.policy, Path(scratch, "trial.onnx"))
+            except LayoutError as error:
+                raise LayoutError(f"The network {network!r} cannot go to Unity. {error}") from error
 
     @property
     def is_behind(self) -> bool:
@@ -41,29 +43,7 @@ class Checkpoints:
         trainee, checkpoint = self.trainee, results.load(path)
         if resume and checkpoint["behavior"] != trainee.name:
             raise DataError(f"{path} is of {checkpoint['behavior']!r}, not of {trainee.name!r}.")
-        must_fit = resume or trainee.learner is None
-        spec = AgentSpec.from_dict(checkpoint["policy"]["spec"])
-        if changes := "; ".join(_changes(spec, checkpoint["sensor_names"], trainee)):
-            if must_fit:
-                raise _misfit(path, changes)
-            log.warning("%s has changed since %s: %s.", trainee.name, path, changes)
-        states, now = checkpoint["parts"], trainee.policy.spec
-        if (spec.continuous, spec.branches) != (now.continuous, now.branches):
-            # The heads might fit by their size, and would then mean other actions.
-            body = {k: v for k, v in states["policy"].items() if k.startswith("backbone.")}
-            states = {name: state for name, state in states.items() if "optimizer" not in name}
-            states["policy"] = body
-
-        for name, part in trainee.parts().items():
-            if name in RESUME_ONLY and not resume:
-                continue
-            try:
-                _load_part(part, states[name] if name in states else _own_file(path, name))
-            except (KeyError, RuntimeError, ValueError) as error:
-                if name == "policy" and must_fit:
-                    raise _misfit(path, str(checkpoint["policy"])) from error
-                cause = f" {error}" if isinstance(error, DataError) else ""
-                log.warning("What does not fit of the %s in %s starts afresh.%s", name, path, cause)
+        load_into(trainee, checkpoint, path, resume)
         if resume:
             trainee.go_on_from(checkpoint)
             self._kept = checkpoint["kept"]
@@ -95,17 +75,17 @@ class Checkpoints:
     def write_model(self, numbered: bool) -> None:
         if self._latest and numbered:
             first = self._numbered(self._latest["step"], "onnx")
-            results.export(self._latest, first)
+            self._export(self._latest, first)
             write_atomically(results.model_of(self.folder), first.read_bytes())
         elif self._latest:
-            results.export(self._latest, results.model_of(self.folder))
+            self._export(self._latest, results.model_of(self.folder))
 
     def write_best(self) -> None:
         """Until enough episodes have ended for a score, the latest weights count as the best."""
         best, path = self.trainee.best, self.folder / results.BEST
         if checkpoint := best.unsaved if best.score else self._latest:
             write_checkpoint(path, checkpoint | {"score": best.score, "kept": self._kept})
-            results.export(checkpoint, path.with_suffix(".onnx"))
+            self._export(checkpoint, path.with_suffix(".onnx"))
             best.unsaved = None
 
     def write_replay(self, always: bool) -> None:
@@ -116,45 +96,8 @@ class Checkpoints:
             write_checkpoint(self.folder / results.REPLAY, content)
             self._next_replay = start + 20 * (time.monotonic() - start)
 
+    def _export(self, checkpoint: dict[str, Any], path: Path) -> None:
+        results.export(checkpoint, path, networks=[self.trainee.policy.settings.get("network")])
+
     def _numbered(self, step: int, suffix: str) -> Path:
         return self.folder / f"{self.folder.name}-{step:d}.{suffix}"
-
-
-def _changes(before: AgentSpec, names: Sequence[str], trainee: Trainee) -> Iterator[str]:
-    """How the behaviour differs from that of a checkpoint, though the weights may still fit."""
-    for field in ("sensor_shapes", "goal_sensors", "continuous", "branches"):
-        old, new = getattr(before, field), getattr(trainee.policy.spec, field)
-        if old != new:
-            yield f"{field} was {old}, and is now {new}"
-    now = trainee.sensor_names  # Unity sorts sensors by name, so a new name can move one.
-    if any(name in now and name != other for name, other in zip(names, now, strict=False)):
-        yield f"the sensors' order was {names}, and is now {now}"
-
-
-def _misfit(path: Path, how: str) -> DataError:
-    return DataError(
-        f"{path} was trained with other sensors, actions or network_settings: {how}. Put them "
-        "back, or start a new --run-id with --initialize-from, which keeps the layers that fit."
-    )
-
-
-def _own_file(checkpoint: Path, part: str) -> Mapping[str, Any]:
-    """The replay buffer lies beside the checkpoint, and may be as large as the memory."""
-    if part != "replay":
-        raise KeyError(part)
-    path = last_written(checkpoint.with_name(results.REPLAY))
-    return read_checkpoint(path, results.FORMAT, mmap=True)["replay"]
-
-
-def _load_part(part: Stateful, state: Any) -> None:
-    if isinstance(part, torch.optim.Optimizer):
-        # torch would take moments of any shape, and the old learning rate over the file's.
-        weights = [weight for group in part.param_groups for weight in group["params"]]
-        if len(weights) != sum(len(group["params"]) for group in state["param_groups"]) or any(
-            torch.is_tensor(value) and value.ndim and value.shape != weights[index].shape
-            for index, moments in state["state"].items()
-            for value in moments.values()
-        ):
-            raise ValueError("the optimiser is of other weights")
-        state = state | {"param_groups": part.state_dict()["param_groups"]}
-    part.load_state_dict(state)

@@ -4,16 +4,19 @@ import logging
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 
 from torchrl_groupstack.errors import DataError
-from torchrl_groupstack.learn.config.loading import CONFIGURATION
+from torchrl_groupstack.learn.config.loading import CONFIGURATION, CONTINUED
 from torchrl_groupstack.learn.run import results
 from torchrl_groupstack.learn.run.results import RunFolder
+from torchrl_groupstack.learn.takeover import records
 from torchrl_groupstack.training.files import move
 
 REPLACED = ".replaced"  # No behaviour's folder starts with a dot.
 EARLIER = ".replaced-earlier"  # what that held before, until the new run has a checkpoint
+KEPT = ".replaced-mlagents-{}"
 # TensorBoard reads every file that has the first in its name, in every folder.
 SHOWN, HIDDEN = "tfevents", "tf-events"
 
@@ -56,6 +59,7 @@ def _entries(folder: RunFolder) -> list[Path]:
     found = folder.find(*patterns, CONFIGURATION, results.CURVE, results.EVALUATION)
     tops = {folder.path / path.relative_to(folder.path).parts[0] for path in found}
     own = [top for top in sorted(tops) if not (top / results.LOGS).exists()]  # else another run
+    own += [path for path in folder.find(CONTINUED) if path not in own]
     return own + [path for path in folder.logs.iterdir() if path.name != results.LOCK]
 
 
@@ -63,7 +67,11 @@ def _move_aside(folder: RunFolder) -> None:
     aside = folder.path / REPLACED
     if aside.exists():
         drop_earlier(folder)
-        _move(folder, aside, folder.path / EARLIER)
+        # What mlagents-learn wrote is never ours to delete.
+        spare = (path for n in count(1) if not (path := folder.path / KEPT.format(n)).exists())
+        _move(
+            folder, aside, next(spare) if records.is_mlagents_run(aside) else folder.path / EARLIER
+        )
     (aside / results.LOGS).mkdir(parents=True)
     for entry in _entries(folder):
         _move(folder, entry, aside / entry.relative_to(folder.path))

@@ -1,6 +1,6 @@
 """The folder of a run: where each file goes, and what `--resume` needs before a player starts."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,9 @@ from filelock import FileLock, Timeout
 from pydantic import BaseModel
 
 from torchrl_groupstack.errors import DataError
-from torchrl_groupstack.learn.run.storage import file_name, read_checkpoint
+from torchrl_groupstack.learn.config.loading import CONTINUED
+from torchrl_groupstack.learn.run.storage import file_name, read_checkpoint, read_tensors
+from torchrl_groupstack.learn.takeover import conversion, records
 from torchrl_groupstack.training.export.model import export_policy
 from torchrl_groupstack.training.files import DRAFTS, last_written, write_atomically
 from torchrl_groupstack.training.networks.policy import Policy
@@ -38,12 +40,22 @@ class RunStatus(BaseModel):
 
 
 class RunFolder:
-    """`results/<run-id>/`. With `resume`, it goes on from the status that is stored there."""
+    """`results/<run-id>/`. With `resume`, it goes on from the status that is stored there.
+
+    Attributes:
+        root: `results/<run-id>/`.
+        path: Where we write. That is `root`, or a folder in it if a run of mlagents-learn goes on.
+    """
 
     def __init__(self, path: Path, resume: bool) -> None:
-        self.path, self.logs = path, path / LOGS
+        self.root = path
+        self.path = path / CONTINUED if resume and records.is_mlagents_run(path) else path
+        self.logs = self.path / LOGS
         self._status_path = self.logs / "status.json"
         self.status = self._read_status() if resume else RunStatus(saved=False)
+        if self.path != self.root and not self._status_path.exists():
+            self.status.lessons = records.read_status(self.root, "lesson_num")
+        self._saved = {path.parent.name for path in self.find("*/*.pt")}
         self.moves: list[tuple[Path, Path]] = []  # from where to where `--force` has moved files
 
     def find(self, *patterns: str) -> list[Path]:
@@ -51,9 +63,22 @@ class RunFolder:
         found = (path for pattern in patterns for path in sorted(self.path.glob(pattern)))
         return [path for path in found if not path.relative_to(self.path).parts[0].startswith(".")]
 
+    def stored(self, name: str = "*.pt") -> list[Path]:
+        """Each behaviour's checkpoints of that name: ours, or else those of mlagents-learn."""
+        ours = self.find(f"*/{name}")
+        if self.path == self.root:
+            return ours
+        theirs = [(path.parent.name, path) for path in sorted(self.root.glob(f"*/{name}"))]
+        return ours + [p for each, p in theirs if self.status.folders.get(each) not in self._saved]
+
+    def source_of(self, behavior: str) -> Path:
+        """The folder to read a behaviour's checkpoints from, by the rule of `stored`."""
+        own = self.of(behavior)
+        return own if self.path == self.root or own.name in self._saved else self.root / behavior
+
     def holds_a_run(self) -> bool:
         """One of ours that never saved does not count, and needs no `--force` to be tried again."""
-        if self.find(*WEIGHTS, *WEIGHTS_OF_TENSORFLOW):
+        if self.path != self.root or self.find(*WEIGHTS, *WEIGHTS_OF_TENSORFLOW):
             return True
         with suppress(DataError):
             if not self._read_status().saved:
@@ -66,7 +91,7 @@ class RunFolder:
         self.logs.mkdir(parents=True, exist_ok=True)
         with ExitStack() as held:
             try:
-                held.enter_context(FileLock(self.logs / LOCK).acquire(timeout=0))
+                held.enter_context(FileLock(self.root / LOGS / LOCK).acquire(timeout=0))
             except Timeout:
                 raise DataError(
                     f"Another run is training in {self.path}. Stop it, or choose another --run-id."
@@ -93,7 +118,7 @@ class RunFolder:
 
     def stored_steps(self) -> dict[str, int]:
         """How far each behaviour has come. It refuses a checkpoint that cannot be resumed."""
-        checkpoints = (load(path, mmap=True) for path in self.find(f"*/{CHECKPOINT}"))
+        checkpoints = (load(path, mmap=True) for path in self.stored(CHECKPOINT))
         return {each["behavior"]: each["step"] for each in checkpoints}
 
     def write_status(self) -> None:
@@ -122,7 +147,12 @@ def model_of(folder: Path) -> Path:
 
 
 def load(path: Path, mmap: bool = False) -> dict[str, Any]:
-    """Read one behaviour's checkpoint, in today's format. `mmap` leaves the tensors on disk."""
+    """Read one behaviour's checkpoint, in today's format. `mmap` leaves the tensors on disk.
+
+    One of mlagents-learn has no `parts`, and its `policy` no `spec`, until a trainee loads it.
+    """
+    if records.is_mlagents_checkpoint(path):
+        return conversion.summary(read_tensors(path), path)
     others = [*path.parent.glob("*-*.pt"), *path.parent.glob(BEST)]
     remedy = ""
     if others and path.name == CHECKPOINT:
@@ -136,10 +166,20 @@ def load(path: Path, mmap: bool = False) -> dict[str, Any]:
     return checkpoint
 
 
-def export(checkpoint: dict[str, Any], path: Path, package_version: str | None = None) -> None:
-    """Write a checkpoint's policy as a model for Unity."""
+def export(
+    checkpoint: dict[str, Any],
+    path: Path,
+    package_version: str | None = None,
+    networks: Collection[str | None] = (),
+) -> None:
+    """Write a checkpoint's policy as a model for Unity. It may import any of `networks`."""
+    if "mlagents" in checkpoint:
+        raise DataError(
+            "A checkpoint of mlagents-learn does not hold the sensors' shapes. Use the model that "
+            "it exported, or --resume the run with its game, which writes one."
+        )
     with torch.random.fork_rng(devices=[]):  # so that saving does not change a seeded run
-        policy = Policy.from_arguments(checkpoint["policy"])
+        policy = Policy.from_arguments(checkpoint["policy"], networks)
     policy.load_state_dict(checkpoint["parts"]["policy"])
     notes = {key: checkpoint[key] for key in ("run", "behavior", "step") if key in checkpoint}
     notes |= {name: f"{value:.6g}" for name, value in checkpoint.get("returns", {}).items()}

@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 def check_files(settings: RunSettings, folder: results.RunFolder) -> None:
     """Refuse a run that would overwrite another, or that would miss a file an hour from now."""
     run = settings.checkpoint_settings
-    if run.resume and not folder.find("*/*.pt"):
+    if run.resume and not folder.stored():
         if folder.holds_a_run():
             raise ConfigError(
                 f"The run in {folder.path} has no .pt checkpoint to resume from. Those of "

@@ -59,23 +59,26 @@ def write_checkpoint(path: Path, checkpoint: Mapping[str, Any]) -> None:
             raise error.__context__ or error from None
 
 
-def read_checkpoint(
-    path: Path, version: int, remedy: str = "", mmap: bool = False
-) -> dict[str, Any]:
-    """Load a checkpoint whose `format` is `version` or earlier, running no code that it holds."""
+def read_tensors(path: Path, remedy: str = "", mmap: bool = False) -> Any:
+    """Load what `torch.save` wrote, running no code that it holds."""
     try:
         with zipfile.ZipFile(path) as archive:
             if archive.testzip():  # torch.load skips the checksums
                 raise ValueError("it is damaged: a checksum is wrong")
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
     except Exception as error:  # Damage takes many forms, in zip, pickle and torch.
         cause = getattr(error, "strerror", None) or str(error).partition("\n")[0]
         if isinstance(error, zipfile.BadZipFile):
             cause = "it is damaged, or no checkpoint"
         raise DataError(f"Cannot read {path} ({cause}). {remedy}".strip()) from error
+
+
+def read_checkpoint(
+    path: Path, version: int, remedy: str = "", mmap: bool = False
+) -> dict[str, Any]:
+    """Load a checkpoint whose `format` is `version` or earlier."""
+    checkpoint = read_tensors(path, remedy, mmap)
     found = checkpoint.get("format") if isinstance(checkpoint, dict) else None
-    if found is None and isinstance(checkpoint, dict) and "global_step" in checkpoint:
-        raise DataError(f"{path} is from mlagents-learn, whose weights do not fit these networks.")
     if found not in range(1, version + 1):
         raise DataError(f"{path} has format {found}, and this release reads up to {version}.")
     return checkpoint

@@ -10,13 +10,14 @@ from typing import Any
 import torch
 
 from torchrl_groupstack.learn.config import steering
-from torchrl_groupstack.learn.config.loading import ConfigError, every_behavior
+from torchrl_groupstack.learn.config.loading import ConfigError, every_behavior, own_networks
 from torchrl_groupstack.learn.config.settings import BehaviorSettings, RunSettings, local_path
 from torchrl_groupstack.learn.run import results
 from torchrl_groupstack.learn.run.acting import Newcomer, Team
 from torchrl_groupstack.learn.run.checkpoints import Checkpoints
 from torchrl_groupstack.learn.run.results import RunFolder
 from torchrl_groupstack.learn.run.trainee import Trainee
+from torchrl_groupstack.training.networks.own import import_network
 from torchrl_groupstack.training.networks.policy import Policy
 
 LESSON_TAG = "Environment/Lesson Number/"
@@ -38,14 +39,16 @@ class FirstWeights:
         self, settings: RunSettings, folder: RunFolder, choice: str | os.PathLike = steering.LATEST
     ) -> None:
         run, self._settings, self._folder = settings.checkpoint_settings, settings, folder
+        for name in own_networks(settings):
+            import_network(name)
         if run.resume and not run.inference:
             choice = steering.LATEST
-        is_played = run.inference and run.initialize_from is None and bool(folder.find("*/*.pt"))
+        is_played = run.inference and run.initialize_from is None and bool(folder.stored())
         self._run = folder if run.resume or is_played else None
         self._takes_init_path = self._run is None and choice == steering.LATEST
         if run.initialize_from is not None:
             self._run = RunFolder(Path(run.results_dir, run.initialize_from), resume=True)
-            if not self._run.find("*/*.pt"):
+            if not self._run.stored():
                 raise ConfigError(f"There is no run to initialize from in {self._run.path}.")
         self._name = results.BEST if choice == steering.BEST else results.CHECKPOINT
         self._file = None
@@ -53,16 +56,16 @@ class FirstWeights:
             self._file = self._find(local_path(os.fspath(choice)))
             self._run = self._run or _run_of(self._file)
 
-        stored = self._run.find(f"*/{self._name}") if self._run else []
-        if self._run and not (stored or self._file) and (others := self._run.find("*/*.pt")):
+        stored = self._run.stored(self._name) if self._run else []
+        if self._run and not (stored or self._file) and (others := self._run.stored()):
             if choice == steering.BEST:
-                raise ConfigError(f"{self._run.path} has no best.pt. Leave out --checkpoint.")
+                raise ConfigError(f"{self._run.root} has no best.pt. Leave out --checkpoint.")
             if not any(behavior.init_path for _, behavior in every_behavior(settings)):
                 _read(others[0].with_name(self._name))  # whose error has the remedy
         self._owner = None  # of the file, where the run has several behaviours
         if self._file and self._run and len(stored) > 1:
             self._owner = _read(self._file)["behavior"]
-            if (replaced := self._run.of(self._owner) / self._name) not in stored:
+            if (replaced := self._run.source_of(self._owner) / self._name) not in stored:
                 raise ConfigError(
                     f"{self._file} is of {self._owner!r}, which {self._run.path} does not have. "
                     "Give it as a behaviour's init_path, or with --opponent."
@@ -86,7 +89,7 @@ class FirstWeights:
             return self._folder.after_moves(path)
         if self._run is None:
             return None
-        path = self._folder.after_moves(self._run.of(behavior) / self._name)
+        path = self._folder.after_moves(self._run.source_of(behavior) / self._name)
         # A behaviour may be new to a run. But if other files show that it was there, this must be.
         if any(path.parent.glob("*.pt")) or results.model_of(path.parent).exists():
             return path
@@ -102,11 +105,11 @@ class FirstWeights:
             return path
         # A bare name is in the run of `initialize_from`, under each behaviour's own folder.
         section, _, name = place.partition(".")
-        return self._run.of(name) / path if section == "behaviors" else None
+        return self._run.source_of(name) / path if section == "behaviors" else None
 
     def _find(self, name: str) -> Path:
         """A bare name may be that of one of the run's checkpoints."""
-        inside = self._run.find("*/*.pt") if self._run and not os.path.exists(name) else []
+        inside = self._run.stored() if self._run and not os.path.exists(name) else []
         found = [path for path in inside if path.name == name] or [Path(name)]
         if len(found) > 1 or not found[0].exists():
             raise ConfigError(
@@ -161,7 +164,7 @@ def to_play(path: Path, newcomer: Newcomer, settings: RunSettings, device: torch
     name, checkpoint = newcomer.behavior, _read(path)
     own = settings.behaviors.get(name) or settings.default_settings or BehaviorSettings()
     changes = {"spec": newcomer.spec.to_dict(), "deterministic": own.network_settings.deterministic}
-    policy = Policy.from_arguments(checkpoint["policy"] | changes)
+    policy = Policy.from_arguments(checkpoint["policy"] | changes, own_networks(settings))
     trainee = Trainee(name, own, newcomer.spec, device, False, newcomer.sensor_names, policy)
     Checkpoints(trainee, path.parent).restore(path, resume=False)
     step = f"{checkpoint['step']:,}"

@@ -6,6 +6,7 @@ from torch.nn.functional import silu
 from torchrl_groupstack.errors import LayoutError
 from torchrl_groupstack.training.networks.encoders import Readings, SensorEncoder, join
 from torchrl_groupstack.training.networks.layers import HyperLayer, Memory, hidden_layers
+from torchrl_groupstack.training.networks.own import make_encoder
 from torchrl_groupstack.training.specs import AgentSpec
 
 
@@ -24,6 +25,8 @@ class Backbone(nn.Module):
         vis_encode_type: `simple`, `nature_cnn`, `resnet`, `match3` or `fully_connected`.
         goal_conditioning_type: with `hyper`, goal sensors also make the last layer's weights.
         memory_size: the length of the LSTM's state, which is twice its width, or 0 for none.
+        network: a `module:callable` to import. It makes, from `spec`, a module that takes the
+            place of the encoders and, unless there are `extra_inputs`, of the hidden layers.
 
     Raises:
         LayoutError: if an option is out of range, or does not fit the sensors.
@@ -47,12 +50,15 @@ class Backbone(nn.Module):
         vis_encode_type: str = "simple",
         goal_conditioning_type: str = "hyper",
         memory_size: int = 0,
+        network: str | None = None,
     ) -> None:
         super().__init__()
-        self.encoder = SensorEncoder(spec, normalize, hidden_units, vis_encode_type)
+        self.encoder = make_encoder(spec, normalize, hidden_units, vis_encode_type, network)
         width = self.encoder.size + extra_inputs
         self.hyper = None
-        if goal_size := _goal_size(spec, self.encoder, goal_conditioning_type):
+        if network and not extra_inputs:
+            self.layers, hidden_units = nn.Sequential(), width
+        elif not network and (goal_size := _goal_size(spec, self.encoder, goal_conditioning_type)):
             plain = num_layers > 1
             self.layers = (
                 hidden_layers(width, hidden_units, num_layers - 1) if plain else nn.Sequential()

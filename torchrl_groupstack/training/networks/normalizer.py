@@ -1,6 +1,7 @@
 """Running observation statistics, kept in the network so that they are saved and exported."""
 
 import logging
+from typing import Any
 
 import torch
 from tensordict import TensorDictBase
@@ -54,6 +55,12 @@ class Normalizer(nn.Module):
 
     def key(self, name: str) -> tuple[str, ...]:
         return (name,) if self.group is None else (self.group, name)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
+        """Once columns have been added to a sensor, each has a `count` of its own."""
+        if (count := state.get(f"{prefix}count")) is not None and count.shape in ((), (self.size,)):
+            self.count = self.count.new_zeros(count.shape)
+        super()._load_from_state_dict(state, prefix, *others)
 
     def forward(self, observation: Tensor) -> Tensor:
         if not self.size:  # the group senses no vector, so this is another sensor

@@ -9,7 +9,6 @@ from torch.nn.functional import silu
 
 from torchrl_groupstack.errors import DataError, LayoutError
 from torchrl_groupstack.training.networks.distributions import one_hot
-from torchrl_groupstack.training.networks.encoders import SensorEncoder
 from torchrl_groupstack.training.networks.layers import (
     Attention,
     Memory,
@@ -17,6 +16,7 @@ from torchrl_groupstack.training.networks.layers import (
     attention_dense,
     hidden_layers,
 )
+from torchrl_groupstack.training.networks.own import make_encoder
 from torchrl_groupstack.training.presence import keep_rows, presence
 from torchrl_groupstack.training.specs import AgentSpec
 
@@ -41,6 +41,7 @@ class POCACritic(nn.Module):
         vis_encode_type: how images are encoded.
         memory_size: the length of an LSTM's state. With one, call `embed`, `memory` and
             `estimate` in turn.
+        network: the user's own encoder, as in `Backbone`.
         widest_head: the most units in a head of the attention. None gives Unity's, a quarter of
             `hidden_units`, which at 512 units triples the cost. Loading a `state_dict` sets it.
         action_scale: what the team-mates' continuous actions are multiplied by. 3 gives a
@@ -72,12 +73,13 @@ class POCACritic(nn.Module):
         num_layers: int = 2,
         vis_encode_type: str = "simple",
         memory_size: int = 0,
+        network: str | None = None,
         widest_head: int | None = 32,
         action_scale: float = 1.0,
     ) -> None:
         super().__init__()
         self.spec, self.group = spec, group
-        self.encoder = SensorEncoder(spec, normalize, hidden_units, vis_encode_type)
+        self.encoder = make_encoder(spec, normalize, hidden_units, vis_encode_type, network)
         if self.encoder.normalizer is not None:
             self.encoder.normalizer.group = group
         action_size = spec.continuous + sum(spec.branches)

@@ -1,6 +1,6 @@
 """The policy of Unity's trainer, on flat rows of plain tensors."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -67,8 +67,18 @@ class Policy(nn.Module):
         return {"spec": self.spec.to_dict(), **own, **self.settings}
 
     @classmethod
-    def from_arguments(cls, arguments: Mapping[str, Any]) -> "Policy":
-        """Build a policy of the same shape, ready for `load_state_dict`."""
+    def from_arguments(
+        cls, arguments: Mapping[str, Any], networks: Collection[str | None] = ()
+    ) -> "Policy":
+        """Build a policy of the same shape, ready for `load_state_dict`.
+
+        Importing runs code, so a `network` that the arguments name must be among `networks`.
+        """
+        if (name := arguments.get("network")) and name not in list(networks):
+            raise LayoutError(
+                f"These weights are of the network {name!r}, which is imported only if you name "
+                "it too. If you trust it, pass a file that has it as network_settings.network."
+            )
         return cls(**{**arguments, "spec": AgentSpec.from_dict(arguments["spec"])})
 
     def heads(self, features: Tensor, action_mask: Tensor | None = None) -> ActionDistribution:

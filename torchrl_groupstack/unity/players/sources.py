@@ -3,11 +3,11 @@
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from pkgutil import resolve_name
 from typing import Any, TypeAlias
 
 from torchrl.envs import EnvBase
 
+from torchrl_groupstack._imports import import_named
 from torchrl_groupstack.errors import LayoutError
 from torchrl_groupstack.standin.game import LocalGame
 from torchrl_groupstack.standin.runtime import Runtime
@@ -24,18 +24,7 @@ _EXAMPLE = "such as my_game:make_env, for the function make_env in my_game.py"
 
 def load_game(name: str) -> Callable[[], Any]:
     """Import `module:callable`, looking in the current folder first. It is not called yet."""
-    module, _, attribute = name.partition(":")
-    if not all(part.isidentifier() for part in f"{module}.{attribute}".split(".")):
-        raise LayoutError(f"The game {name!r} must be named as module:callable, {_EXAMPLE}.")
-    if os.getcwd() not in sys.path:
-        sys.path.insert(0, os.getcwd())
-    try:
-        found = resolve_name(name)
-    except Exception as error:
-        raise LayoutError(
-            f"Cannot import the game {name!r} from {os.getcwd()}: {type(error).__name__}: {error}. "
-            f"Name a module and a callable in it, {_EXAMPLE}."
-        ) from error
+    found = import_named(name, "game", _EXAMPLE)
     if not _is_factory(found):
         raise LayoutError(
             f"The game {name!r} is a {type(found).__name__}. Name a function that returns a "

@@ -1,0 +1,145 @@
+"""Loading a checkpoint into a trainee, and saying what was kept and what was not."""
+
+import logging
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from torchrl_groupstack.errors import DataError
+from torchrl_groupstack.learn.config.settings import RewardSignals
+from torchrl_groupstack.learn.learners.learner import Stateful
+from torchrl_groupstack.learn.run import results
+from torchrl_groupstack.learn.run.storage import read_checkpoint
+from torchrl_groupstack.learn.run.trainee import Trainee
+from torchrl_groupstack.learn.takeover import conversion, records
+from torchrl_groupstack.learn.takeover.growth import Change, Layout
+from torchrl_groupstack.training.files import last_written
+from torchrl_groupstack.training.specs import AgentSpec
+
+RESUME_ONLY = ("replay", "self_play")
+
+log = logging.getLogger(__name__)
+
+
+def load_into(trainee: Trainee, checkpoint: dict[str, Any], path: Path, resume: bool) -> None:
+    """To resume or to play, the policy must fit. A new run takes whatever it can."""
+    must_fit, is_unitys = resume or trainee.learner is None, "mlagents" in checkpoint
+    if is_unitys:
+        learns = trainee.learner is not None
+        checkpoint = conversion.convert(checkpoint, path, trainee.policy.spec, learns)
+        if resume and learns:
+            _say_what_is_lost(trainee, path)
+    change, states = _change(checkpoint, trainee), checkpoint["parts"]
+    if differences := "; ".join(change.differences):
+        if must_fit:
+            raise _misfit(path, differences)
+        lines = "".join(f"\n  {line}" for line in change.describe())
+        if not checkpoint["sensor_names"]:
+            lines += "\n  The file names no sensors, so they were paired by shape and order."
+        log.warning("%s has changed since %s:%s", trainee.name, path, lines)
+    if (network := checkpoint["policy"].get("network")) != trainee.policy.settings.get("network"):
+        log.warning("%s has another network_settings.network: %s.", path, network or "none")
+
+    parts: dict[str, Any] = {
+        name: part for name, part in trainee.parts().items() if resume or name not in RESUME_ONLY
+    }
+    kept, afresh = [], []
+    # An optimiser goes last, since loading may change the shapes of its weights.
+    for name in sorted(parts, key=lambda name: "optimizer" in name):
+        part = parts[name]
+        try:
+            if isinstance(part, nn.Module):
+                if layers := _load_weights(part, change.adapt(part, states[name])):
+                    if name == "policy" and must_fit:
+                        raise _misfit(path, _settings_of(checkpoint))
+                    afresh.append(f"the {name}'s {', '.join(layers)}")
+                kept.append(f"the rest of the {name}" if layers else name)
+                continue
+            if "optimizer" in name and differences:
+                raise KeyError(name)
+            if is_unitys and name in ("optimizer", "sac_optimizer") and checkpoint["trained"]:
+                states[name] = conversion.optimizer_state(checkpoint, part, parts, change.adapt)
+            _load_part(part, states[name] if name in states else _own_file(path, name))
+            kept.append(name)
+        except (KeyError, RuntimeError, ValueError) as error:
+            if name == "policy":
+                raise
+            afresh.append(f"{name} ({error})" if isinstance(error, DataError) else name)
+
+    if trainee.learner is None:
+        return
+    if is_unitys or differences or afresh:
+        log.info("%s keeps these of %s: %s.", trainee.name, path, ", ".join(kept))
+    if afresh:
+        message = "%s starts these afresh, since the file lacks them or they do not fit: %s."
+        log.warning(message, trainee.name, "; ".join(afresh))
+    if unused := [name for name in states if name not in (*parts, *RESUME_ONLY, "cloning")]:
+        log.info("%s has no use for these: %s.", trainee.name, ", ".join(unused))
+
+
+def _say_what_is_lost(trainee: Trainee, path: Path) -> None:
+    if not (status := path.parent.parent / records.STATUS).exists():
+        log.warning("There is no %s, so any lessons and Elo ratings start afresh.", status)
+    if trainee.lineage:
+        log.warning("%s has no past opponents yet: mlagents-learn saves none.", trainee.name)
+    if trainee.settings.trainer_type == "sac":
+        log.warning("%s starts with an empty replay buffer.", trainee.name)
+
+
+def _change(checkpoint: Mapping[str, Any], trainee: Trainee) -> Change:
+    now = list(trainee.settings.reward_signals.given())
+    # Ours do not list their signals. Each that is learnt is a part, and `extrinsic` seldom goes.
+    known = {*checkpoint["parts"], *({"extrinsic"} & {*now})}
+    signals = checkpoint.get("signals", [n for n in RewardSignals.model_fields if n in known])
+    spec = AgentSpec.from_dict(checkpoint["policy"]["spec"])
+    before = Layout(spec, checkpoint["sensor_names"], signals, "mlagents" in checkpoint)
+    return Change(before, Layout(trainee.policy.spec, trainee.sensor_names, now))
+
+
+def _settings_of(checkpoint: Mapping[str, Any]) -> str:
+    settings = (f"{key}: {value}" for key, value in checkpoint["policy"].items() if key != "spec")
+    return f"it has {', '.join(settings)}"
+
+
+def _misfit(path: Path, how: str) -> DataError:
+    return DataError(
+        f"{path} was trained with other sensors, actions or network_settings: {how}. Put them "
+        "back, or start a new --run-id with --initialize-from, which keeps the layers that fit."
+    )
+
+
+def _load_weights(part: nn.Module, state: dict[str, Any]) -> list[str]:
+    """Load what fits, and name the layers that do not, or that only one side has."""
+    with suppress(RuntimeError):  # Some layers take their shapes from the state.
+        part.load_state_dict(state, strict=False)
+    for key, value in part.state_dict().items():
+        if torch.is_tensor(value) and key in state and state[key].shape != value.shape:
+            del state[key]
+    missing, unexpected = part.load_state_dict(state, strict=False)
+    return list(dict.fromkeys(key.rpartition(".")[0] or key for key in missing + unexpected))
+
+
+def _own_file(checkpoint: Path, part: str) -> Mapping[str, Any]:
+    """The replay buffer lies beside the checkpoint, and may be as large as the memory."""
+    if part != "replay":
+        raise KeyError(part)
+    path = last_written(checkpoint.with_name(results.REPLAY))
+    return read_checkpoint(path, results.FORMAT, mmap=True)["replay"]
+
+
+def _load_part(part: Stateful, state: Any) -> None:
+    if isinstance(part, torch.optim.Optimizer):
+        # torch would take moments of any shape, and the old learning rate over the file's.
+        weights = [weight for group in part.param_groups for weight in group["params"]]
+        if len(weights) != sum(len(group["params"]) for group in state["param_groups"]) or any(
+            torch.is_tensor(value) and value.ndim and value.shape != weights[index].shape
+            for index, moments in state["state"].items()
+            for value in moments.values()
+        ):
+            raise ValueError("the optimiser is of other weights")
+        state = state | {"param_groups": part.state_dict()["param_groups"]}
+    part.load_state_dict(state)
