@@ -284,6 +284,8 @@ def test_two_checkpoints_of_unlike_networks_play_a_match(monkeypatch, capsys):
     assert command.main([*both, "--evaluate=24", "--deterministic"]) == 0
     assert "0/4/8" in capsys.readouterr().out
     found = json.loads(Path("results/ppo/evaluation.json").read_text())["A"]
+    stored = json.loads(Path(__file__).with_name("evaluation-1.json").read_text())["Soccer"]
+    assert {k: type(v) for k, v in found.items()} == {k: type(v) for k, v in stored.items()}
     assert found["score"] == pytest.approx(1 / 6)
     assert found["score_interval"][0] < 1 / 6 < found["score_interval"][1] < 0.5
 

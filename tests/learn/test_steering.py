@@ -3,12 +3,14 @@
 import itertools
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 
 import numpy as np
 import onnxruntime
 import pytest
+import torch
 import yaml
 
 from tests.learn.conftest import SMALL
@@ -115,6 +117,21 @@ def test_a_wrong_key_is_refused_before_torch_is_imported():
         "sys.exit('torch' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2], check=True)
+
+
+@pytest.mark.usefixtures("recorder")
+@pytest.mark.parametrize(("chosen", "used"), [(None, 1), ("2", 2)])
+def test_torch_leaves_the_game_half_of_the_cores_unless_told(chosen, used, monkeypatch, request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(2)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    if chosen:
+        monkeypatch.setenv("OMP_NUM_THREADS", chosen)
+    seen = []
+    learn.train(
+        ENDLESS, make_scene("ball"), on_summary=lambda _: not seen.append(torch.get_num_threads())
+    )
+    assert (seen, torch.get_num_threads()) == ([used], 2)
 
 
 @pytest.mark.usefixtures("recorder")

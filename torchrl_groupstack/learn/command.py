@@ -75,14 +75,15 @@ def _settings(given: Namespace) -> "RunSettings":
     from torchrl_groupstack.learn.config import flags, loading
 
     overrides, path = flags.overrides(given), given.config
+    edits = {key: loading.read_value(text) for key, text in given.set}
     if given.evaluate is not None:
         run = overrides.setdefault("checkpoint_settings", {})
         run["inference"] = True
         if path is None:
-            named = loading.load_settings(None, {"checkpoint_settings": run}).checkpoint_settings
+            own = {key: edits[key] for key in edits if key.startswith("checkpoint_settings.")}
+            named = loading.load_settings(None, overrides, edits=own).checkpoint_settings
             run |= {"results_dir": named.results_dir, "run_id": named.run_id}  # It may have moved.
             path = loading.stored_configuration(named.folder)
-    edits = {key: loading.read_value(text) for key, text in given.set}
     path = path or (SAMPLE if given.scene else None)
     return loading.load_settings(path, overrides, given.deterministic, edits)
 
@@ -102,7 +103,8 @@ def _run(settings: "RunSettings", given: Namespace) -> None:
     # Read as torch loads. By default its idle threads spin, on cores that the game needs.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     shared = ("checkpoint", "time_limit", "package_version", "reset_when_done")
-    options = {key: getattr(given, key) for key in shared} | {"opponents": dict(given.opponent)}
+    options: dict[str, Any] = {key: getattr(given, key) for key in shared}
+    options["opponents"] = dict(given.opponent)
     if len(options["opponents"]) < len(given.opponent):
         raise ConfigError("--opponent names a team twice. Name each behaviour: Goalie?team=1=FILE.")
     if given.evaluate is None:

@@ -253,7 +253,8 @@ class TrainingRun:
             if lineage := trainee.lineage:
                 self.league.rate(lineage, news.episodes)
             older = len(news.episodes) - len(news.of_the_lesson)
-            self.curriculum.record(name, news.of_the_lesson, older, lineage and lineage.elo)
+            elo = lineage.elo if lineage else None
+            self.curriculum.record(name, news.of_the_lesson, older, elo)
             summaries = len(trainee.history)
             with self.interrupts.delayed():
                 self._health.check(trainee, batch, news, self.curriculum.passed)

@@ -181,6 +181,8 @@ def export(
     with torch.random.fork_rng(devices=[]):  # so that saving does not change a seeded run
         policy = Policy.from_arguments(checkpoint["policy"], networks)
     policy.load_state_dict(checkpoint["parts"]["policy"])
-    notes = {key: checkpoint[key] for key in ("run", "behavior", "step") if key in checkpoint}
+    notes: dict[str, Any] = {
+        k: checkpoint[k] for k in ("run", "behavior", "step") if k in checkpoint
+    }
     notes |= {name: f"{value:.6g}" for name, value in checkpoint.get("returns", {}).items()}
     export_policy(policy, path, package_version=package_version, metadata=notes)

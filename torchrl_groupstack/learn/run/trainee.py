@@ -75,7 +75,8 @@ class Trainee:
         self.best = Best(settings.summary_freq)
         self.origin: dict[str, Any] = {}
         self.is_rated = True
-        self._recent, self._stored_returns = deque[EpisodeTally](maxlen=EPISODES), {}
+        self._recent = deque[EpisodeTally](maxlen=EPISODES)
+        self._stored_returns: dict[str, float] = {}
         self._lesson_start = LessonStart()
         self._trajectories = Trajectories(settings.time_horizon)
         self._backup: dict[str, Any] | None = None
