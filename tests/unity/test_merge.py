@@ -1,4 +1,4 @@
-"""The env's own merge of a partial reset gives what TorchRL's gives."""
+"""The env's own `step_mdp`, and its merge of a partial reset, give what TorchRL's give."""
 
 import pytest
 import torch
@@ -8,14 +8,16 @@ from torchrl.envs import EnvBase
 from tests.unity.canned import Row, ends, rows, start
 from torchrl_groupstack import UnityGroupEnv
 from torchrl_groupstack.standin import LocalEnvironment
+from torchrl_groupstack.unity.seated.carry import carry_on
 
 
 class Reference(UnityGroupEnv):
     maybe_reset = EnvBase.maybe_reset
+    _step_mdp = EnvBase._step_mdp
 
 
 def assert_same(ours, theirs):
-    assert list(ours.keys(True)) == list(theirs.keys(True))
+    assert set(ours.keys(True)) == set(theirs.keys(True))
     for key, value in ours.items(True):
         other = theirs.get(key)
         assert (type(value), value.shape, value.device) == (type(other), other.shape, other.device)
@@ -46,6 +48,17 @@ def test_a_run_is_the_same_and_writes_no_returned_tensor(scene, monkeypatch):
     for (kept, at_the_time), (reference, _) in zip(ours, theirs, strict=True):
         assert_same(kept, at_the_time)
         assert_same(kept, reference)
+
+
+@pytest.mark.parametrize("extra", [None, ("next", "agents", "hidden"), ("agents", "reward")])
+def test_step_mdp_is_the_same_and_is_short_only_for_the_envs_own_output(extra):
+    with UnityGroupEnv(LocalEnvironment("masked")) as env:
+        step = env.rand_step(env.reset())
+        if extra:
+            step[extra] = torch.ones_like(step["next", "agents", "reward"])
+        assert_same(env.step_mdp(step), EnvBase._step_mdp.fget(env)(step))
+        is_short = carry_on(step, env._output_names) is not None
+        assert is_short == (extra != ("next", "agents", "hidden"))
 
 
 def name(data):

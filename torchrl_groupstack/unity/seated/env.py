@@ -23,6 +23,7 @@ from torchrl_groupstack.unity.parameters import Parameters
 from torchrl_groupstack.unity.players.player import PLAYER_OPTIONS, Player, Source
 from torchrl_groupstack.unity.reader import check_pixel_dtype
 from torchrl_groupstack.unity.seated.areas import Areas
+from torchrl_groupstack.unity.seated.carry import carry_on, names_of
 from torchrl_groupstack.unity.seated.lockstep import Lockstep, Losses
 from torchrl_groupstack.unity.seated.merge import merge_reset
 from torchrl_groupstack.unity.seated.scene import SceneOptions
@@ -244,6 +245,11 @@ class UnityGroupEnv(EnvBase):
         self.full_action_spec = by_group(lambda group: group.body.action_spec(group.rows, device))
         self.full_reward_spec = by_group(lambda group: keys.reward_spec(group.rows, device))
         self.full_done_spec = keys.done_spec(self.batch_size, device)
+        self._output_names = names_of(
+            self.full_observation_spec.clone()
+            .update(self.full_reward_spec)
+            .update(self.full_done_spec)
+        )
         for group in self._groups:
             if group.discrete_key:
                 spec = self.full_action_spec[group.discrete_key]
@@ -275,6 +281,10 @@ class UnityGroupEnv(EnvBase):
     def _step_proc_data(self, output: TensorDictBase) -> TensorDictBase:
         # TorchRL would see to the shapes of rewards and flags, which takes an eighth of a step.
         return super()._step_proc_data(output) if self.run_type_checks else output
+
+    def _step_mdp(self, step: TensorDictBase) -> TensorDictBase:
+        carried = carry_on(step, self._output_names)
+        return super()._step_mdp(step) if carried is None else carried
 
     @classmethod
     def _complete_done(cls, done_spec: Composite, data: TensorDictBase) -> TensorDictBase:
