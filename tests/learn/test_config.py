@@ -39,7 +39,7 @@ def test_defaults_anchors_and_samplers_resolve_as_in_unitys_parser():
     expected = json.loads((HERE / "inherited.json").read_text())
     expected["env_settings"]["base_port"] = None  # We take free ports, not 5005.
     for behavior in (expected["default_settings"], *expected["behaviors"].values()):
-        behavior["recipe"] = "groupstack"
+        behavior |= {"recipe": "groupstack", "threaded": None}
     ours = as_yaml(load_settings(INHERITED))
     ours = ours.replace("statistic: null", "").replace("network: null", "")  # keys of our own
     assert yaml.safe_load(ours) == expected
@@ -141,11 +141,9 @@ def test_a_file_that_cannot_be_used(content, message, load):
 
 
 def test_a_key_without_effect_is_reported(load, caplog):
-    settings = load(
-        "behaviors:\n  A:\n    max_steps: 1\n    max_steps: 2\n    threaded: on\n    framework: tf"
-    )
+    settings = load("behaviors:\n  A:\n    max_steps: 1\n    max_steps: 2\n    framework: tf")
     assert settings.behaviors["A"].max_steps == 2
-    for remark in ("line 4: 'max_steps' is given again", "behaviors.A.threaded", "framework"):
+    for remark in ("line 4: 'max_steps' is given again", "framework"):
         assert remark in caplog.text
 
 

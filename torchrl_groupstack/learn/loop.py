@@ -1,8 +1,10 @@
 """The training loop: collect, learn, move lessons and opponents on, and save however it ends."""
 
 import logging
+from collections import Counter
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,11 +12,21 @@ from torchrl.record.loggers import WandbLogger
 
 from torchrl_groupstack.errors import DataError
 from torchrl_groupstack.learn import play
+from torchrl_groupstack.learn.actors.acting import Actor
+from torchrl_groupstack.learn.actors.messages import (
+    Actors,
+    Newcomer,
+    Orders,
+    Report,
+    Stage,
+    Team,
+    Weights,
+)
+from torchrl_groupstack.learn.actors.threaded import ActorsStopwatch, ThreadedActor
 from torchrl_groupstack.learn.config.loading import ConfigError, behavior_settings
 from torchrl_groupstack.learn.config.settings import RunSettings
 from torchrl_groupstack.learn.config.steering import Steering
 from torchrl_groupstack.learn.run import absences, results, startup
-from torchrl_groupstack.learn.run.acting import Acting, Batches, Newcomer, Orders, Team
 from torchrl_groupstack.learn.run.checkpoints import Checkpoints
 from torchrl_groupstack.learn.run.curriculum import Curriculum
 from torchrl_groupstack.learn.run.health import Health
@@ -28,7 +40,6 @@ from torchrl_groupstack.learn.run.selfplay import League
 from torchrl_groupstack.learn.run.stopping import Stopping
 from torchrl_groupstack.learn.run.trainee import Trainee
 from torchrl_groupstack.learn.run.weights import FirstWeights, Opponents
-from torchrl_groupstack.training.networks.policy import Policy
 from torchrl_groupstack.unity.link.failures import PlayerStoppedError
 from torchrl_groupstack.unity.stopwatch import ACTING, LEARNING, Stopwatch
 
@@ -58,7 +69,7 @@ def train(
     steering = steering or Steering()
     if settings.checkpoint_settings.inference:
         return play.watch(settings, source, steering, **options)
-    run = TrainingRun(settings, loggers, steering)
+    run = TrainingRun(settings, loggers, steering, startup.overlaps(settings, source))
     stop, failed = None, False
     with run.interrupts as interrupts, quiet_tensorboard(), run.connect(source, options):
         try:
@@ -87,9 +98,14 @@ def train(
 
 
 class TrainingRun:
-    """The state of the loop. A behaviour joins when the game first shows it."""
+    """The state of the loop. A behaviour joins when the game first shows it.
 
-    def __init__(self, settings: RunSettings, loggers: Collection[str], steering: Steering) -> None:
+    If acting `overlaps` learning, a report may be of an earlier stage than the latest orders.
+    """
+
+    def __init__(
+        self, settings: RunSettings, loggers: Collection[str], steering: Steering, overlaps: bool
+    ) -> None:
         self.settings = settings = settings.model_copy(deep=True)
         run, env = settings.checkpoint_settings, settings.env_settings
         if steering.start_or_resume:
@@ -121,11 +137,16 @@ class TrainingRun:
         self.league = League(env.seed, status.learning_team, has_fixed=bool(fixed))
         self.absences = absences.Absences(status.longest_absences)
         self.saver = Saver(self.folder, settings)
-        self.interrupts, self.stopwatch = Interrupts(), Stopwatch()
+        self.interrupts, self._overlaps = Interrupts(), overlaps
+        self.stopwatch = ActorsStopwatch() if overlaps else Stopwatch()
         self.stopping = Stopping(steering)
         self.trainees: dict[str, Trainee] = {}
         self.reports: dict[str, Progress] = {}
+        self.decisions: Counter[Team] = Counter()
+        self._met: dict[Team, Newcomer] = {}
         self._teams: list[Team] = []  # but for the fixed opponents
+        self._frozen: dict[Team, Weights] = {}  # of those that do not play the latest
+        self._orders = Orders(parameters=self.curriculum.values(), stage=self._stage())
         self._wandb: WandbLogger | None = None
         self._started = False
 
@@ -141,31 +162,23 @@ class TrainingRun:
             if "wandb" in self.loggers:  # It may ask for a key, so no game waits.
                 self._wandb = start_wandb(self.settings, self.folder)
                 held.callback(self._finish_wandb, self._wandb)
-            self.acting = Acting(
-                source,
-                self._meet,
-                rows_wanted=lambda name: self.trainees[name].rows_wanted(),
-                mates=self._needs_mates,
-                device=self.device,
-                is_headless=startup.is_headless(self.settings, source),
-                environment_parameters=self.curriculum.values(),
-                stopwatch=self.stopwatch,
-                **options,
-            )
-            with self.acting:
-                yield
+            self.actors = held.enter_context(closing(self._start_actors(source, options)))
+            yield
 
     def step(self) -> None:
         """Take in what the game has played, do whatever falls due, and tell it how to go on."""
-        with self.stopwatch.timing(ACTING):
-            batches = self.acting.step()
-        self._absorb(batches)
-        decisions = self.acting.decisions
-        self.absences.count({team: decisions[team] for team in self._teams})
-        self.acting.follow(self._orders())
-        if self.absences.messages == absences.PATIENCE:
+        # An exception inside a wait for another thread could leave its lock held.
+        uninterrupted = self.interrupts.delayed() if self._overlaps else nullcontext()
+        with uninterrupted, self.stopwatch.timing(ACTING):
+            reports = self.actors.exchange(self._orders)
+        before, messages = self.absences.messages, sum(each.messages for each in reports)
+        for report in reports:
+            self._take(report)
+        self.absences.count({team: self.decisions[team] for team in self._teams}, messages)
+        self._orders = self._next_orders(messages)
+        if before < absences.PATIENCE <= self.absences.messages:
             self._check_opponents()
-        if not self._started and decisions:
+        if not self._started and self.decisions:
             self._started = True
             self.saver.start()
         if self.saver.due:
@@ -196,7 +209,7 @@ class TrainingRun:
         saver.failures.clear()
         for report in self.reports.values():
             self._summarize(report)
-        played = bool(trainees and self.acting.decisions)
+        played = bool(trainees and self.decisions)
         # A start that failed, say at the second behaviour, leaves no run in the next one's way.
         has_work = self.folder.status.saved or any(each.trained for each in trainees.values())
         saves = (played or self.finished) and (has_work or not failed)
@@ -240,18 +253,39 @@ class TrainingRun:
         if self.opponents.teams and not self.trainees:
             raise ConfigError("Every team is an --opponent, so none learns. Add --evaluate N.")
 
-    def _absorb(self, batches: Batches) -> None:
-        if batches and any(each.statistic for each in self.curriculum.criteria):
-            self._take_statistics()
-        for name, batch in batches:
+    def _start_actors(self, source: Any, options: dict[str, Any]) -> Actors:
+        is_headless = startup.is_headless(self.settings, source)
+        mates = startup.needs_mates(self.settings, self.curriculum.criteria)
+        start = partial(Actor, source, mates=mates, is_headless=is_headless, **options)
+        if self._overlaps:
+            return ThreadedActor(partial(start, device=self.device), self._orders, source is None)
+        return start(self._orders, device=self.device, stopwatch=self.stopwatch)
+
+    def _take(self, played: Report) -> None:
+        for newcomer in played.newcomers:
+            self._meet(newcomer)
+        self.decisions.update(played.decisions)
+        if played.seconds and isinstance(self.stopwatch, ActorsStopwatch):
+            self.stopwatch.add(played.seconds)
+        if played.batches:
+            self._absorb(played)
+
+    def _absorb(self, played: Report) -> None:
+        is_late = played.stage.lesson < self.curriculum.passed
+        if not is_late:
+            self.curriculum.record_game(played.statistics)
+        for report in self.reports.values():
+            if not report.trainee.finished:
+                report.record_game(played.statistics)
+        for name, batch in played.batches:
             trainee, report = self.trainees[name], self.reports[name]
             if trainee.finished:
                 continue
             interval, before = trainee.settings.checkpoint_interval, trainee.step
             with self.stopwatch.timing(LEARNING):
-                news = trainee.absorb(batch)
+                news = trainee.absorb(batch, played.actor, is_late)
             if lineage := trainee.lineage:
-                self.league.rate(lineage, news.episodes)
+                self.league.rate(lineage, news.episodes, played.stage.draw)
             older = len(news.episodes) - len(news.of_the_lesson)
             elo = lineage.elo if lineage else None
             self.curriculum.record(name, news.of_the_lesson, older, elo)
@@ -267,47 +301,62 @@ class TrainingRun:
             if len(trainee.history) > summaries:
                 self.stopping.report(trainee)
 
-    def _orders(self) -> Orders:
+    def _next_orders(self, messages: int) -> Orders:
         """Swap opponents, change teams and pass lessons, where it is time."""
-        trainees, league = self.trainees, self.league
-        has_new_team = league.advance(self.acting.decisions, self._settle)
+        trainees, league, before = self.trainees, self.league, self._orders
+        resets = league.advance(self.decisions, self._settle, messages)
         self.folder.status.learning_team = league.team
         progress = {n: each.step / max(1, each.settings.max_steps) for n, each in trainees.items()}
         if passed := self.curriculum.advance(progress, self._settle):
+            resets |= any(criteria.require_reset for criteria in passed.values())
+            players = self.settings.env_settings.num_envs
             for trainee in trainees.values():
-                trainee.begin_lesson(self.curriculum.passed, self.settings.env_settings.num_envs)
+                trainee.begin_lesson(self.curriculum.passed, players)
+        for team, state in league.pop_drawn().items():
+            self._frozen.pop(team, None)
+            if state is not None:
+                self._frozen[team] = trainees[team[0]].weights()._replace(state=state)
         learning = (team for team in self._teams if league.learns(*team))
         return Orders(
+            weights={team: trainees[team[0]].weights() for team in self._teams} | self._frozen,
             recorded=frozenset(team for team in learning if not trainees[team[0]].finished),
-            frozen=league.pop_drawn(),
-            parameters=self.curriculum.values(passed),
-            reset=has_new_team or any(criteria.require_reset for criteria in passed.values()),
+            paces={name: each.pace(int(self._overlaps)) for name, each in trainees.items()},
+            parameters=self.curriculum.values() if passed else before.parameters,
+            resets=before.resets + resets,
+            stage=self._stage(),
         )
 
-    def _settle(self) -> None:
-        """Take in all that has been played, before the opponents or the lessons change."""
-        self._absorb(self.acting.flush())
+    def _stage(self) -> Stage:
+        return Stage(self.curriculum.passed, self.league.draws)
 
-    def _meet(self, newcomer: Newcomer) -> Policy:
+    def _settle(self) -> None:
+        """Take in what a serial actor has played, before the opponents or the lessons change."""
+        if isinstance(self.actors, Actor):
+            self._take(self.actors.flush())
+
+    def _meet(self, newcomer: Newcomer) -> None:
+        name, team = key = newcomer.behavior, newcomer.team
+        if key in self._met:
+            if newcomer.spec != self._met[key].spec:
+                raise DataError(
+                    f"{name!r} is {newcomer.spec} in one player, but {self._met[key].spec} in "
+                    "another. Give every machine the same build."
+                )
+            return
+        self._met[key] = newcomer
         if opponent := self.opponents.meet(newcomer, self.device):
-            return opponent.policy
-        name, team = newcomer.behavior, newcomer.team
+            self._frozen[key] = opponent.weights()
+            return
         trainee = self.trainees.get(name) or self._enrol(newcomer)
-        self._teams.append((name, team))
+        self._teams.append(key)
         if trainee.lineage:
             self.league.join(name, team, trainee.lineage)
-        return trainee.policy
-
-    def _needs_mates(self, name: str) -> bool:
-        """POCA's critic does, and so does whatever must know when a whole group has ended."""
-        settings = self.settings.behaviors.get(name, self.settings.default_settings)
-        if settings and (settings.trainer_type == "poca" or settings.self_play):
-            return True
-        return (name, "group_reward") in ((c.behavior, c.measure) for c in self.curriculum.criteria)
 
     def _enrol(self, newcomer: Newcomer) -> Trainee:
         name, spec = newcomer.behavior, newcomer.spec
         settings, folder = behavior_settings(self.settings, name), self.folder.of(name)
+        if self._overlaps:
+            settings = settings.model_copy(update={"threaded": True})
         self.memory.add(name, spec, newcomer.byte_sensors)
         trainee = Trainee(name, settings, spec, self.device, sensor_names=newcomer.sensor_names)
         run_id = self.settings.checkpoint_settings.run_id
@@ -326,16 +375,8 @@ class TrainingRun:
             self.trainees[name], self.saver.behaviors[name] = trainee, checkpoints
         return trainee
 
-    def _take_statistics(self, ending: Progress | None = None) -> None:
-        statistics = self.acting.pop_statistics()
-        self.curriculum.record_game(statistics)
-        for report in self.reports.values():
-            if report is ending or not report.trainee.finished:
-                report.record_game(statistics)
-
     def _summarize(self, report: Progress) -> None:
         with self.saver.surviving(f"the statistics of {report.trainee.name}"):
-            self._take_statistics(report)
             report.summarize(self.curriculum.lessons)
 
     def _finish_wandb(self, wandb: WandbLogger) -> None:

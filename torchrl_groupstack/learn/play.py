@@ -11,18 +11,18 @@ from tensordict import TensorDictBase
 from tqdm import tqdm
 
 from torchrl_groupstack.errors import DataError
+from torchrl_groupstack.learn.actors.acting import Actor
+from torchrl_groupstack.learn.actors.messages import Batches, Newcomer, Orders, Pace, Team, Weights
 from torchrl_groupstack.learn.config.loading import ConfigError, behavior_settings
 from torchrl_groupstack.learn.config.settings import RunSettings
 from torchrl_groupstack.learn.config.steering import Steering
 from torchrl_groupstack.learn.run import absences, results, scores, startup, weights
-from torchrl_groupstack.learn.run.acting import Acting, Batches, Newcomer, Orders, Team
 from torchrl_groupstack.learn.run.curriculum import Curriculum
 from torchrl_groupstack.learn.run.interrupts import Interrupts
 from torchrl_groupstack.learn.run.quotas import Episode, Quotas
 from torchrl_groupstack.learn.run.reports import Progress
 from torchrl_groupstack.learn.run.stopping import Stopping
 from torchrl_groupstack.learn.run.trainee import MOST_ROWS, Trainee
-from torchrl_groupstack.training.networks.policy import Policy
 from torchrl_groupstack.unity.link.failures import PlayerStoppedError
 from torchrl_groupstack.unity.stopwatch import ACTING, Stopwatch
 
@@ -57,41 +57,40 @@ class Playback:
         self.trainees: dict[str, Trainee] = {}
         self.files: dict[Team, Path] = {}
         self.messages = 0
+        self._playing: dict[Team, Weights] = {}
 
     @contextmanager
-    def connect(self, source: Any, options: dict[str, Any], **wishes: Any) -> Iterator[None]:
-        """Start the players. `wishes` are `Acting`'s."""
-        options = startup.player_options(self.settings, source, logs=None) | options
-        with (
-            self.interrupts,
-            Acting(
-                source,
-                self._meet,
-                device=self.device,
-                is_headless=startup.is_headless(self.settings, source),
-                environment_parameters=self.curriculum.values(),
-                stopwatch=self.stopwatch,
-                **wishes,
-                **options,
-            ) as self.acting,
-        ):
-            yield
+    def connect(
+        self, source: Any, options: dict[str, Any], rows: int, **wishes: Any
+    ) -> Iterator[None]:
+        """Start the players, for batches of so many `rows`. `wishes` are `Actor`'s."""
+        options = startup.player_options(self.settings, source, logs=None) | options | wishes
+        options |= {"is_headless": startup.is_headless(self.settings, source)}
+        self._pace, self._parameters = Pace(rows), self.curriculum.values()
+        orders = Orders(parameters=self._parameters)
+        with self.interrupts:
+            actor = Actor(source, orders, device=self.device, stopwatch=self.stopwatch, **options)
+            with closing(actor) as self._actor:
+                yield
 
     def step(self, recorded: frozenset[Team]) -> Batches:
         self.interrupts.check()
-        self.acting.follow(Orders(recorded))
+        paces = {name: self._pace for name, _ in recorded}
+        orders = Orders(dict(self._playing), recorded, paces, self._parameters)
         with self.stopwatch.timing(ACTING):
-            batches = self.acting.step()
+            (report,) = self._actor.exchange(orders)
+        for newcomer in report.newcomers:
+            self._playing[newcomer.behavior, newcomer.team] = self._meet(newcomer).weights()
         self.messages += 1
         if self.messages == absences.PATIENCE:
             self.opponents.check_met(self.files)
-        return batches
+        return report.batches
 
-    def _meet(self, newcomer: Newcomer) -> Policy:
+    def _meet(self, newcomer: Newcomer) -> Trainee:
         name, team = newcomer.behavior, (newcomer.behavior, newcomer.team)
         if opponent := self.opponents.meet(newcomer, self.device):
             self.files[team] = self.opponents.teams[team]
-            return opponent.policy
+            return opponent
         behavior_settings(self.settings, name)
         if (path := self.weights.of(name)) is None:
             raise ConfigError(
@@ -101,7 +100,7 @@ class Playback:
         if name not in self.trainees:
             self.trainees[name] = weights.to_play(path, newcomer, self.settings, self.device)
         self.files[team] = path
-        return self.trainees[name].policy
+        return self.trainees[name]
 
 
 def watch(
@@ -110,11 +109,7 @@ def watch(
     """`--inference`: play and report until something stops it, and write nothing."""
     game, stopping = Playback(settings, steering), Stopping(steering)
     reports: dict[str, Progress] = {}
-
-    def mates(name: str) -> bool:
-        return name in game.trainees and game.trainees[name].settings.trainer_type == "poca"
-
-    connection = game.connect(source, options, rows_wanted=lambda _: MOST_ROWS, mates=mates)
+    connection = game.connect(source, options, MOST_ROWS, mates=startup.needs_mates(settings))
     with connection, ExitStack() as bars:
         try:
             while not stopping.is_due():
@@ -144,9 +139,8 @@ def evaluate(
     game = Playback(settings, steering)
     tally = Tally(game, episodes)
     bar = tqdm(desc="episodes", total=episodes, leave=False, disable=None)
-    wishes = {"rows_wanted": lambda _: 1, "mates": lambda _: True, "watch": tally.watch}
     next_check = 10  # by when the agents that start with the game have all decided
-    with game.connect(source, options, **wishes), bar:
+    with game.connect(source, options, 1, mates={None: True}, watch=tally.watch), bar:
         while True:
             tally.record(game.step(tally.recorded()))
             if game.messages == next_check:

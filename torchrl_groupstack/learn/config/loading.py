@@ -309,8 +309,6 @@ def _as_written(keys: list[Any], section: Any) -> list[Any]:
 def _without_effect(settings: RunSettings) -> Iterator[str]:
     """Name each key that is accepted but changes nothing."""
     for place, behavior in every_behavior(settings):
-        if behavior.threaded:
-            yield f"{place}.threaded has no effect: the game waits while the policy learns."
         for name, signal in behavior.reward_signals.given().items():
             network, where = signal.network_settings, f"{place}.reward_signals.{name}"
             if getattr(signal, "encoding_size", None) not in (None, network.hidden_units):

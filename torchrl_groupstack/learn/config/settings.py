@@ -259,7 +259,7 @@ class BehaviorSettings(Section):
     keep_checkpoints: Whole = 5
     even_checkpoints: bool = False
     init_path: PathText | None = None
-    threaded: bool = False
+    threaded: bool | None = None  # None is true for the editor alone
 
     @field_validator("hyperparameters", mode="before")
     @classmethod

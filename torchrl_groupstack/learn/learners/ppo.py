@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from statistics import fmean
 from typing import Any, NamedTuple, cast
 
@@ -55,6 +56,8 @@ class PPOLearner:
     def __init__(self, policy: Policy, settings: BehaviorSettings, device: torch.device) -> None:
         self.policy, self.settings, self.device = policy, settings, device
         self.options, self.recipe = settings.hyperparameters, RECIPES[settings.recipe]
+        if settings.threaded:  # Most rows are then an update old, whatever the recipe.
+            self.recipe = replace(self.recipe, reweighs=True)
         self.decisions_per_update = self.options.buffer_size
         self.signals = make_signals(settings, policy.spec, device)
         self.cloning = make_cloning(settings, policy)

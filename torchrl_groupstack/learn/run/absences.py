@@ -19,9 +19,9 @@ class Absences:
         self._last_seen: Counter[str] = Counter()
         self._decisions: Counter[tuple[str, int]] = Counter()
 
-    def count(self, decisions: Mapping[tuple[str, int], int]) -> None:
-        """Count a message, after which each behaviour and team has made so many decisions."""
-        self.messages += 1
+    def count(self, decisions: Mapping[tuple[str, int], int], messages: int = 1) -> None:
+        """Count messages, after which each behaviour and team has made so many decisions."""
+        self.messages += messages
         for (name, team), total in decisions.items():
             if total > self._decisions[name, team]:
                 self._longest[name] = max(self._longest.get(name, 0), self.of(name))

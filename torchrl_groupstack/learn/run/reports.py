@@ -13,7 +13,7 @@ from tqdm import tqdm
 from torchrl_groupstack.learn.learners.trajectories import EpisodeTally
 from torchrl_groupstack.learn.run.curves import Panel, draw
 from torchrl_groupstack.learn.run.loggers import Loggers
-from torchrl_groupstack.learn.run.trainee import Trainee
+from torchrl_groupstack.learn.run.trainee import MOST_LAG, Trainee
 from torchrl_groupstack.unity.statistics import Statistic
 from torchrl_groupstack.unity.stopwatch import TASKS, Stopwatch
 
@@ -102,6 +102,8 @@ class Progress:
         if self.due:
             step -= step % trainee.settings.summary_freq
         scalars = {tag: fmean(values) for tag, values in self._values.items() if values}
+        if MOST_LAG in scalars:
+            scalars[MOST_LAG] = max(self._values[MOST_LAG])
         scalars |= {f"Environment/Lesson Number/{name}": n for name, n in lessons.items()}
         scalars |= self._rating()
         histograms: dict[str, Any] = {tag: self._values[tag] for tag in (REWARD, GROUP_REWARD)}

@@ -8,12 +8,14 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
+from torchrl_groupstack.learn.actors.messages import Team
 from torchrl_groupstack.learn.config.settings import SelfPlaySettings
 from torchrl_groupstack.learn.learners.trajectories import EpisodeTally
 from torchrl_groupstack.learn.run import absences
-from torchrl_groupstack.learn.run.acting import Team
 from torchrl_groupstack.learn.run.storage import copy_to_cpu
 from torchrl_groupstack.training.networks.policy import Policy
+
+_KEPT_DRAWS = 16  # for rating matches that are reported late
 
 log = logging.getLogger(__name__)
 
@@ -70,10 +72,10 @@ class Side:
     def can_learn(self) -> bool:
         return not self.lineage.finished and self.absent <= absences.PATIENCE
 
-    def count(self, decisions: int) -> None:
-        """Count a message, after which it has made so many decisions."""
+    def count(self, decisions: int, messages: int) -> None:
+        """Count messages, after which it has made so many decisions."""
         new, self.decisions = decisions - self.decisions, decisions
-        self.absent = 0 if new else self.absent + 1
+        self.absent = 0 if new else self.absent + messages
         if not self.learns:
             self.lineage.since_swap += new
 
@@ -96,6 +98,8 @@ class League:
     def __init__(self, seed: int, resumed_team: int | None = None, has_fixed: bool = False) -> None:
         self.sides: dict[Team, Side] = {}
         self.team = resumed_team  # the one that learns
+        self.draws = 0
+        self._earlier: dict[int | None, list[Lineage | Snapshot]] = {}  # the opponents, by `draws`
         self._rng = random.Random(seed)
         self._drawn: dict[Team, Mapping[str, Any] | None] = {}
         self._has_fixed = has_fixed
@@ -114,18 +118,24 @@ class League:
         self._drawn[behavior, team] = side.draw(self._rng)
 
     def pop_drawn(self) -> dict[Team, Mapping[str, Any] | None]:
-        """The teams that have drawn since the last call, as `Orders` takes them."""
+        """The teams that have drawn since the last call, with the weights that each drew."""
         drawn, self._drawn = self._drawn, {}
         return drawn
 
     def learns(self, behavior: str, team: int) -> bool:
         return team == self.team or (behavior, team) not in self.sides
 
-    def rate(self, lineage: Lineage, episodes: Iterable[EpisodeTally]) -> None:
-        """Move the Elo ratings, once for each learning agent that saw its match decided."""
-        opponents = [side.rated for side in self.sides.values() if not side.learns]
-        opponents += self._fixed
-        for episode in episodes if opponents else ():
+    def rate(
+        self, lineage: Lineage, episodes: Iterable[EpisodeTally], draws: int | None = None
+    ) -> None:
+        """Move the Elo ratings, once for each learning agent that saw its match decided.
+
+        The matches ended after so many `draws`, or else against the present opponents.
+        """
+        opponents = self._opponents() if draws in (None, self.draws) else self._earlier.get(draws)
+        if not opponents:
+            return
+        for episode in episodes:
             if episode.with_group and not episode.interrupted:
                 score = 0.5 + 0.5 * ((episode.last_reward > 0) - (episode.last_reward < 0))
                 lead = lineage.elo - fmean(opponent.elo for opponent in opponents)
@@ -134,7 +144,9 @@ class League:
                 for opponent in opponents:
                     opponent.elo -= change / len(opponents)
 
-    def advance(self, decisions: Mapping[Team, int], settle: Callable[[], None]) -> bool:
+    def advance(
+        self, decisions: Mapping[Team, int], settle: Callable[[], None], messages: int = 1
+    ) -> bool:
         """Swap opponents or change teams if it is time. True asks for the game to be reset.
 
         `settle` is called first, to rate what was played against the opponents who leave.
@@ -142,7 +154,7 @@ class League:
         if not self.sides:
             return False
         for team, side in self.sides.items():
-            side.count(decisions.get(team, 0))
+            side.count(decisions.get(team, 0), messages)
         change = self._turn_is_over()
         swaps = {
             team: side
@@ -151,11 +163,17 @@ class League:
         }
         if swaps:
             settle()
+            self._earlier[self.draws] = self._opponents()
+            self._earlier.pop(self.draws - _KEPT_DRAWS, None)
+            self.draws += 1
         changed = change and self._change_team()
         for team, side in swaps.items():
             side.lineage.since_swap = 0
             self._drawn[team] = side.draw(self._rng)
         return changed
+
+    def _opponents(self) -> list[Lineage | Snapshot]:
+        return [*(side.rated for side in self.sides.values() if not side.learns), *self._fixed]
 
     def _turn_is_over(self) -> bool:
         learning = [side for side in self.sides.values() if side.learns]

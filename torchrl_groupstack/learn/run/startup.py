@@ -2,6 +2,7 @@
 
 import logging
 import random
+from collections.abc import Iterable
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,7 +16,7 @@ from torchrl_groupstack.learn.config.loading import (
     every_behavior,
     read_yaml,
 )
-from torchrl_groupstack.learn.config.settings import EnvSettings, RunSettings
+from torchrl_groupstack.learn.config.settings import CompletionCriteria, EnvSettings, RunSettings
 from torchrl_groupstack.learn.run import results
 from torchrl_groupstack.unity.players.sources import has_copies, is_ready
 
@@ -100,6 +101,24 @@ def is_headless(settings: RunSettings, source: Any) -> bool:
     """Whether any player runs without graphics."""
     engine = settings.engine_settings
     return isinstance(source, BUILD) and (engine.no_graphics or engine.no_graphics_monitor)
+
+
+def overlaps(settings: RunSettings, source: Any) -> bool:
+    """Whether the game plays on during updates. Unless the file says, only the editor does."""
+    wishes = {behavior.threaded for _, behavior in every_behavior(settings)}
+    return True in wishes or (source is None and False not in wishes)
+
+
+def needs_mates(
+    settings: RunSettings, lessons: Iterable[CompletionCriteria] = ()
+) -> dict[str | None, bool]:
+    """POCA's critic does, and whatever must know when a whole group has ended. None is the rest."""
+    behaviors = {None: settings.default_settings, **settings.behaviors}
+    found = {
+        name: bool(own and (own.trainer_type == "poca" or own.self_play))
+        for name, own in behaviors.items()
+    }
+    return found | {each.behavior: True for each in lessons if each.measure == "group_reward"}
 
 
 def player_options(settings: RunSettings, source: Any, logs: Path | None) -> dict[str, Any]:

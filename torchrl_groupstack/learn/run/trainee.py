@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ import torch
 from tensordict import TensorDictBase
 
 from torchrl_groupstack.errors import DataError, LayoutError
+from torchrl_groupstack.learn.actors.messages import VERSION, Pace, Weights
 from torchrl_groupstack.learn.config.settings import BehaviorSettings
 from torchrl_groupstack.learn.learners.learner import Learner, Stateful, make_learner, make_policy
 from torchrl_groupstack.learn.learners.recipes import RECIPES, describe
@@ -25,6 +26,10 @@ from torchrl_groupstack.training.specs import AgentSpec
 BACKUP_SECONDS = 10  # the most training that a NaN can cost
 # Rows in a batch of the collector. Fewer cost more for each row; more delay lessons and bars.
 FEWEST_ROWS, MOST_ROWS = 32, 512
+LAG, MOST_LAG = (
+    "Policy/Lag",
+    "Policy/Max Lag",
+)  # in updates, from a decision to the learning from it
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +82,10 @@ class Trainee:
         self.is_rated = True
         self._recent = deque[EpisodeTally](maxlen=EPISODES)
         self._stored_returns: dict[str, float] = {}
-        self._lesson_start = LessonStart()
+        self._lesson_starts = defaultdict[int, LessonStart](LessonStart)  # by actor
+        self._players = 1  # of each actor
+        self._updates = self._last_rows = 0
+        self._weights: Weights | None = None
         self._trajectories = Trajectories(settings.time_horizon)
         self._backup: dict[str, Any] | None = None
         self._backup_time = -float("inf")
@@ -91,7 +99,23 @@ class Trainee:
         """The means over the latest episodes."""
         return mean_returns(self._recent) or self._stored_returns
 
-    def rows_wanted(self) -> int:
+    def weights(self) -> Weights:
+        """A copy of the policy, which stays the same object until the next update."""
+        if self._weights is None:
+            state = copy_to_cpu(self.policy.state_dict())
+            self._weights = Weights(self._updates, self.policy.arguments(), state)
+        return self._weights
+
+    def pace(self, actors: int) -> Pace:
+        """So many actors that play during updates share one update's rows. 0 is the serial way."""
+        if not (actors and self.learner):
+            return Pace(self._rows_wanted())
+        size = self.recipe.update_size(self.learner.decisions_per_update, self.step)
+        # Many agents, or a long horizon, make an update larger than it asks to be.
+        share = max(size, self._last_rows) // actors
+        return Pace(min(max(share // 4, FEWEST_ROWS), MOST_ROWS), max(share, FEWEST_ROWS))
+
+    def _rows_wanted(self) -> int:
         """How many rows to collect next, so as to overshoot no update, summary or end by much."""
         if self.learner is None:
             return MOST_ROWS
@@ -102,15 +126,20 @@ class Trainee:
         to_update = max(size + 1 - held, min(FEWEST_ROWS, size // 16), 1)
         to_end = self.settings.max_steps - self.step - (held - ready)
         to_report = min(every - self.step % every, to_end)
-        to_lesson = self._lesson_start.unsure_rows or MOST_ROWS
+        to_lesson = self._lesson_starts[0].unsure_rows or MOST_ROWS
         return min(MOST_ROWS, to_update, max(FEWEST_ROWS, to_report), to_lesson)
 
-    def absorb(self, batch: TensorDictBase) -> News:
-        """Count a batch, and learn if there is enough, or if it is the last."""
+    def absorb(self, batch: TensorDictBase, actor: int = 0, is_late: bool = False) -> News:
+        """Count a batch, and learn if there is enough, or if it is the last.
+
+        One that `is_late` was played before its actor had heard of the current lesson.
+        """
         held, before = self._trajectories, self._trajectories.ready
         episodes = held.add(batch, mates=self.settings.trainer_type == "poca")
         self._recent.extend(episodes)
-        of_the_lesson = self._lesson_start.own(batch, episodes)
+        of_the_lesson = self._lesson_starts[actor].own(batch, [] if is_late else episodes)
+        if is_late:
+            self._lesson_starts[actor].mark(self._players)
         if self.trained and self.learner:
             self.best.record(of_the_lesson)
         due = held.ready > (self.learner.decisions_per_update if self.learner else 0)
@@ -131,7 +160,9 @@ class Trainee:
         return News(episodes, of_the_lesson, statistics)
 
     def begin_lesson(self, lessons_passed: int, players: int) -> None:
-        self._lesson_start.mark(players)
+        self._players = players
+        for start in self._lesson_starts.values():
+            start.mark(players)
         self.best.begin_lesson(lessons_passed)
 
     def parts(self) -> dict[str, Stateful]:
@@ -179,6 +210,10 @@ class Trainee:
                 raise self._diverged()
         statistics = learner.learn(rows, self.step)
         self.trained |= any(tag.startswith("Losses/") for tag in statistics)
+        if statistics and len(rows):
+            lag = self._updates - rows.columns[VERSION,]
+            statistics |= {LAG: float(lag.mean()), MOST_LAG: float(lag.max())}
+        self._updates, self._last_rows, self._weights = self._updates + 1, len(rows), None
         if not is_finite(list(self.policy.parameters())):
             raise self._diverged()
         return statistics

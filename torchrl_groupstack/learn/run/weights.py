@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
+from torchrl_groupstack.learn.actors.messages import Newcomer, Team
 from torchrl_groupstack.learn.config import steering
 from torchrl_groupstack.learn.config.loading import ConfigError, every_behavior, own_networks
 from torchrl_groupstack.learn.config.settings import BehaviorSettings, RunSettings, local_path
 from torchrl_groupstack.learn.run import results
-from torchrl_groupstack.learn.run.acting import Newcomer, Team
 from torchrl_groupstack.learn.run.checkpoints import Checkpoints
 from torchrl_groupstack.learn.run.results import RunFolder
 from torchrl_groupstack.learn.run.trainee import Trainee

@@ -195,6 +195,10 @@ class DecisionCollector:
         """Stop the players. Closing twice is harmless."""
         self._close()
 
+    def interrupt(self) -> None:
+        """From another thread, have the one that plays stop the players and raise `PlayerError`."""
+        self._pool.interrupt()
+
     def shutdown(self) -> None:
         """`close`, as TorchRL's trainers call it."""
         self.close()

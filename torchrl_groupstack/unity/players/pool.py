@@ -42,10 +42,9 @@ class PlayerPool:
                 "makes a TorchRL env. The editor, or a ready env, is one player."
             )
         options = {"max_restarts": MAX_RESTARTS, **options}
-        first = options.pop("worker_id", 0)
+        first, worker = options.pop("worker_id", 0), options.pop("worker", players > 1)
         self.players = [
-            Player(source, worker_id=first + k, worker=players > 1, **options)
-            for k in range(players)
+            Player(source, worker_id=first + k, worker=worker, **options) for k in range(players)
         ]
         self._awaited = set(range(players))
         self._starting = set(range(players))  # Their launch has yet to give a message.
@@ -69,6 +68,8 @@ class PlayerPool:
         with self._guard():
             assert self._awaited, "Every player waits for an answer."
             while not news:
+                if self._is_closed:
+                    raise closed()
                 awaited = {index: self.players[index] for index in sorted(self._awaited)}
                 connections = [each.connection for each in awaited.values() if each.connection]
                 wait_for_any(connections, max(deadline - time.monotonic(), 0))
@@ -95,6 +96,10 @@ class PlayerPool:
 
     def pop_statistics(self) -> dict[str, Statistic]:
         return merge_statistics(player.channels.pop_statistics() for player in self.players)
+
+    def interrupt(self) -> None:
+        """Make `wait`, in another thread, raise. That thread must see to `close`."""
+        self._is_closed = True
 
     def close(self) -> None:
         self._is_closed = True
