@@ -3,9 +3,12 @@
     pip install 'gymnasium[mujoco]' mpe2 vmas
     python benchmarks/recipes.py [TASK ...] [--peer peer/bin/python]
 
-A task's goal lies 90% of the way from the first return of `recipe: unity` to its last. A run's
-last return is the mean over its final fifth. Runs are kept in `--out`, and a second call makes
-only those that are missing: delete them after changing a learner. peer.py installs the peer.
+A task's goal lies 90% of the way from the first return of `recipe: unity` to its last, which is
+the mean over a run's final fifth. Where that recipe hardly learns, it lies 10% of the way to ours.
+A seed that misses it counts as its whole run, or for our recipe as twice that.
+
+Runs are kept in `--out`, and a second call makes only those that are missing: delete them after
+changing a learner. peer.py says how to install the peer.
 """
 
 import argparse
@@ -28,7 +31,7 @@ from torchrl_groupstack.standin import mean_returns, write_build
 
 OURS, UNITY, PEER = "groupstack", "unity", "mlagents-learn"
 SUMMARIES, MATCHES, RESAMPLES = 100, 12, 2000
-GOAL, GAME_SHARE = 0.9, 0.43
+GOAL, LEAST_GOAL, GAME_SHARE = 0.9, 0.1, 0.43
 
 
 def settings_of(task):
@@ -103,11 +106,11 @@ class Results:
         self.returns = np.array([np.interp(self.steps, *np.transpose(r["curve"])) for r in runs])
         self.last = self.returns[:, -SUMMARIES // 5 :].mean(1)
 
-    def decisions_to(self, goal):
-        """Until the mean of five summaries gets there. A seed that never does counts as twice."""
+    def decisions_to(self, goal, missed=1):
+        """Until the mean of five summaries gets there, or else `missed` times the whole run."""
         padded = np.pad(self.returns, [(0, 0), (2, 2)], "edge")
         reached = np.lib.stride_tricks.sliding_window_view(padded, 5, 1).mean(2)[:, 1:] >= goal
-        return np.where(reached.any(1), self.steps[1 + reached.argmax(1)], 2 * self.steps[-1])
+        return np.where(reached.any(1), self.steps[1 + reached.argmax(1)], missed * self.steps[-1])
 
     def seconds_at(self, decisions):
         pairs = zip(self.runs, decisions, strict=True)
@@ -120,7 +123,7 @@ class Results:
 
 def goal_of(results):
     first, last = iqm(results[UNITY].returns[:, 0]), iqm(results[UNITY].last)
-    return first + GOAL * (last - first)
+    return first + max(GOAL * (last - first), LEAST_GOAL * (iqm(results[OURS].last) - first))
 
 
 def report_decisions(found):
@@ -128,7 +131,7 @@ def report_decisions(found):
     rng, gains = np.random.default_rng(0), {}
     for name, results in found.items():
         goal, pair = goal_of(results), (results[UNITY], results[OURS])
-        theirs, ours = (each.decisions_to(goal) for each in pair)
+        theirs, ours = pair[0].decisions_to(goal), pair[1].decisions_to(goal, missed=2)
         gains[name] = iqm(theirs) / iqm(ours), resampled(theirs, rng) / resampled(ours, rng)
         lasts = [with_interval(iqm(it.last), resampled(it.last, rng), ".3g") for it in pair]
         cells = [name, len(ours), f"{goal:.3g}", f"{iqm(theirs):,.0f}, {iqm(ours):,.0f}"]
@@ -145,7 +148,10 @@ def report_peer(found):
     for name, results in found.items():
         if PEER in results:
             goal, peer, ours = goal_of(results), results[PEER], results[OURS]
-            needs = {label: iqm(each.decisions_to(goal)) for label, each in results.items()}
+            needs = {
+                label: iqm(each.decisions_to(goal, 2 if label == OURS else 1))
+                for label, each in results.items()
+            }
             theirs, own = needs[PEER] * peer.seconds_each, ours.seconds_at(ours.decisions_to(goal))
             game = peer.seconds_each * GAME_SHARE / (1 - GAME_SHARE)
             sooner = (theirs + game * needs[PEER]) / (own + game * needs[OURS])
@@ -189,6 +195,7 @@ def main():
     if unknown := set(options.tasks) - set(TASKS):
         parser.error(f"there is no task {min(unknown)!r}. Choose from {'; '.join(TASKS)}.")
     torch.set_num_threads(1)
+    torch.optim.Adam([torch.zeros(1)])  # The first one imports much of torch.
     found = {}
     for name in options.tasks:
         players = {recipe: (partial(play, recipe), options.seeds) for recipe in (UNITY, OURS)}
