@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from tensordict import TensorDict
 
 from tests.learn.test_ppo import (
     GAMMA,
@@ -140,6 +141,19 @@ def test_thousands_of_agents_still_give_trajectories(train, recorder):
     (trainee,) = train(game, LARGE | {"max_steps": 30000}).values()
     (batch,) = trainee.learner.batches
     assert len(batch) / batch["next", "done"].sum() == 17
+
+
+def test_a_huge_batch_is_shared_out_by_whole_episodes(monkeypatch):
+    learner, parts = learner_of("ppo", OURS), []
+    monkeypatch.setattr(learner, "_update", lambda part, step: parts.append(part[:]) or {})
+    rows = torch.arange(9000)
+    batch = TensorDict({"row": rows, ("collector", "traj_ids"): rows // 10}, [9000])
+    learner.learn(Buffer.of(batch), step=9000)
+    assert [len(part) for part in parts] == [2250] * 4
+    assert torch.cat(parts)["row"].sort().values.equal(rows)
+    for part in parts:
+        assert (part["row"].reshape(-1, 10).diff() == 1).all()
+        assert 3000 < part["row"].float().mean() < 6000
 
 
 def test_a_resumed_run_goes_on_with_large_updates(train, recorder, tmp_path):

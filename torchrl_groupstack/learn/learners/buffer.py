@@ -102,6 +102,10 @@ class Buffer:
         kept = [key for key in self.columns if any(key[: len(start)] == start for start in starts)]
         return replace(self, columns={key: self.columns[key] for key in kept})
 
+    def where(self, wanted: Tensor) -> "Buffer":
+        """Keep the rows that a mask marks."""
+        return replace(self, columns={key: it[wanted.numpy()] for key, it in self.columns.items()})
+
     def without_sensors(self) -> "Buffer":
         return self.select(*(key for key in self.columns if key[-1] not in self.blanks))
 

@@ -83,6 +83,16 @@ class PPOLearner:
         return parts
 
     def learn(self, batch: Buffer, step: int) -> dict[str, float]:
+        count = self.recipe.updates_in(len(batch), step)
+        if count == 1:
+            return self._update(batch, step)
+        # By whole episodes, drawn at random: their order in the batch tells how they ended.
+        ids, episode = batch.column("collector", "traj_ids").unique(return_inverse=True)
+        shares = (torch.randperm(len(ids)) % count)[episode]
+        found = [self._update(batch.where(shares == share), step) for share in shares.unique()]
+        return {tag: value for each in found for tag, value in each.items()}
+
+    def _update(self, batch: Buffer, step: int) -> dict[str, float]:
         is_last = step >= self.settings.max_steps
         is_near_end = step + self.options.buffer_size > self.settings.max_steps
         if is_last and self.optimizer.state and len(batch) < self.options.batch_size:

@@ -12,6 +12,7 @@ from torchrl_groupstack.learn.config.settings import BehaviorSettings, SACSettin
 
 FIRST_UPDATE, GROWS_FROM = 512, 16_384  # in rows, and in steps
 SHORTEST = 16  # rows of the mean trajectory that an update may cut
+SHARED_FROM = 4  # A batch is shared out among updates that have this many times their rows.
 STEPS, MOST_EPOCHS = 24, 12  # of an update
 CRITIC_RATE, MOST_RATE, MOST_GAIN = 1e-3, 3e-3, 10
 MOST_BOOST, BOOSTED_UPDATES = 4, 32_000  # SAC's
@@ -54,6 +55,10 @@ class Recipe:
     def update_size(self, most: int, step: int) -> int:
         """Give the rows that an update waits for."""
         return min(most, int(FIRST_UPDATE * growth(step))) if self.paces else most
+
+    def updates_in(self, rows: int, step: int) -> int:
+        """Give how many updates to make of a batch, which thousands of agents make very large."""
+        return max(int(rows / (SHARED_FROM * FIRST_UPDATE * growth(step))), 1) if self.paces else 1
 
     def shortest(self, settings: BehaviorSettings) -> int | None:
         """Give how short an update may cut trajectories, or None if they wait for their end."""
