@@ -8,7 +8,7 @@ from importlib import import_module
 from pkgutil import resolve_name
 from typing import Any
 
-from torchrl_groupstack.errors import LayoutError, MissingExtraError
+from torchrl_groupstack.errors import MissingExtraError, OptionError
 
 
 def lazy_names(package: str, homes: dict[str, str]) -> Callable[[str], Any]:
@@ -26,13 +26,13 @@ def import_named(name: str, what: str, example: str) -> Any:
     """Import a user's `module:callable`, looking in the current folder first."""
     module, _, attribute = name.partition(":")
     if not all(part.isidentifier() for part in f"{module}.{attribute}".split(".")):
-        raise LayoutError(f"The {what} {name!r} must be named as module:callable, {example}.")
+        raise OptionError(f"The {what} {name!r} must be named as module:callable, {example}.")
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())
     try:
         return resolve_name(name)
     except Exception as error:
-        raise LayoutError(
+        raise OptionError(
             f"Cannot import the {what} {name!r} from {os.getcwd()}: {type(error).__name__}: "
             f"{error}. Name a module and a callable in it, {example}."
         ) from error

@@ -1,6 +1,14 @@
 """The errors that this library raises."""
 
-__all__ = ["DataError", "GroupStackError", "LayoutError", "MissingExtraError", "PlayerError"]
+__all__ = [
+    "DataError",
+    "ExportError",
+    "GroupStackError",
+    "LayoutError",
+    "MissingExtraError",
+    "OptionError",
+    "PlayerError",
+]
 
 
 class GroupStackError(Exception):
@@ -8,7 +16,15 @@ class GroupStackError(Exception):
 
 
 class LayoutError(GroupStackError, ValueError):
-    """The agents, their specs or the options do not give the layout that was asked for."""
+    """The agents or their specs do not give the layout that was asked for."""
+
+
+class OptionError(LayoutError):
+    """An argument has a wrong type or value, or names something that does not exist."""
+
+
+class ExportError(LayoutError):
+    """Unity could not run this actor, or its model would act differently."""
 
 
 class DataError(GroupStackError, ValueError):

@@ -9,7 +9,7 @@ from torchrl.data import Composite, TensorSpec
 from torchrl.envs import EnvBase
 
 from torchrl_groupstack._compat import unbind_spec
-from torchrl_groupstack.errors import LayoutError
+from torchrl_groupstack.errors import LayoutError, OptionError
 from torchrl_groupstack.grouping.kinds import LAZY, Kind, Path, kind_of, leaves
 
 DEFAULT_GROUP = "agents"
@@ -55,7 +55,7 @@ def specs_of(env: EnvBase) -> dict[str, Composite]:
 def find_agents(env: EnvBase, named: Collection[str] = ()) -> list[Agent]:
     """List the env's agents in natural order. The search stops early at a name in `named`."""
     if not isinstance(env, EnvBase):
-        raise LayoutError(f"Expected a TorchRL env, but got a {type(env).__name__}.")
+        raise OptionError(f"Expected a TorchRL env, but got a {type(env).__name__}.")
     specs, dim = specs_of(env), len(env.batch_size)
     nodes = dict(_nodes(specs["action"], specs["observation"], (), dim, named))
     if not nodes:
@@ -87,7 +87,7 @@ def agents_from(specs: Mapping[str, Composite]) -> list[Agent]:
     agents = []
     for name, spec in specs.items():
         if not isinstance(name, str) or not isinstance(spec, Composite):
-            raise LayoutError(
+            raise OptionError(
                 f"Expected each agent's name and its Composite spec, but got {name!r} and a "
                 f"{type(spec).__name__}. Wrap a leaf as Composite(observation=...)."
             )

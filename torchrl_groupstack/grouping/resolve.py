@@ -9,7 +9,7 @@ from typing import TypeAlias
 from torchrl.data import Composite
 from torchrl.envs import EnvBase, MarlGroupMapType
 
-from torchrl_groupstack.errors import LayoutError
+from torchrl_groupstack.errors import LayoutError, OptionError
 from torchrl_groupstack.grouping.agents import (
     DEFAULT_GROUP,
     Agent,
@@ -68,7 +68,7 @@ def checked(group_map: GroupMap) -> Request:
     if isinstance(group_map, Mapping):
         for group, names in group_map.items():
             if isinstance(names, str | set | frozenset) or not isinstance(names, Iterable):
-                raise LayoutError(
+                raise OptionError(
                     f"Group {group!r} is given as {names!r}. Give a list of its agents' names, "
                     "in row order."
                 )
@@ -76,7 +76,7 @@ def checked(group_map: GroupMap) -> Request:
     is_function = callable(group_map) and not isinstance(group_map, type)
     if group_map is None or isinstance(group_map, MarlGroupMapType) or is_function:
         return group_map
-    raise LayoutError(
+    raise OptionError(
         f"group_map cannot be {group_map!r}. Pass None, a member of MarlGroupMapType or its name "
         f"({listing(MarlGroupMapType.__members__)}), a dict from group to agents, or a function "
         "from an agent's name to its group."

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from torchrl_groupstack.errors import LayoutError
+from torchrl_groupstack.errors import OptionError
 from torchrl_groupstack.parallel.exits import call_on_exit, leave_with_parent
 from torchrl_groupstack.unity.players.channels import check_range
 from torchrl_groupstack.unity.players.player import PLAYER_OPTIONS, Player
@@ -76,7 +76,7 @@ def _check_source(source: object, options: dict[str, Any]) -> None:
         return
     if source is None and (options.get("file_name") or options.get("registered_name")):
         return
-    raise LayoutError(
+    raise OptionError(
         f"Workers cannot launch {'the editor' if source is None else repr(source)}. Pass a build's "
         "path, or a command as a list of words. For the editor or a ready env, use UnityGroupEnv."
     )

@@ -8,7 +8,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torchrl.data import Composite
 
-from torchrl_groupstack.errors import LayoutError
+from torchrl_groupstack.errors import OptionError
 from torchrl_groupstack.grouping.kinds import Path
 from torchrl_groupstack.stacking.specs import SpecOps
 from torchrl_groupstack.stacking.table import VALID, Entries, KeyedGroup, Route, StackedGroup
@@ -27,7 +27,7 @@ def move_data(data: TensorDictBase, route: Route, reads: Collection[str] = ()) -
 
 def move_spec(spec: Composite, route: Route, marks_padding: bool = False) -> Composite:
     if not isinstance(spec, Composite):
-        raise LayoutError(
+        raise OptionError(
             f"Expected a Composite, but got a {type(spec).__name__}. Pass the env's full spec, "
             "such as env.full_action_spec."
         )

@@ -2,7 +2,7 @@
 
 from torchrl.envs import EnvBase
 
-from torchrl_groupstack.errors import LayoutError
+from torchrl_groupstack.errors import OptionError
 from torchrl_groupstack.grouping.agents import find_agents
 from torchrl_groupstack.grouping.resolve import GroupMap, checked, named_in, resolve
 from torchrl_groupstack.stacking.done_flags import Done
@@ -40,7 +40,7 @@ class StackAgents(Regroup):
         keep_others: bool = False,
     ) -> None:
         if done not in ("any", "all", None):
-            raise LayoutError(f"done cannot be {done!r}. Pass 'any', 'all' or None.")
+            raise OptionError(f"done cannot be {done!r}. Pass 'any', 'all' or None.")
         super().__init__(done)
         self._request, self._pad, self._keep_others = checked(group_map), pad, keep_others
 

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from torchrl_groupstack._imports import needs_extra
-from torchrl_groupstack.errors import LayoutError
+from torchrl_groupstack.errors import OptionError
 from torchrl_groupstack.standin.replay import Playback
 from torchrl_groupstack.standin.runtime import Runtime, Source
 from torchrl_groupstack.standin.scene import Scene
@@ -139,7 +139,7 @@ def _pickled(scene: Scene) -> bytes:
     try:
         return b"".join(map(cloudpickle.dumps, ([*map(os.path.abspath, sys.path)], scene)))
     except (TypeError, PicklingError) as error:
-        raise LayoutError(
+        raise OptionError(
             f"Cannot send {type(scene).__name__} to a process: {error}. Make that in awake()."
         ) from error
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from torchrl_groupstack.errors import LayoutError
+from torchrl_groupstack.errors import OptionError
 
 
 def instances(kind: type, values: Iterable[Any]) -> tuple[Any, ...]:
@@ -15,12 +15,12 @@ def instances(kind: type, values: Iterable[Any]) -> tuple[Any, ...]:
     try:
         return tuple(kind(**value) if isinstance(value, Mapping) else value for value in values)
     except TypeError as error:
-        raise LayoutError(f"Cannot make a list of {kind.__name__}s: {error}.") from None
+        raise OptionError(f"Cannot make a list of {kind.__name__}s: {error}.") from None
 
 
 def _sizes(name: str, values: Iterable[int]) -> tuple[int, ...]:
     if not isinstance(values, Iterable):
-        raise LayoutError(f"{name}={values!r} must be a list of sizes, such as [{values!r}].")
+        raise OptionError(f"{name}={values!r} must be a list of sizes, such as [{values!r}].")
     return tuple(values)
 
 
@@ -52,7 +52,7 @@ class Sensor:
     def __post_init__(self) -> None:
         object.__setattr__(self, "shape", _sizes("shape", self.shape))
         if len(self.shape) not in ((3,) if self.png else (1, 2, 3)):
-            raise LayoutError(
+            raise OptionError(
                 f"Sensor {self.name!r} has shape {self.shape}. Give it rank 1 to 3, or 3 for a PNG."
             )
 
@@ -114,7 +114,7 @@ class Behavior:
         }
         for need, met in needs.items():
             if not met:
-                raise LayoutError(f"Behaviour {self.name!r} needs {need}.")
+                raise OptionError(f"Behaviour {self.name!r} needs {need}.")
 
 
 @dataclass(frozen=True)
@@ -143,7 +143,7 @@ class Body:
 
     def __post_init__(self) -> None:
         if not isinstance(self.behavior, Behavior):
-            raise LayoutError(f"A Body needs a Behavior, not {self.behavior!r}.")
+            raise OptionError(f"A Body needs a Behavior, not {self.behavior!r}.")
 
 
 @dataclass

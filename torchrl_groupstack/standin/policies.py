@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from torchrl_groupstack._imports import needs_extra
-from torchrl_groupstack.errors import DataError, LayoutError
+from torchrl_groupstack.errors import DataError, OptionError
 from torchrl_groupstack.standin.game import LocalGame
 from torchrl_groupstack.standin.runtime import Runtime
 from torchrl_groupstack.standin.scene import Actions, Scene, best_allowed
@@ -45,7 +45,7 @@ class Lineup:
         options.setdefault("package_version", None)
         runtime = Runtime(scene, **options)
         if not isinstance(runtime.source, Scene):
-            raise LayoutError("A recording ignores actions, so it cannot be played. Pass a scene.")
+            raise OptionError("A recording ignores actions, so it cannot be played. Pass a scene.")
         runtime.start(seed, num_areas)
         self.scene, self.ledger = runtime.source, runtime.ledger
         self.game = LocalGame(runtime, _NoChannels())
@@ -60,7 +60,7 @@ class Lineup:
             elif isinstance(choice, str) and choice in known:
                 self._policies[name] = known[choice]
             else:
-                raise LayoutError(
+                raise OptionError(
                     f"There is no policy {choice!r}. Choose from {list(known)}, "
                     "or pass a function or an .onnx file."
                 )
@@ -89,13 +89,13 @@ class Lineup:
         names = [behavior.name for behavior in self.scene.academy.behaviors]
         known = {None, *names, *(name.partition("?team=")[0] for name in names)}
         if unknown := [name for name in self._policies if name not in known]:
-            raise LayoutError(f"A policy was given for {unknown[0]!r}, which is not in {names}.")
+            raise OptionError(f"A policy was given for {unknown[0]!r}, which is not in {names}.")
 
     def _policy(self, name: str) -> Policy:
         for key in (name, name.partition("?team=")[0], None):
             if key in self._policies:
                 return self._policies[key]
-        raise LayoutError(f"No policy plays {name!r}. Add it to {list(self._policies)}.")
+        raise OptionError(f"No policy plays {name!r}. Add it to {list(self._policies)}.")
 
 
 class _NoChannels:

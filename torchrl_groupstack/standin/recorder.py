@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchrl_groupstack.errors import LayoutError
+from torchrl_groupstack.errors import OptionError
 from torchrl_groupstack.standin import wire
 from torchrl_groupstack.standin.messages import Behavior, Rows
 from torchrl_groupstack.standin.policies import Lineup, PolicyChoices
@@ -60,14 +60,14 @@ def record_demo(
         ['3DBall?team=0']
     """
     if not isinstance(episodes, int) or episodes < 1:
-        raise LayoutError(f"Cannot record episodes={episodes!r}. Pass a positive integer.")
+        raise OptionError(f"Cannot record episodes={episodes!r}. Pass a positive integer.")
     if "package_version" in options:
-        raise LayoutError("A demonstration is written as by package 3. Drop package_version.")
+        raise OptionError("A demonstration is written as by package 3. Drop package_version.")
     lineup = Lineup(scene, policy, seed, False, **options)
     known = lineup.scene.academy.behaviors
     named = [b for b in known if behavior in (None, b.name, b.name.partition("?team=")[0])]
     if not named:
-        raise LayoutError(f"There is no behaviour {behavior!r} in {[b.name for b in known]}.")
+        raise OptionError(f"There is no behaviour {behavior!r} in {[b.name for b in known]}.")
     data = _demo(named[0], _play(lineup, named[0], episodes))
     lineup.check_names()
     Path(path).parent.mkdir(parents=True, exist_ok=True)
@@ -80,7 +80,7 @@ def _play(lineup: Lineup, behavior: Behavior, count: int) -> list[list[RecordedR
     waited = 0
     while playing or len(episodes) < count:
         if (waited := waited + 1) > PATIENCE:
-            raise LayoutError(
+            raise OptionError(
                 f"No episode of {behavior.name!r} ended in {PATIENCE} steps. Give it a max_step."
             )
         chosen = lineup.choose()

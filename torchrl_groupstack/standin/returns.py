@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from torchrl_groupstack.errors import LayoutError
+from torchrl_groupstack.errors import OptionError
 from torchrl_groupstack.standin.ledger import Ledger
 from torchrl_groupstack.standin.policies import Lineup, PolicyChoices
 from torchrl_groupstack.standin.scene import Scene
@@ -49,7 +49,7 @@ def mean_returns(
         lineup.step(lineup.choose())
     lineup.check_names()
     if not lineup.ledger.episodes:
-        raise LayoutError(f"No episode ended in {steps} steps. Pass more steps.")
+        raise OptionError(f"No episode ended in {steps} steps. Pass more steps.")
     return _means(lineup.ledger)
 
 

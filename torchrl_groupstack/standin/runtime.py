@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from torchrl_groupstack.errors import LayoutError
+from torchrl_groupstack.errors import OptionError
 from torchrl_groupstack.standin.academy import Academy
 from torchrl_groupstack.standin.channels import PlayerChannels
 from torchrl_groupstack.standin.ledger import Ledger, Setting
@@ -37,7 +37,7 @@ class Faults:
             shapes = [(), (2,)] if name == "step_seconds" else [()]
             given = np.asarray(0 if value is None else value)
             if given.dtype.kind not in "iuf" or given.shape not in shapes or (given < 0).any():
-                raise LayoutError(f"Cannot use {name}={value!r}. Pass a number of 0 or more.")
+                raise OptionError(f"Cannot use {name}={value!r}. Pass a number of 0 or more.")
 
     def strike(self, sent: int, rng: np.random.Generator) -> None:
         if self.step_seconds:
@@ -65,9 +65,9 @@ class Runtime:
         self._faults = Faults(**{name: options.pop(name) for name in names})
         self.source = _open(source, options)
         if isinstance(self.source, Playback) and (shuffle or self._faults.nan_after is not None):
-            raise LayoutError("A recording is sent unchanged. Use shuffle or nan_after on a scene.")
+            raise OptionError("A recording is sent unchanged. Use shuffle or nan_after on a scene.")
         if not isinstance(package_version, str | None):
-            raise LayoutError(f"Pass package_version as text like '3.0.0', not {package_version}.")
+            raise OptionError(f"Pass package_version as text like '3.0.0', not {package_version}.")
         self.package_version = package_version or ""
         self.ledger = Ledger()
         self._keeps_books, self._shuffle = bool(ledger), shuffle
@@ -116,17 +116,17 @@ class Runtime:
 def _open(source: Source, options: dict[str, Any]) -> Scene | Playback:
     if isinstance(source, Scene):
         if options:
-            raise LayoutError(f"Pass {sorted(options)} to the scene itself, or name the scene.")
+            raise OptionError(f"Pass {sorted(options)} to the scene itself, or name the scene.")
         try:
             return deepcopy(source)
         except TypeError as error:
-            raise LayoutError(f"Cannot copy the scene: {error}. Make that in awake().") from error
+            raise OptionError(f"Cannot copy the scene: {error}. Make that in awake().") from error
     if not isinstance(source, str | os.PathLike):
-        raise LayoutError(f"Cannot play {source!r}. Pass a name, a path or an instance of Scene.")
+        raise OptionError(f"Cannot play {source!r}. Pass a name, a path or an instance of Scene.")
     if (path := Path(source)).suffix not in READERS:
         return make_scene(str(source), **options)
     if unknown := sorted(options.keys() - {"loop"}):
-        raise LayoutError(f"A recording has no option {unknown[0]!r}. It takes loop=True.")
+        raise OptionError(f"A recording has no option {unknown[0]!r}. It takes loop=True.")
     return Playback(path, **options)
 
 
@@ -141,5 +141,5 @@ def _spoil(message: Message) -> None:
     rows = next(iter(message.rows.values()))[-1]
     vectors = [values for values in rows.observations if values.ndim == 2 and values.size]
     if not vectors:
-        raise LayoutError("nan_after needs a scene with a vector sensor.")
+        raise OptionError("nan_after needs a scene with a vector sensor.")
     vectors[0][-1, -1] = np.nan

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 
 import numpy as np
 
-from torchrl_groupstack.errors import LayoutError
+from torchrl_groupstack.errors import OptionError
 from torchrl_groupstack.standin.academy import Academy
 from torchrl_groupstack.standin.messages import Behavior, Body
 
@@ -53,7 +53,7 @@ class Scene(ABC):
 
     def __init__(self, areas: int = 1) -> None:
         if not isinstance(areas, int) or areas < 1:
-            raise LayoutError(f"A scene cannot have areas={areas!r}. Pass a positive integer.")
+            raise OptionError(f"A scene cannot have areas={areas!r}. Pass a positive integer.")
         self.areas = areas
 
     @abstractmethod
@@ -85,7 +85,7 @@ class Scene(ABC):
         self, behavior: str, observations: list[np.ndarray], forbidden: np.ndarray | None = None
     ) -> Actions:
         """Choose good continuous and discrete actions from the observations alone."""
-        raise LayoutError(
+        raise OptionError(
             f"{type(self).__name__} has no scripted policy. Define scripted(), or choose a scene "
             "from LEARNABLE."
         )

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from torchrl_groupstack.errors import DataError, LayoutError
+from torchrl_groupstack.errors import DataError, OptionError
 from torchrl_groupstack.unity.agents import AgentShape, channels_last
 from torchrl_groupstack.unity.game import (
     ActionTuple,
@@ -87,7 +87,7 @@ def check_pixel_dtype(pixel_dtype: torch.dtype | str) -> torch.dtype:
     """Give the dtype, which may come by its name."""
     offered = {"float32": torch.float32, "uint8": torch.uint8}
     if (name := str(pixel_dtype).removeprefix("torch.")) not in offered:
-        raise LayoutError(
+        raise OptionError(
             f"pixel_dtype={pixel_dtype!r} is not offered. Pass torch.float32 for values from 0 to "
             "1, or torch.uint8 for 0 to 255."
         )

@@ -6,7 +6,7 @@ from typing import Any, cast
 from torchrl.envs import EnvBase, TransformedEnv
 
 from torchrl_groupstack._compat import innermost, is_unity_wrapper
-from torchrl_groupstack.errors import LayoutError
+from torchrl_groupstack.errors import OptionError
 from torchrl_groupstack.grouping.resolve import GroupMap
 from torchrl_groupstack.stacking.done_flags import Done
 from torchrl_groupstack.stacking.stack import StackAgents
@@ -69,7 +69,7 @@ def as_vmas(
         torch.Size([12, 8])
     """
     if not isinstance(env, EnvBase):
-        raise LayoutError(
+        raise OptionError(
             f"as_vmas takes a TorchRL env, but got a {type(env).__name__}. Wrap it first, as with "
             "UnityMLAgentsWrapper or PettingZooWrapper."
         )

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from tensordict import TensorDictBase
 
 from torchrl_groupstack._tensordict import entries
-from torchrl_groupstack.errors import LayoutError
+from torchrl_groupstack.errors import LayoutError, OptionError
 from torchrl_groupstack.vmas.keys import SeatState
 
 Picture = NDArray[np.uint8]
@@ -64,7 +64,7 @@ class Screen:
             raise LayoutError("There is nothing to render yet. Call reset() first.")
         areas = self._groups[0]["mask"].shape[:-1]
         if not 0 <= env_index < areas.numel():
-            raise LayoutError(f"env_index={env_index} must be from 0 to {areas.numel() - 1}.")
+            raise OptionError(f"env_index={env_index} must be from 0 to {areas.numel() - 1}.")
         area = np.unravel_index(env_index, areas)
         seats = [(group, i) for group in self._groups for i in range(group["mask"].shape[-1])]
         return _in_a_grid([_tile(group, (*area, i)) for group, i in seats[:_MOST_SEATS]])

@@ -5,7 +5,7 @@ from functools import partial
 from inspect import signature
 from typing import Any
 
-from torchrl_groupstack.errors import LayoutError
+from torchrl_groupstack.errors import OptionError
 from torchrl_groupstack.standin.scene import Scene
 from torchrl_groupstack.standin.scenes import games, presets, puzzles, soccer
 from torchrl_groupstack.standin.scenes.ball import Ball
@@ -56,11 +56,11 @@ def make_scene(name: str, **options: Any) -> Scene:
         2
     """
     if name not in _MAKERS:
-        raise LayoutError(
+        raise OptionError(
             f"There is no scene {name!r}. Choose from {', '.join(_MAKERS)}, "
             "or pass a .demo or .trace file."
         )
     known = signature(_MAKERS[name]).parameters
     if unknown := sorted(options.keys() - known.keys()):
-        raise LayoutError(f"Scene {name!r} has no option {unknown[0]!r}. It takes {list(known)}.")
+        raise OptionError(f"Scene {name!r} has no option {unknown[0]!r}. It takes {list(known)}.")
     return _MAKERS[name](**options)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from torchrl_groupstack.errors import LayoutError
+from torchrl_groupstack.errors import OptionError
 from torchrl_groupstack.standin.messages import Behavior, Sensor
 from torchrl_groupstack.standin.scene import Actions
 from torchrl_groupstack.standin.scenes.probe import Probe, Team
@@ -113,7 +113,7 @@ class Waits(RuledProbe):
     def __init__(self, areas: int = 1, moves: int | Sequence[int] = 3) -> None:
         super().__init__([Team("Arm?team=0", continuous=1, periods=(0,))], areas)
         if not np.size(moves) or np.min(moves) < 1:
-            raise LayoutError(f"Cannot use moves={moves!r}. Pass 1 or more.")
+            raise OptionError(f"Cannot use moves={moves!r}. Pass 1 or more.")
         self.moves = moves
 
     def reset(self) -> None:

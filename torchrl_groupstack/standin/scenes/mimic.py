@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from torchrl_groupstack.errors import LayoutError
+from torchrl_groupstack.errors import OptionError
 from torchrl_groupstack.standin.messages import Behavior, Body, Sensor, instances
 from torchrl_groupstack.standin.scene import Actions, random_mask
 from torchrl_groupstack.standin.scenes.drills import PAY, Drill
@@ -53,9 +53,9 @@ class Mimic(Drill):
         super().__init__(areas)
         roles = instances(Role, teams)
         if not roles or {type(role) for role in roles} != {Role}:
-            raise LayoutError('Pass teams as a list of dicts, like [{"name": "Walker?team=0"}].')
+            raise OptionError('Pass teams as a list of dicts, like [{"name": "Walker?team=0"}].')
         if min(ticks, *(role.size for role in roles)) < 1:
-            raise LayoutError("Pass ticks, and each team's size, of 1 or more.")
+            raise OptionError("Pass ticks, and each team's size, of 1 or more.")
         self.ticks = ticks
         self.behaviors = {role.name: role.behavior for role in roles}
         self.roles = [role for role in roles for _ in range(role.size)]

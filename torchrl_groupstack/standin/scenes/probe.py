@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from torchrl_groupstack.errors import LayoutError
+from torchrl_groupstack.errors import LayoutError, OptionError
 from torchrl_groupstack.standin.messages import Behavior, Body, Sensor, instances
 from torchrl_groupstack.standin.scene import Scene, random_mask
 
@@ -76,7 +76,7 @@ class Team:
         }
         for need, met in needs.items():
             if not met:
-                raise LayoutError(f"Team {self.name!r} needs {need}.")
+                raise OptionError(f"Team {self.name!r} needs {need}.")
 
     @property
     def behavior(self) -> Behavior:
@@ -142,7 +142,7 @@ class Probe(Scene):
         self.rates = {"request": REQUEST_RATE, **(rates or {})}
         self.events = list(events)
         if unknown := {*self.rates, *(verb for _, verb, _ in self.events)} - {*VERBS}:
-            raise LayoutError(f"A probe has no verb {min(unknown)!r}. Choose from {VERBS}.")
+            raise OptionError(f"A probe has no verb {min(unknown)!r}. Choose from {VERBS}.")
         self._other = {
             team.name: replace(team.behavior, name=team.switches_to or team.name)
             for team in self.teams

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from torchrl_groupstack.errors import LayoutError
+from torchrl_groupstack.errors import OptionError
 from torchrl_groupstack.standin.messages import Behavior, Body, Sensor
 from torchrl_groupstack.standin.scene import Actions, Scene
 
@@ -10,7 +10,7 @@ from torchrl_groupstack.standin.scene import Actions, Scene
 def _at_least(least: int, **options: int) -> None:
     for name, value in options.items():
         if not isinstance(value, int) or value < least:
-            raise LayoutError(f"Cannot use {name}={value!r}. Pass an integer of {least} or more.")
+            raise OptionError(f"Cannot use {name}={value!r}. Pass an integer of {least} or more.")
 
 
 class Recall(Scene):

@@ -9,7 +9,7 @@ from tensordict import NestedKey
 from torch import Tensor
 from torchrl.envs import EnvBase
 
-from torchrl_groupstack.errors import LayoutError
+from torchrl_groupstack.errors import ExportError
 from torchrl_groupstack.training.export.modules import acting_modules
 from torchrl_groupstack.training.export.views import ActorView, Described
 from torchrl_groupstack.training.groups.actor import Sampler
@@ -33,7 +33,7 @@ def view_actor(
     actor = acting_modules(actor, group, who)
     if isinstance(env, AgentSpec):
         if not isinstance(actor[-1], Sampler):
-            raise LayoutError(f"{who}: an actor that make_actor did not build needs its env.")
+            raise ExportError(f"{who}: an actor that make_actor did not build needs its env.")
         spec, home, steps, joined, seats = env, group, [], None, actor[-1].n_agents
     else:
         seats, steps = read_specs(env, group).n_agents, scalings(env, group, actor.in_keys)
@@ -64,16 +64,16 @@ def _unitys_agent(
     """Give the agent with the sensors that Unity has, and the group that they first appear in."""
     specs, shapes = read_specs(env, group), own_attribute(env, "sensor_shapes")
     if not isinstance(shapes, Mapping):
-        raise LayoutError(
+        raise ExportError(
             "The env does not say how its observations divide into sensors. If it wraps an env "
             "from as_vmas or make_unity_env, pass that one. Else wrap it in as_vmas first."
         )
     homes = {group, *(step.source[0] for step in steps)} & shapes.keys()
     if len(homes) != 1:
-        raise LayoutError(f"{who}: its sensors must come from one of the groups {list(shapes)}.")
+        raise ExportError(f"{who}: its sensors must come from one of the groups {list(shapes)}.")
     (home,) = homes
     if (home, "valid") in env.observation_spec.keys(True):
-        raise LayoutError(
+        raise ExportError(
             f"{who}: it is padded, so the model would not fit each agent's own sensors and "
             "actions. Train without pad=True."
         )
@@ -91,7 +91,7 @@ def _follow(
             known[step.target] = known[step.source]
             fitted.append(step.for_one(known[step.source]))
     if missing := [key for key in reads if key not in known]:
-        raise LayoutError(
+        raise ExportError(
             f"{who}: its actor reads {missing}, but Unity would give it only {list(given)}. Check "
             "the group and the env; an actor with a state needs make_actor's memory_size."
         )
@@ -123,24 +123,24 @@ class _Trial:
         try:
             described = view.describe(entries)
         except (RuntimeError, IndexError) as error:
-            raise LayoutError(
+            raise ExportError(
                 f"{self.who}: its actor cannot read {spec.sensors} ({error}). {remedy}"
             ) from error
         if not all(x.is_floating_point() for x in described.values()):
-            raise LayoutError(
+            raise ExportError(
                 f"{self.who}: its actor gives only its choice, so the model could not obey Unity's "
                 "mask. End it in a QValueModule, or draw from a Categorical."
             )
         size, choices = (described[k].shape[-1] if k in described else 0 for k in ("loc", "logits"))
         branches = getattr(view.actor[-1], "branches", (choices,) if choices else ())
         if (size, branches) != (spec.continuous, spec.branches):
-            raise LayoutError(
+            raise ExportError(
                 f"{self.who}: its actor gives {size} continuous actions and the branches "
                 f"{branches}, but the env takes {spec.continuous} and {spec.branches}. {remedy}"
             )
         view.find_bounds(entries)
         if size and view.bounds is None and getattr(view.actor[-1], "safe", False):
-            raise LayoutError(
+            raise ExportError(
                 f"{self.who}: its actor relies on safe=True to clip its actions, and the model "
                 "would not. Use a TanhNormal, a TanhDelta or a TanhModule."
             )
@@ -157,7 +157,7 @@ class _Trial:
             if _agree(_joined(self.view.describe(entries | floats)), wanted):
                 self.view.byte_images = keys if top == 255 else []
                 return
-        raise LayoutError(
+        raise ExportError(
             f"{self.who}: its actor does integer arithmetic on {keys}, and Unity gives floats. "
             "Have its network begin with `pixels.float() / 255`."
         )
@@ -167,20 +167,20 @@ class _Trial:
         (n,), team, strangers = self.seats, self.noise(), self.noise(seed=1)
         before = self.run(team)
         if not before.isfinite().all():
-            raise LayoutError(f"{self.who}: its actor gives NaN or infinity.")
+            raise ExportError(f"{self.who}: its actor gives NaN or infinity.")
         for seat in {0, n // 2, n - 1}:
             mixed = {name: theirs.clone() for name, theirs in strangers.items()}
             for name, own in team.items():
                 mixed[name][:, seat] = own[:, seat]
             if not _agree(self.run(mixed)[:, seat], before[:, seat]):
-                raise LayoutError(
+                raise ExportError(
                     f"{self.who}: the action of seat {seat} depends on its team-mates' "
                     "observations, and Unity gives a model one agent at a time. Train the actor "
                     "with centralized=False; the critic may stay centralised."
                 )
         alike = self.run({name: x[:, :1].expand_as(x) for name, x in team.items()})
         if not _agree(alike, alike[:, :1]):
-            raise LayoutError(
+            raise ExportError(
                 f"{self.who}: its seats act differently on the same observation, and Unity runs "
                 "one model for all. Train with share_params=True (model.shared_parameters=True in "
                 "TorchRL's scripts), or make a group of each behaviour."

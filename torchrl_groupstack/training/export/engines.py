@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from torchrl_groupstack.errors import LayoutError
+from torchrl_groupstack.errors import OptionError
 
 BARRACUDA, SENTIS, INFERENCE_ENGINE = "barracuda", "sentis", "inference-engine"
 NEWEST_BARRACUDA_OPSET = 12
@@ -55,12 +55,12 @@ def choose_engine(engine: str | None, package_version: str | None) -> str | None
     """Give the engine that was named, or else that of an ML-Agents package, or None."""
     if engine is not None:
         if engine not in OPERATORS:
-            raise LayoutError(f"engine must be one of {list(OPERATORS)}, not {engine!r}.")
+            raise OptionError(f"engine must be one of {list(OPERATORS)}, not {engine!r}.")
         return engine
     if not package_version:
         return None
     if not (major := re.match(r"(\d+)(\.|$)", str(package_version))):
-        raise LayoutError(
+        raise OptionError(
             f"Cannot tell the engine from the package version {package_version!r}, which is not "
             f"like '3.0.0'. Pass engine= as one of {list(OPERATORS)}."
         )

@@ -13,7 +13,7 @@ from torch import Tensor
 from torchrl.envs import EnvBase
 
 from torchrl_groupstack._imports import needs_extra
-from torchrl_groupstack.errors import LayoutError
+from torchrl_groupstack.errors import ExportError, OptionError
 from torchrl_groupstack.training.export import engines
 from torchrl_groupstack.training.export.actors import view_actor
 from torchrl_groupstack.training.export.contract import UnityModel
@@ -61,7 +61,7 @@ def export_onnx(
             `metadata_props` as text.
 
     Raises:
-        LayoutError: if the engine lacks one of the model's operators, the actor does not fit the
+        ExportError: if the engine lacks one of the model's operators, the actor does not fit the
             env, or Unity cannot run the policy. That is so if it reads team-mates or entries that
             are not sensors, differs between seats, branches on its input, gives NaN on zeros, or
             relies on `safe=True`, on `pad=True` or on other transforms of its sensors or actions.
@@ -77,16 +77,16 @@ def export_onnx(
         ...     export_onnx(make_actor(env, "agents"), env, "agents", f"{folder}/balance.onnx")
     """
     if isinstance(actor, Policy):
-        raise LayoutError("A Policy carries its own specs: use export_policy(policy, path).")
+        raise OptionError("A Policy carries its own specs: use export_policy(policy, path).")
     if isinstance(env, AgentSpec):
         _check_untransformed(env, "Pass that env in its place.")
     elif not isinstance(env, EnvBase):
-        raise LayoutError(
+        raise OptionError(
             f"Expected an env or an AgentSpec, not a {type(env).__name__}. AgentSpec.from_specs "
             "reads a collector's specs, and AgentSpec.from_dict a stored one."
         )
     if opset not in _OPSETS:
-        raise LayoutError(f"opset must be from 9 to 15 for Unity to load the model, not {opset}.")
+        raise OptionError(f"opset must be from 9 to 15 for Unity to load the model, not {opset}.")
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
         view, spec, joined = view_actor(actor, env, group)
         engine = engines.choose_engine(engine, package_version or spec.package_version)
@@ -111,7 +111,7 @@ def export_policy(
         metadata: as in `export_onnx`.
 
     Raises:
-        LayoutError: if the policy gives NaN, or the engine is unknown.
+        ExportError: if the policy gives NaN.
         MissingExtraError: without the `onnx` extra.
 
     Examples:
@@ -120,7 +120,7 @@ def export_policy(
         ...     export_policy(Policy(AgentSpec([(8,)], continuous=2)), f"{folder}/3DBall.onnx")
     """
     if not isinstance(policy, Policy):
-        raise LayoutError(
+        raise OptionError(
             f"Expected a Policy, not a {type(policy).__name__}. TorchRL's actors and those from "
             "make_actor go to export_onnx."
         )
@@ -132,7 +132,7 @@ def export_policy(
 
 def _check_untransformed(spec: AgentSpec, remedy: str) -> None:
     if spec.transformed:
-        raise LayoutError(
+        raise ExportError(
             "This AgentSpec came from an env whose transforms change the sensors or actions, and "
             f"it does not hold them. {remedy}"
         )
@@ -149,7 +149,7 @@ def _convert(view: View, spec: AgentSpec, joined: bool, engine: str | None, opse
     trials = [zeros, policy.example(1, seed=1), policy.example(7, seed=2)]
     for inputs in trials:
         if any(x.isnan().any() for x in policy.describe(inputs).values()):
-            raise LayoutError(
+            raise ExportError(
                 "The actor gives NaN. It must survive any input, including the zeros that Unity "
                 "first runs it on. If its training diverged, export an earlier checkpoint."
             )
@@ -161,17 +161,17 @@ def _convert(view: View, spec: AgentSpec, joined: bool, engine: str | None, opse
         onnx.checker.check_model(model)
         results = graph.run(model, [_feed(policy, inputs) for inputs in trials])
     except Exception as error:  # onnxruntime's errors share no other base
-        raise LayoutError(f"{_MISMATCH}: {_cause(error)} {_KEEP_IT_PLAIN}") from error
+        raise ExportError(f"{_MISMATCH}: {_cause(error)} {_KEEP_IT_PLAIN}") from error
     _check_engine(model, spec, engine)
     # Tracing freezes branches and sizes in silence, so these have other values and batch sizes.
     for inputs, found in zip(trials, results, strict=True):
         if not all(np.isfinite(values).all() for values in found.values()):
-            raise LayoutError(
+            raise ExportError(
                 "The model gives NaN or infinity. It must survive any input, including the zeros "
                 "that Unity first runs it on."
             )
         if inputs is not zeros and not _agrees(found, inputs, policy):
-            raise LayoutError(f"{_MISMATCH}. {_KEEP_IT_PLAIN}")
+            raise ExportError(f"{_MISMATCH}. {_KEEP_IT_PLAIN}")
     return model
 
 
@@ -211,7 +211,7 @@ def _trace(policy: UnityModel, opset: int, engine: str | None) -> bytes:
         newest = engines.NEWEST_BARRACUDA_OPSET if engine == engines.BARRACUDA else _OPSETS[-1]
         newer = f"Try opset={newest}, or replace"
         remedy = f"{newer if opset < newest else 'Replace'} that part of the network."
-        raise LayoutError(f"Cannot export with opset={opset}: {_cause(error)} {remedy}") from None
+        raise ExportError(f"Cannot export with opset={opset}: {_cause(error)} {remedy}") from None
     return file.getvalue()
 
 
@@ -239,7 +239,7 @@ def _add_constants(graph: Any, policy: UnityModel) -> None:
 def _check_engine(model: Any, spec: AgentSpec, engine: str | None) -> None:
     """Refuse what the engine cannot run. If it is unknown, warn of what only Barracuda cannot."""
     if reason := engines.objection(model, engine or engines.SENTIS):
-        raise LayoutError(f"Cannot export: {reason}")
+        raise ExportError(f"Cannot export: {reason}")
     if engine is not None:
         return
     reason = engines.objection(model, engines.BARRACUDA)

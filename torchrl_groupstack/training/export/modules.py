@@ -21,7 +21,7 @@ from torchrl.modules import (
     QValueModule,
 )
 
-from torchrl_groupstack.errors import LayoutError
+from torchrl_groupstack.errors import ExportError
 
 DRAWS = (ProbabilisticTensorDictModule, ProbabilisticTensorDictSequential)
 _EXPLORES = (AdditiveGaussianModule, EGreedyModule, OrnsteinUhlenbeckProcessModule)
@@ -30,7 +30,7 @@ _EXPLORES = (AdditiveGaussianModule, EGreedyModule, OrnsteinUhlenbeckProcessModu
 def acting_modules(actor: Any, group: str | None, who: str) -> TensorDictSequential:
     """Give a CPU copy, with no exploration and no other group's actor. The last module chooses."""
     if not isinstance(actor, TensorDictModuleBase):
-        raise LayoutError(
+        raise ExportError(
             f"Cannot export a {type(actor).__name__}. Pass the TorchRL module that you collect "
             "with, such as a ProbabilisticActor, a QValueActor or an actor from make_actor."
         )
@@ -69,20 +69,20 @@ def _serves_only(groups: set[str], module: TensorDictModuleBase) -> bool:
 
 def _check_choice(modules: list[TensorDictModuleBase], group: str | None, who: str) -> None:
     if not modules:
-        raise LayoutError(f"{who}: its actor only explores. Pass the network before it too.")
+        raise ExportError(f"{who}: its actor only explores. Pass the network before it too.")
     *body, last = modules
     if any(isinstance(module, (*DRAWS, QValueModule)) for module in body):
-        raise LayoutError(
+        raise ExportError(
             f"{who}: its actor goes on to a {type(last).__name__} after it has chosen. Pass the "
             "modules up to the one that draws the action, or that picks the best value."
         )
     if isinstance(last, DistributionalQValueModule):
-        raise LayoutError(
+        raise ExportError(
             f"{who}: its values are distributions. Have its network give their means, and end "
             "it in a QValueModule."
         )
     if not isinstance(last, (*DRAWS, QValueModule)) and action_key(last, group) is None:
-        raise LayoutError(
+        raise ExportError(
             f"{who}: its last module writes {list(last.out_keys)}, and no action. Pass the whole "
             "actor, without its critic."
         )

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.distributions import Categorical, Distribution, Independent, Normal, OneHotCategorical
 from torchrl.modules import Delta, QValueModule, TanhDelta, TanhNormal
 
-from torchrl_groupstack.errors import LayoutError
+from torchrl_groupstack.errors import ExportError
 from torchrl_groupstack.training.export.modules import DRAWS, action_key
 from torchrl_groupstack.training.groups.actor import Heads, RecurrentHeads, Sampler
 from torchrl_groupstack.training.networks.distributions import FORBIDDEN, to_unity
@@ -80,7 +80,7 @@ class ActorView(View):
         self.plain = isinstance(heads, Heads) and [*map(type, actor.module[1:])] == [Sampler]
         recurrent = [part for part in self.actor.modules() if isinstance(part, RecurrentHeads)]
         if recurrent and not self.plain:
-            raise LayoutError(
+            raise ExportError(
                 "Cannot export an actor with memory once modules are added to it. Put them in the "
                 "`network` that make_actor takes."
             )
@@ -149,12 +149,12 @@ class ActorView(View):
             return
         rows = torch.stack(list(ends)).reshape(2, -1, ends[0].shape[-1])
         if rows.abs().max() >= torch.finfo(torch.float32).max:
-            raise LayoutError(
+            raise ExportError(
                 "Cannot export the actor: some of its actions are bounded and others are not. "
                 "Bound them all; Unity's run from -1 to 1."
             )
         if (rows != rows[:, :1]).any():
-            raise LayoutError(
+            raise ExportError(
                 "Cannot export the actor: its seats have different action bounds, and Unity runs "
                 "one model for all. Put them in separate groups."
             )
@@ -183,7 +183,7 @@ def _describe(dist: Distribution) -> Described:
         return {"loc": dist.base_dist.param}
     if isinstance(dist, Delta):
         return {"loc": dist.param}
-    raise LayoutError(
+    raise ExportError(
         f"Cannot export an actor that draws from a {type(dist).__name__}. Use make_actor, or a "
         "TanhNormal, IndependentNormal, TanhDelta, Categorical or MaskedCategorical."
     )

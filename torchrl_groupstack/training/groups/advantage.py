@@ -7,7 +7,7 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
-from torchrl_groupstack.errors import DataError, LayoutError
+from torchrl_groupstack.errors import DataError, OptionError
 from torchrl_groupstack.training.groups.spans import (
     SeatSteps,
     Spans,
@@ -84,13 +84,13 @@ class DecisionGAE(TensorDictModuleBase):
     ) -> None:
         super().__init__()
         if group is None:
-            raise LayoutError("DecisionGAE needs a group's name. For flat keys use TorchRL's GAE.")
+            raise OptionError("DecisionGAE needs a group's name. For flat keys use TorchRL's GAE.")
         if not (0 <= gamma <= 1 and 0 <= lmbda <= 1):
-            raise LayoutError(f"gamma and lmbda must lie in [0, 1], but are {gamma} and {lmbda}.")
+            raise OptionError(f"gamma and lmbda must lie in [0, 1], but are {gamma} and {lmbda}.")
         if value_chunk_size is not None and not value_chunk_size >= 1:
-            raise LayoutError(f"value_chunk_size must be 1 or more, not {value_chunk_size}.")
+            raise OptionError(f"value_chunk_size must be 1 or more, not {value_chunk_size}.")
         if value_network is not None and not hasattr(value_network, "in_keys"):
-            raise LayoutError(
+            raise OptionError(
                 f"value_network is a {type(value_network).__name__}, which reads no keys. Give it "
                 "to make_critic as its network, or wrap it in a TensorDictModule."
             )

@@ -7,7 +7,7 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 from torchrl.modules import MLP
 
-from torchrl_groupstack.errors import LayoutError
+from torchrl_groupstack.errors import LayoutError, OptionError
 from torchrl_groupstack.training.networks.backbone import Backbone
 from torchrl_groupstack.training.networks.encoders import as_floats, join
 from torchrl_groupstack.training.networks.normalizer import Normalizer
@@ -58,7 +58,7 @@ class DefaultNetwork(nn.Module):
     def __init__(self, shapes: Sequence[Shape], hidden: Sequence[int]) -> None:
         super().__init__()
         if not isinstance(hidden, Sequence) or not hidden or min(hidden) < 1:
-            raise LayoutError(
+            raise OptionError(
                 f"hidden must list positive widths, as (64, 64) does, not {hidden!r}."
             )
         self.encoders = nn.ModuleDict()
@@ -86,7 +86,7 @@ class ByKey(nn.Module):
     def __init__(self, backbone: Backbone, keys: Sequence[str]) -> None:
         super().__init__()
         if backbone.memory is not None or backbone.encoder.normalizer is not None:
-            raise LayoutError(
+            raise OptionError(
                 "Build this Backbone without normalize and memory_size. Actors and critics have "
                 "their own: call update_normalization, and give make_actor the memory_size."
             )
@@ -140,7 +140,7 @@ def _output_size(network: nn.Module, specs: GroupSpecs, group: str | None) -> in
         f"[{rows}], and returns [{rows}, features]"
     )
     if not isinstance(network, nn.Module) or isinstance(network, TensorDictModuleBase):
-        raise LayoutError(f"{wanted}, but it is a {type(network).__name__}.")
+        raise OptionError(f"{wanted}, but it is a {type(network).__name__}.")
     device = next((weight.device for weight in network.parameters()), None)
     noise = torch.Generator().manual_seed(0)
     three = [torch.rand(3, *seats, *shape, generator=noise) for shape in specs.sensors.values()]

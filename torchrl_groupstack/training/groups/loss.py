@@ -12,7 +12,7 @@ from torch import Tensor
 from torchrl.envs import ExplorationType, set_exploration_type
 from torchrl.objectives import ClipPPOLoss, PPOLoss
 
-from torchrl_groupstack.errors import DataError, LayoutError
+from torchrl_groupstack.errors import DataError, OptionError
 from torchrl_groupstack.training.objectives.returns import standardize
 from torchrl_groupstack.training.presence import keep_rows, presence
 from torchrl_groupstack.training.specs import is_sensor
@@ -35,7 +35,7 @@ class MaskedPPOLoss(ClipPPOLoss):
         **options: those of `ClipPPOLoss`, except `reduction`.
 
     Raises:
-        LayoutError: for an option that `ClipPPOLoss` does not have, which it would ignore.
+        OptionError: for an option that `ClipPPOLoss` does not have, which it would ignore.
 
     Examples:
         >>> from torchrl.envs import VmasEnv
@@ -58,7 +58,7 @@ class MaskedPPOLoss(ClipPPOLoss):
         **options: Any,
     ) -> None:
         if group is None:
-            raise LayoutError("MaskedPPOLoss needs a group's name. For flat keys use ClipPPOLoss.")
+            raise OptionError("MaskedPPOLoss needs a group's name. For flat keys use ClipPPOLoss.")
         _check_options(options)
         options.setdefault("functional", False)
         super().__init__(actor_network, critic_network, reduction="none", **options)
@@ -120,11 +120,11 @@ def _check_options(options: Iterable[str]) -> None:
     } - {"self", "kwargs", "reduction", "actor_network", "critic_network"}
     for name in options:
         if name == "reduction":
-            raise LayoutError("MaskedPPOLoss always averages over the decisions: drop reduction=.")
+            raise OptionError("MaskedPPOLoss always averages over the decisions: drop reduction=.")
         if name not in known:
             nearest = difflib.get_close_matches(name, known, 1)
             hint = f"Did you mean {nearest[0]}=?" if nearest else f"It takes {sorted(known)}."
-            raise LayoutError(f"MaskedPPOLoss has no option {name}=. {hint}")
+            raise OptionError(f"MaskedPPOLoss has no option {name}=. {hint}")
 
 
 def _why_no_advantage(steps: TensorDictBase, group: str) -> str:

@@ -21,7 +21,7 @@ from torchrl.envs import (
 )
 
 from torchrl_groupstack._compat import innermost
-from torchrl_groupstack.errors import LayoutError
+from torchrl_groupstack.errors import LayoutError, OptionError
 from torchrl_groupstack.grouping.kinds import leaves
 from torchrl_groupstack.unity.game import (
     Actions,
@@ -73,7 +73,7 @@ class TorchRLGame:
         if not self._is_open:
             raise closed()
         if self._channels.drain():
-            raise LayoutError(
+            raise OptionError(
                 "A TorchRL env takes no environment parameters, engine settings or side channels. "
                 "Leave them out, and set the env up where you make it."
             )

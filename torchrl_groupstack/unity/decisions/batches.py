@@ -6,7 +6,7 @@ from numbers import Integral
 import numpy as np
 from tensordict import TensorDict
 
-from torchrl_groupstack.errors import LayoutError
+from torchrl_groupstack.errors import LayoutError, OptionError
 from torchrl_groupstack.unity.decisions.mates import Mates, padded
 from torchrl_groupstack.unity.decisions.rows import Arrays, as_batch
 from torchrl_groupstack.unity.decisions.team import Follower
@@ -70,7 +70,7 @@ class Batcher:
 
 def checked(size: object) -> int:
     if not isinstance(size, Integral) or int(size) < 1:
-        raise LayoutError(
+        raise OptionError(
             f"decisions_per_batch gives {size!r}. Pass a whole number, 1 or more, or a function "
             "that gives one for each behaviour."
         )

@@ -12,7 +12,7 @@ from tensordict import TensorDict, TensorDictBase
 from torchrl.data import Composite
 from torchrl.envs.utils import ExplorationType, set_exploration_type
 
-from torchrl_groupstack.errors import DataError, LayoutError, PlayerError
+from torchrl_groupstack.errors import DataError, OptionError, PlayerError
 from torchrl_groupstack.unity.advice import MAY_WAIT, PATIENCE, Advice
 from torchrl_groupstack.unity.agents import goal_sensors
 from torchrl_groupstack.unity.decisions.acting import Actor, Module
@@ -270,7 +270,7 @@ class DecisionCollector:
         if self._behavior is not None and self._behavior not in self.specs:
             self._rounds += 1
             if self._rounds > _MOST_ROUNDS_WITHOUT:
-                raise LayoutError(
+                raise OptionError(
                     f"No agent of behavior={self._behavior!r} asked in {_MOST_ROUNDS_WITHOUT:,} "
                     f"steps. Choose from {list(self.specs)}."
                 )
@@ -341,7 +341,7 @@ class DecisionCollector:
         self.goal_sensors[behavior] = list(goal_sensors(spec))
         module = None if self._policy is None else self._policy(behavior, team.team, specs)
         if not (module is None or callable(module)):
-            raise LayoutError(
+            raise OptionError(
                 f"policy({behavior!r}, {team.team}, specs) returned a {type(module).__name__}. "
                 "Return a module or a function that writes 'action'."
             )
@@ -368,19 +368,19 @@ class DecisionCollector:
 def _exploration(given: ExplorationType | str) -> ExplorationType:
     names = ExplorationType.__members__
     if (name := str(getattr(given, "name", given)).upper()) not in names:
-        raise LayoutError(f"exploration_type={given!r} is not offered. Choose from {list(names)}.")
+        raise OptionError(f"exploration_type={given!r} is not offered. Choose from {list(names)}.")
     return names[name]
 
 
 def _check(policy: object, record: object, options: dict[str, Any]) -> None:
     if given := [name for name in _LAYOUT_OPTIONS if name in options]:
-        raise LayoutError(
+        raise OptionError(
             f"A DecisionCollector has no areas, seats or warm-up. Leave out {', '.join(given)}."
         )
     if isinstance(policy, torch.nn.Module) or not (policy is None or callable(policy)):
-        raise LayoutError(
+        raise OptionError(
             f"policy is a {type(policy).__name__}, but must be a function that makes one for each "
             "behaviour and team. To use one module, pass lambda behavior, team, specs: module."
         )
     if not (record is None or callable(record)):
-        raise LayoutError(f"record={record!r} must be a function of (behavior, team).")
+        raise OptionError(f"record={record!r} must be a function of (behavior, team).")

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from subprocess import Popen
 
-from torchrl_groupstack.errors import LayoutError
+from torchrl_groupstack.errors import OptionError
 from torchrl_groupstack.unity.link import encoder, process, schema
 from torchrl_groupstack.unity.link.decoder import Envelope, open_envelope
 from torchrl_groupstack.unity.link.failures import (
@@ -164,10 +164,10 @@ def wait_for_any(connections: Sequence[Connection], seconds: float) -> None:
 
 def _check(port: int, host: object, max_message_bytes: object) -> None:
     if not 0 < port < 1 << 16:
-        raise LayoutError(f"base_port + worker_id must be from 1 to 65535, not {port}.")
+        raise OptionError(f"base_port + worker_id must be from 1 to 65535, not {port}.")
     if not (isinstance(host, str) and host.strip("[]")):
-        raise LayoutError(f"host must be an address such as '127.0.0.1', not {host!r}.")
+        raise OptionError(f"host must be an address such as '127.0.0.1', not {host!r}.")
     if not (isinstance(max_message_bytes, int) and 0 < max_message_bytes < 1 << 31):
-        raise LayoutError(
+        raise OptionError(
             f"max_message_bytes must be a positive int under 2 GiB, not {max_message_bytes!r}."
         )

@@ -7,7 +7,7 @@ from functools import partial
 from numbers import Real
 from typing import Any
 
-from torchrl_groupstack.errors import LayoutError
+from torchrl_groupstack.errors import OptionError
 from torchrl_groupstack.unity.game import Actions, BehaviorSpec, Message, SideChannels, complete
 from torchrl_groupstack.unity.link import encoder, schema, wire
 from torchrl_groupstack.unity.link.connection import (
@@ -94,10 +94,10 @@ def check_launch(timeout_wait: object, additional_args: object) -> None:
     if timeout_wait is not None and not (
         isinstance(timeout_wait, Real) and float(timeout_wait) > 0
     ):
-        raise LayoutError(
+        raise OptionError(
             f"timeout_wait={timeout_wait!r} must be above 0. Leave it out for the default."
         )
     if isinstance(additional_args, str):
-        raise LayoutError(
+        raise OptionError(
             f"additional_args={additional_args!r} must be a list, with a string for each word."
         )

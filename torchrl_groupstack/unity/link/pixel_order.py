@@ -9,7 +9,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from torchrl_groupstack.errors import LayoutError
+from torchrl_groupstack.errors import OptionError
 from torchrl_groupstack.unity.game import ObservationSpec
 
 _CHANNELS_FIRST = (1, 2, 2)
@@ -34,7 +34,7 @@ class PixelOrder:
 
     def override(self, version: str | None) -> None:
         if version is not None and not (isinstance(version, str) and _VERSION.fullmatch(version)):
-            raise LayoutError(
+            raise OptionError(
                 f"package_version={version!r} is not a version. Pass a string such as '3.0.0', "
                 "as Unity's Package Manager shows it for ML Agents."
             )

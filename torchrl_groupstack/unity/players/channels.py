@@ -8,7 +8,7 @@ from numbers import Integral, Real
 from typing import Any
 from uuid import UUID
 
-from torchrl_groupstack.errors import DataError, LayoutError
+from torchrl_groupstack.errors import DataError, OptionError
 from torchrl_groupstack.unity.link import frames
 from torchrl_groupstack.unity.link.frames import ENGINE, PARAMETERS, STATISTICS
 from torchrl_groupstack.unity.parameters import Parameter, Parameters, check_parameters
@@ -58,7 +58,7 @@ class Channels:
         _check_engine(**engine)
         self._given = {channel.channel_id.bytes_le: channel for channel in given}
         if len(self._given) < len(given):
-            raise LayoutError("Two of the side_channels have the same id. Pass each channel once.")
+            raise OptionError("Two of the side_channels have the same id. Pass each channel once.")
         self._first_messages = [list(channel.message_queue) for channel in given]
         self._is_ready = is_ready
         self._engine, self._parameters = engine, check_parameters(parameters)
@@ -138,7 +138,7 @@ class Channels:
     def _users(self, key: bytes) -> Any:
         """Give the user's channel with this id, or None where ours serves."""
         if self._is_ready and key not in self._given:
-            raise LayoutError(
+            raise OptionError(
                 f"This needs the side channel {_CLASS_NAMES[key]}, which a ready environment "
                 "lacks. Build it with that channel and pass the same one in side_channels=, or "
                 "pass the build's path instead."
@@ -153,7 +153,7 @@ def has_engine_channel(channels: Sequence[Any] | None) -> bool:
 
 def _check_engine(time_scale: object = 1, **counts: object) -> None:
     if not (isinstance(time_scale, Real) and 0 <= float(time_scale) < 1e38):
-        raise LayoutError(
+        raise OptionError(
             f"time_scale={time_scale!r} must be finite and not negative. Leave it out for the "
             "default."
         )
@@ -162,9 +162,9 @@ def _check_engine(time_scale: object = 1, **counts: object) -> None:
     for name, count in counts.items():
         check_range(name, count, _LOWEST[name], (1 << 31) - 1)
     if ("width" in counts) != ("height" in counts):
-        raise LayoutError("Unity sets its window's size as a whole. Pass both width and height.")
+        raise OptionError("Unity sets its window's size as a whole. Pass both width and height.")
 
 
 def check_range(name: str, value: object, low: int, high: int) -> None:
     if not (isinstance(value, Integral) and low <= int(value) <= high):
-        raise LayoutError(f"{name}={value!r} must be a whole number from {low} to {high}.")
+        raise OptionError(f"{name}={value!r} must be a whole number from {low} to {high}.")

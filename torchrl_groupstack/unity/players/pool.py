@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torchrl_groupstack.errors import LayoutError, PlayerError
+from torchrl_groupstack.errors import OptionError, PlayerError
 from torchrl_groupstack.unity.game import Actions, Message
 from torchrl_groupstack.unity.link.connection import wait_for_any
 from torchrl_groupstack.unity.link.failures import closed
@@ -37,7 +37,7 @@ class PlayerPool:
     ) -> None:
         check_range("players", players, 1, 1 << WORKER_BITS)
         if players > 1 and not has_copies(source, options):
-            raise LayoutError(
+            raise OptionError(
                 f"players={players} needs a build's path, a command, a Scene or a function that "
                 "makes a TorchRL env. The editor, or a ready env, is one player."
             )

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Sequence
 from numbers import Real
 
-from torchrl_groupstack.errors import LayoutError, PlayerError
+from torchrl_groupstack.errors import OptionError, PlayerError
 from torchrl_groupstack.unity.players.channels import check_range
 
 log = logging.getLogger("torchrl_groupstack")
@@ -51,7 +51,7 @@ class Restarts:
 def _check_rate(rate: object) -> None:
     is_pair = isinstance(rate, Sequence) and len(rate) == 2
     if rate is not None and not (is_pair and all(isinstance(x, Real) and x >= 0 for x in rate)):  # type: ignore[attr-defined, operator]
-        raise LayoutError(
+        raise OptionError(
             f"restart_rate_limit={rate!r} must be a number of restarts and a number of seconds, "
             "such as (1, 60), or None."
         )

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 from torchrl.envs import EnvBase
 
 from torchrl_groupstack._imports import import_named
-from torchrl_groupstack.errors import LayoutError
+from torchrl_groupstack.errors import OptionError
 from torchrl_groupstack.standin.game import LocalGame
 from torchrl_groupstack.standin.runtime import Runtime
 from torchrl_groupstack.standin.scene import Scene
@@ -26,7 +26,7 @@ def load_game(name: str) -> Callable[[], Any]:
     """Import `module:callable`, looking in the current folder first. It is not called yet."""
     found = import_named(name, "game", _EXAMPLE)
     if not _is_factory(found):
-        raise LayoutError(
+        raise OptionError(
             f"The game {name!r} is a {type(found).__name__}. Name a function that returns a "
             "TorchRL env or a stand-in Scene."
         )
@@ -38,7 +38,7 @@ def one_source(
 ) -> Source:
     """Give the source, with a path as text and a command as a list. It may add to `options`."""
     if sum(given is not None for given in (source, file_name, registered_name)) > 1:
-        raise LayoutError("Pass only one of source, file_name and registered_name.")
+        raise OptionError("Pass only one of source, file_name and registered_name.")
     if registered_name is not None:
         from torchrl_groupstack.unity.mlagents import registered_build
 
@@ -54,7 +54,7 @@ def one_source(
     elif isinstance(source, Scene | EnvBase) or _is_factory(source):
         _refuse(options, ("seed", "num_areas"), "this game runs inside Python. Leave them out")
     else:
-        raise LayoutError(
+        raise OptionError(
             f"Cannot play a source of type {type(source).__name__}. Pass a build's path, a command "
             "as a list of words, a TorchRL env, a stand-in Scene, a ready mlagents_envs BaseEnv, "
             "or nothing for the editor."
@@ -88,7 +88,7 @@ def open_local(source: Source, channels: SideChannels, seed: int | None, num_are
         return LocalGame(runtime, channels)
     try:
         if num_areas > 1:
-            raise LayoutError("num_areas is for Unity. Give a TorchRL env a batch size instead.")
+            raise OptionError("num_areas is for Unity. Give a TorchRL env a batch size instead.")
         return TorchRLGame(made, channels, seed)
     except BaseException:
         made.close(raise_if_closed=False)
@@ -100,12 +100,12 @@ def _make(factory: Callable[[], Any]) -> Scene | EnvBase:
     try:
         made = factory()
     except Exception as error:
-        raise LayoutError(
+        raise OptionError(
             f"The game's {name}() raised {type(error).__name__}: {error}. It is called with no "
             "arguments: try that in Python, to see where it fails."
         ) from error
     if not isinstance(made, Scene | EnvBase):
-        raise LayoutError(
+        raise OptionError(
             f"The game's {name}() returned a {type(made).__name__}, not a TorchRL env or a "
             "stand-in Scene. Wrap another library's env, as with GymWrapper or PettingZooWrapper."
         )
@@ -123,6 +123,6 @@ def _is_command(source: Source) -> bool:
 
 def _refuse(options: Mapping[str, Any], taken: Sequence[str], reason: str) -> None:
     if given := [name for name, it in options.items() if name not in taken and it not in ([], ())]:
-        raise LayoutError(
+        raise OptionError(
             f"{', '.join(given)}: these apply at launch, and {reason}, or pass a build's path."
         )

@@ -7,7 +7,7 @@ from contextlib import suppress
 from numbers import Integral
 from typing import Any, Literal
 
-from torchrl_groupstack.errors import LayoutError
+from torchrl_groupstack.errors import LayoutError, OptionError
 from torchrl_groupstack.unity.names import parse_name
 from torchrl_groupstack.unity.seated.discovery import Family, Occupant, Population
 
@@ -19,7 +19,7 @@ Unit = list[Occupant]
 def check_areas(areas: object) -> None:
     counted = isinstance(areas, Integral) and int(areas) > 0
     if not (counted or callable(areas) or areas in ("auto", "agents")):
-        raise LayoutError(
+        raise OptionError(
             f"areas={areas!r} is not understood. Pass 'auto', 'agents', a positive number, or a "
             "function of (behavior, team, agent_id, group_id) that returns the area's key."
         )

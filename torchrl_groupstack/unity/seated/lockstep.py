@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
-from torchrl_groupstack.errors import LayoutError
+from torchrl_groupstack.errors import OptionError
 from torchrl_groupstack.unity.advice import Advice
 from torchrl_groupstack.unity.link.connection import wait_for_any
 from torchrl_groupstack.unity.players.player import Player, close_all
@@ -54,7 +54,7 @@ class Lockstep:
         is_first = place >= len(self.scenes)
         scene = SeatedScene(player, self._options, self._advice, layout)
         if is_first and self._options.warmup_steps == "auto":
-            with suppress(LayoutError):  # A ready env may have no statistics.
+            with suppress(OptionError):  # A ready env may have no statistics.
                 player.channels.pop_statistics()
         return scene
 

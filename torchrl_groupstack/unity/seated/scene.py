@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from torchrl_groupstack.errors import LayoutError
+from torchrl_groupstack.errors import LayoutError, OptionError
 from torchrl_groupstack.grouping.resolve import GroupMap
 from torchrl_groupstack.unity.advice import Advice
 from torchrl_groupstack.unity.game import DecisionSteps, Flags, Message, TerminalSteps
@@ -192,6 +192,6 @@ def _joined(parts: Sequence[tuple[NDArray, ...]]) -> Sequence[NDArray]:
 
 def _check_count(name: str, count: object, least: int, other: str = "") -> None:
     if not isinstance(count, Integral) or int(count) < least:
-        raise LayoutError(
+        raise OptionError(
             f"{name}={count!r} is not a count. Pass a whole number, {least} or more{other}."
         )
