@@ -69,7 +69,7 @@ TESTS = """
     tests/parallel/test_restarts.py::test_players_killed_at_random_cost_only_their_open_episodes
     tests/parallel/test_collectors.py::test_multi_process_collectors_get_true_data_through_crashes[MultiAsyncCollector]
 """.split()  # noqa: SIM905
-RAY_TESTS = ["tests/parallel/test_collectors.py"]
+RAY_TESTS = ["tests/parallel/test_collectors.py", "tests/learn/test_cluster.py"]
 TEST_TOOLS = ["hypothesis", "psutil", "pytest", "pytest-timeout", "vmas"]
 
 

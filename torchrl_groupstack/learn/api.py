@@ -1,6 +1,7 @@
 """`train` and `evaluate`. They import torch only once their arguments have been checked."""
 
 import os
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -59,6 +60,7 @@ def train(
     start_or_resume: bool = False,
     time_limit: str | float | None = None,
     loggers: Collection[str] = (),
+    ray: str | None = None,
     **flags: Any,
 ) -> RunResult:
     """Train as `groupstack-learn` does. However the run ends, it is saved and exported first.
@@ -75,6 +77,7 @@ def train(
         start_or_resume: Resume if the run has a checkpoint, and else start it.
         time_limit: Stop after so many seconds, or after a time such as `"2h"`.
         loggers: Any of `"csv"` and `"wandb"`, beside TensorBoard.
+        ray: Where the players run as Ray actors: `"HOST:PORT"`, `"auto"` or `"local"`.
         **flags: The command's other flags, such as `run_id="a"` or `num_envs=4`.
 
     Returns:
@@ -82,7 +85,7 @@ def train(
         `reward`, `model`, `checkpoint`, `best_model` and `best_checkpoint`.
     """
     steering = Steering(
-        checkpoint, opponents or {}, start_or_resume, seconds(time_limit), on_summary
+        checkpoint, opponents or {}, start_or_resume, seconds(time_limit), on_summary, ray
     )
     settings, source, options = _resolve(config, source, overrides, flags)
     _check(settings, steering, loggers)
@@ -170,6 +173,12 @@ def _check(settings: RunSettings, steering: Steering, loggers: Collection[str]) 
             "--checkpoint needs --evaluate, --inference or --initialize-from. To train on from "
             "other weights than the latest, start a new --run-id with --initialize-from."
         )
+    if steering.ray is not None:
+        found = re.fullmatch(r"local|auto|[\w.:\[\]-]+:(\d{1,5})", str(steering.ray), re.ASCII)
+        if not found or int(found[1] or 0) >= 1 << 16:
+            raise ConfigError(f"--ray {steering.ray!r} must be local, auto, or a head's HOST:PORT.")
+        if run.inference:
+            raise ConfigError("--inference plays on this machine. Leave out --ray.")
     if not (steering.on_summary is None or callable(steering.on_summary)):
         raise ConfigError("on_summary must be a function that takes a summary.")
     if isinstance(loggers, str) or set(loggers) - set(known.LOGGERS):

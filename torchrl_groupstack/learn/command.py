@@ -109,9 +109,9 @@ def _run(settings: "RunSettings", given: Namespace) -> None:
         raise ConfigError("--opponent names a team twice. Name each behaviour: Goalie?team=1=FILE.")
     if given.evaluate is None:
         options |= {"loggers": given.logger, "start_or_resume": given.start_or_resume}
-        api.train(settings, _source(given), **options)
-    elif given.start_or_resume:
-        raise ConfigError("--evaluate does not train. Leave out --start-or-resume.")
+        api.train(settings, _source(given), ray=given.ray, **options)
+    elif given.start_or_resume or given.ray is not None:
+        raise ConfigError("--evaluate does not train. Leave out --start-or-resume and --ray.")
     else:
         evaluations = api.evaluate(settings, _source(given), episodes=given.evaluate, **options)
         from torchrl_groupstack.learn.run.scores import table

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torchrl.record.loggers import WandbLogger
 
+from torchrl_groupstack._imports import needs_extra
 from torchrl_groupstack.errors import DataError
 from torchrl_groupstack.learn import play
 from torchrl_groupstack.learn.actors.acting import Actor
@@ -25,7 +26,7 @@ from torchrl_groupstack.learn.actors.messages import (
 from torchrl_groupstack.learn.actors.threaded import ActorsStopwatch, ThreadedActor
 from torchrl_groupstack.learn.config.loading import ConfigError, behavior_settings
 from torchrl_groupstack.learn.config.settings import RunSettings
-from torchrl_groupstack.learn.config.steering import Steering
+from torchrl_groupstack.learn.config.steering import LOCAL, Steering
 from torchrl_groupstack.learn.run import absences, results, startup
 from torchrl_groupstack.learn.run.checkpoints import Checkpoints
 from torchrl_groupstack.learn.run.curriculum import Curriculum
@@ -69,7 +70,8 @@ def train(
     steering = steering or Steering()
     if settings.checkpoint_settings.inference:
         return play.watch(settings, source, steering, **options)
-    run = TrainingRun(settings, loggers, steering, startup.overlaps(settings, source))
+    overlaps = bool(steering.ray) or startup.overlaps(settings, source)
+    run = TrainingRun(settings, loggers, steering, overlaps)
     stop, failed = None, False
     with run.interrupts as interrupts, quiet_tensorboard(), run.connect(source, options):
         try:
@@ -137,7 +139,10 @@ class TrainingRun:
         self.league = League(env.seed, status.learning_team, has_fixed=bool(fixed))
         self.absences = absences.Absences(status.longest_absences)
         self.saver = Saver(self.folder, settings)
-        self.interrupts, self._overlaps = Interrupts(), overlaps
+        self.interrupts, self._overlaps, self._ray = Interrupts(), overlaps, steering.ray
+        # On Ray each player has an actor of its own.
+        self._players_each = 1 if self._ray else env.num_envs
+        self._actors_ahead = env.num_envs // self._players_each if overlaps else 0
         self.stopwatch = ActorsStopwatch() if overlaps else Stopwatch()
         self.stopping = Stopping(steering)
         self.trainees: dict[str, Trainee] = {}
@@ -153,7 +158,9 @@ class TrainingRun:
     @contextmanager
     def connect(self, source: Any, options: dict[str, Any]) -> Iterator[None]:
         """Take the run's folder, and start the players."""
-        options = startup.player_options(self.settings, source, self.folder.logs) | options
+        source = startup.for_ray(source) if self._ray else source
+        logs = self.folder.logs if self._ray in (None, LOCAL) else None  # Other nodes lack it.
+        options = startup.player_options(self.settings, source, logs) | options
         self._health = Health(self.settings, source, self.stopwatch)
         with ExitStack() as held:
             held.enter_context(self.folder.claim())
@@ -162,7 +169,7 @@ class TrainingRun:
             if "wandb" in self.loggers:  # It may ask for a key, so no game waits.
                 self._wandb = start_wandb(self.settings, self.folder)
                 held.callback(self._finish_wandb, self._wandb)
-            self.actors = held.enter_context(closing(self._start_actors(source, options)))
+            self.actors = held.enter_context(closing(self._start_actors(source, options, held)))
             yield
 
     def step(self) -> None:
@@ -253,13 +260,22 @@ class TrainingRun:
         if self.opponents.teams and not self.trainees:
             raise ConfigError("Every team is an --opponent, so none learns. Add --evaluate N.")
 
-    def _start_actors(self, source: Any, options: dict[str, Any]) -> Actors:
+    def _start_actors(self, source: Any, options: dict[str, Any], held: ExitStack) -> Actors:
         is_headless = startup.is_headless(self.settings, source)
         mates = startup.needs_mates(self.settings, self.curriculum.criteria)
         start = partial(Actor, source, mates=mates, is_headless=is_headless, **options)
+        if self._ray:
+            with needs_extra("ray"):
+                from torchrl_groupstack.learn.actors import cluster, remote
+
+            env = self.settings.env_settings
+            held.enter_context(cluster.joined(self._ray, env.num_envs))
+            cluster.check_nodes(source)
+            start = partial(start, device=torch.device("cpu"), players=1)
+            return remote.RayActors(start, env.num_envs, env.seed, env.max_lifetime_restarts)
         if self._overlaps:
             return ThreadedActor(partial(start, device=self.device), self._orders, source is None)
-        return start(self._orders, device=self.device, stopwatch=self.stopwatch)
+        return start(orders=self._orders, device=self.device, stopwatch=self.stopwatch)
 
     def _take(self, played: Report) -> None:
         for newcomer in played.newcomers:
@@ -309,9 +325,8 @@ class TrainingRun:
         progress = {n: each.step / max(1, each.settings.max_steps) for n, each in trainees.items()}
         if passed := self.curriculum.advance(progress, self._settle):
             resets |= any(criteria.require_reset for criteria in passed.values())
-            players = self.settings.env_settings.num_envs
             for trainee in trainees.values():
-                trainee.begin_lesson(self.curriculum.passed, players)
+                trainee.begin_lesson(self.curriculum.passed, self._players_each)
         for team, state in league.pop_drawn().items():
             self._frozen.pop(team, None)
             if state is not None:
@@ -320,7 +335,7 @@ class TrainingRun:
         return Orders(
             weights={team: trainees[team[0]].weights() for team in self._teams} | self._frozen,
             recorded=frozenset(team for team in learning if not trainees[team[0]].finished),
-            paces={name: each.pace(int(self._overlaps)) for name, each in trainees.items()},
+            paces={name: each.pace(self._actors_ahead) for name, each in trainees.items()},
             parameters=self.curriculum.values() if passed else before.parameters,
             resets=before.resets + resets,
             stage=self._stage(),

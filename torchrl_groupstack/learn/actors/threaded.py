@@ -35,7 +35,8 @@ class ThreadedActor:
     def __init__(
         self, start: Callable[..., Actor], orders: Orders, is_editor: bool = False
     ) -> None:
-        self._is_editor, self._actor = is_editor, None
+        self._is_editor = is_editor
+        self._actor: Actor | None = None
         self._changed = threading.Condition()  # It guards the next five.
         self._orders = orders
         self._reports: list[Report] = []

@@ -95,6 +95,8 @@ def make_parser() -> argparse.ArgumentParser:
     add("--opponent", metavar="TEAM=FILE", help="that team plays this fixed checkpoint", **texts)
     add("--start-or-resume", action="store_true", help="resume if the run has a checkpoint")
     add("--time-limit", metavar="TIME", help="save and stop after, say, 2h or 1h30m")
+    where = "run each player as an actor of the Ray at HOST:PORT, auto, or local to start one"
+    add("--ray", metavar="ADDRESS", help=where)
     add("--print-config", action="store_true", help="print the resolved settings, and stop")
     add("--export", type=path, metavar="FILE.pt", help="write a checkpoint's model, and stop")
     add("--package-version", metavar="X.Y.Z", help="of the game's ML-Agents, if not as it says")

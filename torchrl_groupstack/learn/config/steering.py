@@ -10,6 +10,7 @@ from typing import Any
 from torchrl_groupstack.learn.config.settings import ConfigError
 
 LATEST, BEST = "latest", "best"
+LOCAL = "local"  # the address that starts a Ray here
 UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 
 
@@ -37,6 +38,7 @@ class Steering:
     start_or_resume: bool = False
     time_limit: float = float("inf")
     on_summary: Callable[[Summary], object] | None = None
+    ray: str | None = None
     start: float = field(default_factory=time.monotonic)
 
     @property

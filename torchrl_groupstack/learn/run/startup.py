@@ -109,14 +109,23 @@ def overlaps(settings: RunSettings, source: Any) -> bool:
     return True in wishes or (source is None and False not in wishes)
 
 
+def for_ray(source: Any) -> Any:
+    """Give the source as any node can find it."""
+    if not has_copies(source, {}):
+        raise ConfigError(
+            "--ray cannot move the editor, or a game that is running already. Pass --env with a "
+            "build, or --game with a function that makes one."
+        )
+    return str(Path(source).absolute()) if isinstance(source, str | Path) else source
+
+
 def needs_mates(
     settings: RunSettings, lessons: Iterable[CompletionCriteria] = ()
 ) -> dict[str | None, bool]:
     """POCA's critic does, and whatever must know when a whole group has ended. None is the rest."""
-    behaviors = {None: settings.default_settings, **settings.behaviors}
+    behaviors = [(None, settings.default_settings), *settings.behaviors.items()]
     found = {
-        name: bool(own and (own.trainer_type == "poca" or own.self_play))
-        for name, own in behaviors.items()
+        name: bool(own and (own.trainer_type == "poca" or own.self_play)) for name, own in behaviors
     }
     return found | {each.behavior: True for each in lessons if each.measure == "group_reward"}
 
