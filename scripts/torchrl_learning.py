@@ -5,16 +5,16 @@
 Each policy is then scored on a new game, acting without exploration. The controls are:
 
 - the MAPPO tutorial with an area for each ball, where the root's flags are the agent's own;
-- MADDPG on a `tracking` whose agents all decide on every step;
+- MADDPG with each stored action replaced by the one that the game itself had in force;
 - IQL with `action_mask` given to its Q-value and exploration modules.
 """
 
 import argparse
 import json
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 import torchrl.collectors
 import torchrl.modules
@@ -26,27 +26,39 @@ from torchrl_groupstack.standin import LocalEnvironment
 from torchrl_groupstack.standin.scenes.drills import Tracking
 
 SCRIPTS = "sota-implementations/multiagent"
-SHORTER = "collector.frames_per_batch=1600 train.lr=2e-4 logger.backend=null"
-MADDPG = f"{SHORTER} collector.n_iters=20 train.num_epochs=6 train.minibatch_size=100"
-IQL = f"{SHORTER} collector.n_iters=60 train.num_epochs=3 train.minibatch_size=200"
+SHORTER = "train.lr=2e-4 logger.backend=null train.num_epochs={} train.minibatch_size={} "
+MADDPG = SHORTER.format(2, 100) + "collector.n_iters=15 collector.frames_per_batch=6400"
+IQL = SHORTER.format(3, 200) + "collector.n_iters=60 collector.frames_per_batch=1600"
 TEST_SEED = 1000
 MASK = ("agents", "action_mask")
 
 
-class EveryStep(Tracking):
-    cast = tuple(replace(body, period=1) for body in Tracking.cast)
+class Watched(Tracking):
+    """Notes the actions for which each tick pays."""
 
-    def deal(self, bodies):
-        super().deal(bodies)
-        self.cues[bodies, 1] = [Tracking.cast[body % 3].period / 8 for body in bodies]
+    def __init__(self):
+        super().__init__()
+        self.in_force = []
+
+    def score(self):
+        self.in_force.append(self.academy.continuous.copy())
+        super().score()
+
+    def correct(self, batch):
+        areas, steps = batch.shape
+        actions = torch.as_tensor(np.stack(self.in_force[-steps:]), dtype=torch.float32)
+        return batch.set(("agents", "action"), actions.view(steps, areas, 3, 1).transpose(0, 1))
 
 
-def trained(script, arguments, make_env, constants=None):
+def trained(script, arguments, make_env, constants=None, correct=None):
     """Run a script, and give the policy that it handed to its collector."""
     policies, collector = [], torchrl.collectors.Collector
 
     def noting(env, policy, **options):
         policies.append(policy)
+        if correct:
+            postproc = options["postproc"]
+            options["postproc"] = lambda batch: correct(postproc(batch))
         return collector(env, policy, **options)
 
     torchrl.collectors.Collector = noting
@@ -75,14 +87,18 @@ def falls(checkout, seed, control):
 
 def aim_error(checkout, seed, control):
     """The distance from the target of the seat that decides on every eighth step."""
+    scenes = []
 
     def make_env(**options):
-        scene = EveryStep() if control else Tracking()
-        env = make_unity_env(LocalEnvironment(scene, seed=seed), **options)
+        unity = LocalEnvironment(Watched(), seed=seed)
+        scenes.append(unity.game.source)
+        env = make_unity_env(unity, **options)
         # On rewards of at most 0.1, not even the control settles in so short a run.
         return env.append_transform(RewardScaling(0, 10, in_keys=[env.reward_key]))
 
-    policy = trained(checkout / SCRIPTS / "maddpg_iddpg.py", f"{MADDPG} seed={seed}", make_env)
+    correct = (lambda batch: scenes[0].correct(batch)) if control else None
+    script = checkout / SCRIPTS / "maddpg_iddpg.py"
+    policy = trained(script, f"{MADDPG} seed={seed}", make_env, correct=correct)
     env = make_unity_env(LocalEnvironment("tracking", seed=TEST_SEED))
     slow = played(env, policy[0], 64)["agents"][..., -1]
     return (slow["action"] - 0.8 * slow["observation"][..., :1])[slow["mask"]].abs().mean()
