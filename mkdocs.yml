@@ -27,4 +27,4 @@ nav:
   - Come from mlagents-learn: [from-mlagents.md, learn.md, evaluate.md, networks.md, learn-results.md]
   - Write your own loop: [training.md, collector.md, imitation.md, example.md]
   - Into Unity, and without it: [export.md, check.md, standin.md]
-  - Look things up: [reference.md, api.md, link.md, contributing.md]
+  - Look things up: [reference.md, api.md, link.md, CHANGELOG.md, contributing.md]

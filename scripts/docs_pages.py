@@ -1,4 +1,4 @@
-"""A MkDocs hook that adds two pages: the README, and the docstring of every public name."""
+"""A MkDocs hook that adds the README, the changelog and the docstring of every public name."""
 
 from pathlib import Path
 
@@ -7,7 +7,7 @@ from mkdocs.exceptions import PluginError
 from mkdocs.structure.files import File
 
 ROOT = Path(__file__).parents[1]
-PUBLIC = ("", ".testing", ".unity", ".parallel", ".training", ".standin", ".errors")
+PUBLIC = ("", ".testing", ".unity", ".parallel", ".training", ".learn", ".standin", ".errors")
 
 
 def api():
@@ -22,8 +22,9 @@ def api():
 
 
 def on_files(files, config):
-    readme = (ROOT / "README.md").read_text("utf-8").replace("](docs/", "](")
-    files.append(File.generated(config, "index.md", content=readme))
+    for source, page in (("README.md", "index.md"), ("CHANGELOG.md", "CHANGELOG.md")):
+        text = (ROOT / source).read_text("utf-8").replace("](docs/", "](")
+        files.append(File.generated(config, page, content=text))
     files.append(File.generated(config, "api.md", content=api()))
     return files
 
