@@ -248,6 +248,13 @@ def test_resume_beats_initialize_from_unless_only_that_is_a_flag(tmp_path, capsy
     assert (flag["resume"], flag["initialize_from"]) == (False, "old")
 
 
+def test_a_stored_start_that_beats_the_flags_is_named(tmp_path, caplog):
+    (tmp_path / "f.yaml").write_text("checkpoint_settings: {resume: true, inference: true}")
+    load_settings(tmp_path / "f.yaml", {"checkpoint_settings": {"force": True}})
+    assert "nothing will be trained" in caplog.text
+    assert "--force has no effect" in caplog.text
+
+
 def test_a_wrong_flag_is_not_blamed_on_the_file(capsys):
     assert main([str(INHERITED), "--num-envs=0"]) == 1
     assert "error: flags: env_settings.num_envs: should be greater" in capsys.readouterr().err

@@ -56,7 +56,7 @@ class Bids(Blind):
 
 
 class Uneven(Blind):
-    """An episode of 2 ticks pays nothing, and one of 20 pays 1. The first such has 21."""
+    """An episode of 2 ticks pays nothing, and one of 20 pays 1."""
 
     def __init__(self, by_chance=False, respawns=False):
         super().__init__(areas=4)
@@ -71,7 +71,7 @@ class Uneven(Blind):
 
     def update(self):
         academy = self.academy
-        over = np.flatnonzero(academy.steps >= np.where(self.is_long, 20 + (academy.step < 22), 2))
+        over = np.flatnonzero(academy.steps >= np.where(self.is_long, 20, 2))
         academy.add_reward(over, self.is_long[over].astype(float))
         if self.respawns:
             academy.disable(over)
@@ -89,6 +89,26 @@ def test_agents_with_short_episodes_count_no_more_than_the_others(respawns, play
     )["A"]
     assert (found.episodes, found.mean) == (24, 0.5)
     assert found.std == pytest.approx(stdev([0, 1] * 12))
+
+
+class UnevenGroups(Uneven):
+    """Each agent is a group, and they respawn from the last to the first."""
+
+    def bodies(self):
+        return [Body(body.behavior, 0, period=1) for body in super().bodies()]
+
+    def update(self):
+        academy = self.academy
+        over = np.flatnonzero(academy.steps >= np.where(self.is_long, 20, 2))
+        academy.add_reward(over, self.is_long[over].astype(float))
+        academy.disable(over)
+        academy.enable(over[::-1])
+        academy.register(over)
+
+
+def test_an_agent_that_respawns_takes_over_a_quota_of_its_own_group():
+    trained(Bids(8))
+    assert learn.evaluate("results/a", UnevenGroups(), episodes=24)["A"].mean == 0.5
 
 
 def test_the_episodes_that_count_are_each_agents_first_ones():
@@ -233,14 +253,14 @@ def test_a_behaviour_with_no_checkpoint_does_not_play_untrained():
 
 
 class Auction(Blind):
-    """Two pairs bid, and the higher wins. In each third match, time runs out first.
+    """Two pairs bid, and the higher wins. In each third match, time runs out with no winner.
 
     One of each pair dies before the end, and so misses the prize.
     """
 
-    def __init__(self, names=("A?team=0", "A?team=1")):
+    def __init__(self, names=("A?team=0", "A?team=1"), pays_late=False, step_cost=0):
         super().__init__(areas=2)
-        self.names = names
+        self.names, self.pays_late, self.step_cost = names, pays_late, step_cost
 
     def bodies(self):
         first, second = (Behavior(name, [Sensor((1,))], continuous=1) for name in self.names)
@@ -254,14 +274,17 @@ class Auction(Blind):
     def update(self):
         academy, everyone = self.academy, self.academy.everyone
         self.ticks += 1
+        is_late = self.ticks % 12 == 0
+        academy.add_reward(np.flatnonzero(academy.enabled), -self.step_cost)
         if self.ticks % 4 == 2:
             academy.disable(everyone[::2])
         if self.ticks % 4 == 0:
             for area in everyone.reshape(-1, 4):
                 lead = np.sign(academy.continuous[area[1], 0] - academy.continuous[area[3], 0])
+                lead = 0 if is_late and not self.pays_late else lead
                 academy.add_group_reward(area[1], lead)
                 academy.add_group_reward(area[3], -lead)
-            academy.end(everyone, interrupted=self.ticks % 12 == 0)
+            academy.end(everyone, interrupted=is_late)
             academy.enable(everyone)
             academy.register(everyone)
 
@@ -271,13 +294,15 @@ def test_two_checkpoints_of_unlike_networks_play_a_match(monkeypatch, capsys):
     network = {"hidden_units": 4, "memory": {"sequence_length": 4, "memory_size": 4}}
     strong = trained(Auction(), "strong", network_settings=network)["A"].checkpoint
 
-    def match(run, opponents):
+    def match(run, opponents, **rules):
         options = {"episodes": 24, "opponents": opponents, "deterministic": True}
-        (found,) = learn.evaluate(f"results/{run}", Auction(), **options).values()
+        (found,) = learn.evaluate(f"results/{run}", Auction(**rules), **options).values()
         return found.teams, found.wins, found.draws, found.losses, found.group_mean
 
-    assert match("strong", {1: weak}) == ([0], 8, 4, 0, 1)
-    assert match("weak", {"A?team=0": strong}) == ([1], 0, 4, 8, -1)
+    assert match("strong", {1: weak}) == ([0], 8, 4, 0, 2 / 3)
+    assert match("strong", {1: weak}, step_cost=0.01) == ([0], 8, 4, 0, 2 / 3)
+    assert match("strong", {1: weak}, step_cost=0.01, pays_late=True) == ([0], 12, 0, 0, 1)
+    assert match("weak", {"A?team=0": strong}) == ([1], 0, 4, 8, -2 / 3)
     assert match("weak", {1: weak}) == ([0], 0, 12, 0, 0)
     monkeypatch.setattr(command, "_source", lambda _: Auction())
     both = [f"--opponent=A?team=0={weak}", f"--opponent=1={strong}"]
@@ -369,6 +394,10 @@ def test_episodes_that_never_end(monkeypatch, caplog):
         ("--run-id=old --evaluate=5 --checkpoint=best", "has no best.pt"),
         ("--run-id=first --evaluate=5 --start-or-resume", "does not train"),
         ("--run-id=first --resume --checkpoint=best", "--checkpoint needs"),
+        (
+            "--run-id=first --resume --set=behaviors.A.network_settings.num_layers=3",
+            "it has num_layers: 2, not 3",
+        ),
         ("--opponent=1=absent.pt", "Cannot read absent.pt"),
         ("--opponent=blue=results/first/A/best.pt", "give a Team Id"),
         ("--opponent=1=a.pt --opponent=1=b.pt", "names a team twice"),

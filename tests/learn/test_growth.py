@@ -127,6 +127,36 @@ def test_a_stacked_vector_grows_in_each_frame(frames, size, is_named, tmp_path):
     torch.testing.assert_close(outputs(new, [stack.flatten(1)]), wanted, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("is_named", [True, False])
+@pytest.mark.parametrize(
+    ("name", "before", "now"),
+    [
+        ("RayPerceptionSensor", (9,), (12,)),
+        ("StackingSensor_size2_front rays", (18,), (30,)),
+        ("StackingSensor_size2_GridSensor", (2, 5, 6), (4, 5, 6)),
+    ],
+)
+def test_a_sensor_whose_values_have_moved_is_not_misread(
+    name, before, now, is_named, tmp_path, caplog
+):
+    old, new = trainee_of({name: before, "Z": (2,)}), trainee_of({name: now, "Z": (40,)})
+    old.sensor_names = old.sensor_names if is_named else []
+    carry(old, new, tmp_path)
+    vector = torch.rand(ROWS, 40)
+    first, second = (outputs(new, [torch.rand(ROWS, *now), vector]) for _ in range(2))
+    torch.testing.assert_close(first, second)
+    assert f"new: sensor {name!r} {list(now)}, since rays and stacks" in caplog.text
+    assert "widened at its end: sensor 'Z' [40], which was sensor " in caplog.text
+    assert f" {list(before)}\n  kept: the actions" in caplog.text  # as the one that is dropped
+
+
+def test_a_ray_sensor_may_stack_more_frames(tmp_path):
+    old, new = trainee_of({"Rays": (9,)}), trainee_of({"StackingSensor_size3_Rays": (27,)})
+    carry(old, new, tmp_path)
+    stack = torch.rand(ROWS, 27)
+    torch.testing.assert_close(outputs(new, [stack]), outputs(old, [stack[:, -9:]]))
+
+
 def test_a_new_column_is_normalised_at_once_and_the_old_ones_hold_still(tmp_path):
     old, new, later = trainee_of({"A": (1,)}), trainee_of({"A": (2,)}), trainee_of({"A": (2,)})
     old.policy.backbone.encoder.normalizer.count.fill_(10**7)
@@ -159,6 +189,7 @@ def test_it_says_what_was_kept_and_what_is_new(tmp_path, caplog):
         "dropped: sensor 'D' [1, 6, 6]",
         "kept: the actions, 2 continuous and branches [3, 2]; "
         "new: the rest of 2 continuous and branches [4, 2]",
+        "Check that the new values come last. If it is a ray sensor, name it with 'Ray'.",
     ]
     assert "the rest of the policy" in kept
     assert "images.pixels.layers.0" in afresh

@@ -81,7 +81,9 @@ def test_a_checkpoint_alone_imports_nothing(train, tmp_path, capsys):
     with pytest.raises(GroupStackError, match="my_nets:Eyes"):
         train(game(), plain, {"resume": True})
     with pytest.raises(GroupStackError, match="my_nets:Eyes"):
-        evaluate("run", game(), config={"default_settings": plain})
+        evaluate(
+            "run", lambda: pytest.fail("A player started."), config={"default_settings": plain}
+        )
     assert "my_nets" not in sys.modules
     assert command.main(["run/configuration.yaml", *export]) == 0
     assert (tmp_path / "run/Mimic/checkpoint.onnx").exists()

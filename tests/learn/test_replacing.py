@@ -102,10 +102,16 @@ def test_a_run_can_start_from_the_one_that_it_replaces(train):
 
 
 @pytest.mark.parametrize(
-    "name", ["3DBall.nn", "3DBall/3DBall-500.ckpt.index", "3DBall/events.out.tfevents.1.pc"]
+    "name",
+    [
+        "3DBall.nn",
+        "3DBall/3DBall-500.ckpt.index",
+        "3DBall/events.out.tfevents.1.pc",
+        "run_logs/training_status.json",
+    ],
 )
 def test_what_unitys_trainer_left_counts_as_a_run(name, train, tmp_path):
-    files.write_atomically(tmp_path / "run" / name, b"weeks of work")
+    files.write_atomically(tmp_path / "run" / name, b"{}")
     before = contents(tmp_path)
     with pytest.raises(ConfigError, match="holds a run already"):
         train()
@@ -113,7 +119,9 @@ def test_what_unitys_trainer_left_counts_as_a_run(name, train, tmp_path):
         train(run={"resume": True})
     assert contents(tmp_path) == before
     train(run=FORCE)
-    assert list(contents(tmp_path / "run/.replaced").values()) == [b"weeks of work"]
+    assert list(contents(tmp_path / "run/.replaced").values()) == [b"{}"]
+    train(run=FORCE)
+    assert list(contents(tmp_path / "run/.replaced-mlagents-1").values()) == [b"{}"]
 
 
 def test_a_model_whose_checkpoints_are_gone_is_not_trained_over(train, tmp_path):

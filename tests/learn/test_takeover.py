@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import shutil
 import tarfile
 from pathlib import Path
@@ -14,10 +15,13 @@ from tensordict import TensorDict
 from tests.conftest import shared_folder
 from torchrl_groupstack.errors import DataError
 from torchrl_groupstack.learn import command, evaluate, loop
+from torchrl_groupstack.learn.actors.messages import Newcomer
 from torchrl_groupstack.learn.config.loading import ConfigError, load_settings, merged, read_yaml
 from torchrl_groupstack.learn.run import results
 from torchrl_groupstack.learn.run.checkpoints import Checkpoints
+from torchrl_groupstack.learn.run.restoring import check_network
 from torchrl_groupstack.learn.run.trainee import Trainee
+from torchrl_groupstack.learn.run.weights import to_play
 from torchrl_groupstack.standin import mean_returns
 from torchrl_groupstack.standin.scenes import make_scene
 from torchrl_groupstack.training.specs import AgentSpec
@@ -162,6 +166,30 @@ def test_actions_values_and_moments_are_unitys(name, zoo, stored, caplog):
             assert optimizer.state[weight]["exp_avg_sq"].min() >= 5e3
 
 
+@pytest.mark.parametrize("name", ZOO)
+def test_a_checkpoint_tells_its_own_network(name, stored):
+    path, spec = stored / f"zoo/{name}/checkpoint.pt", spec_of(stored / "zoo", name)
+    settings = load_settings(stored / "zoo/configuration.yaml").behaviors[name]
+    check_network(results.load(path), path, settings.network_settings)
+    player = to_play(path, Newcomer(name, 0, spec, [], []), load_settings(), torch.device("cpu"))
+    assert_acts_as(player.policy, stored / f"zoo/{name}.onnx", rows=20)
+
+
+@pytest.mark.parametrize(
+    ("grey", "version", "faults"),
+    [
+        ("GridSensor", "2.0.1", ["a third of its values"]),
+        ("CameraSensor", "4.0.0", ["its pixels in the wrong order"]),
+        ("CameraSensor", "4.0.1", []),
+    ],
+)
+def test_images_that_unity_may_have_misread_are_named(grey, version, faults, stored, caplog):
+    shapes = [(3,), (3, 20, 28), (1, 20, 20), (2,)]
+    spec, names = AgentSpec(shapes, 2, (3, 2), (), version), ["A", "B", grey, "Z"]
+    restored(stored / "zoo", "Simple", spec, resume=False, names=names)
+    assert re.findall(r"mlagents-learn trained on (.*?)\.", caplog.text) == faults
+
+
 def test_the_other_rewards_are_unitys(zoo, stored, caplog):
     parts, theirs = zoo("Signals").parts(), torch.load(stored / "zoo/Signals/expected.pt")
     for name, scale in (("gail", 1), ("rnd", 1), ("curiosity", 3)):
@@ -263,6 +291,20 @@ def test_unitys_files_stay_as_they_are(go_on, stored, caplog):
         go_on("ball", {"max_steps": 0}, force=True)
     del before[Path("ball/scene.json")]  # which is no trainer's
     assert set(before.values()) <= set(contents("ball/.replaced-mlagents-1").values())
+
+
+@pytest.mark.usefixtures("no_models")
+def test_it_says_when_unitys_trainer_has_gone_further_since(go_on, stored, caplog):
+    shutil.copytree(stored / "ball", "ball")
+    shutil.copy("ball/3DBall/3DBall-9997.pt", "ball/3DBall/checkpoint.pt")
+    for _ in range(2):
+        go_on("ball", {"max_steps": 0})
+    assert "gone further" not in caplog.text
+    shutil.copy(stored / "ball/3DBall/checkpoint.pt", "ball/3DBall/checkpoint.pt")
+    assert go_on("ball", {"max_steps": 0}).step == 9997
+    assert "gone further" in caplog.text
+    Path("ball/groupstack-learn").rename("ball/earlier")  # as it advises
+    assert go_on("ball", {"max_steps": 0}).step == 24029
 
 
 @pytest.mark.usefixtures("no_models")

@@ -13,6 +13,7 @@ from pydantic import ValidationError
 from torchrl_groupstack.learn.config.edits import edited
 from torchrl_groupstack.learn.config.settings import (
     BehaviorSettings,
+    CheckpointSettings,
     ConfigError,
     RunSettings,
     Section,
@@ -163,10 +164,21 @@ def load_settings(
         log.warning("%s: %s is unknown, and skipped. %s", path, place, advice)
     for _, behavior in every_behavior(settings):
         behavior.network_settings.deterministic |= deterministic
-    run, flags = settings.checkpoint_settings, overrides.get("checkpoint_settings", {})
-    if run.force and "force" not in flags:  # Unity's trainer writes it into configuration.yaml.
+    _choose_how_to_start(
+        settings.checkpoint_settings, overrides.get("checkpoint_settings", {}), path
+    )
+    for remark in _without_effect(settings):
+        log.warning("%s: %s", path, remark)
+    return settings
+
+
+def _choose_how_to_start(run: CheckpointSettings, flags: Mapping[str, Any], path: str) -> None:
+    """Unity's trainer writes the flags of its last start into configuration.yaml."""
+    if run.force and "force" not in flags:
         log.warning("%s: force has no effect in a file. Only --force replaces a run.", path)
         run.force = False
+    if run.inference and "inference" not in flags:
+        log.warning("%s has inference: true, so nothing will be trained.", path)
     if run.inference and "initialize_from" not in flags and any(run.folder.glob("*/*.pt")):
         run.initialize_from = None  # It says where the run began, and the run is what is played.
     if run.resume and run.initialize_from is not None:
@@ -176,9 +188,8 @@ def load_settings(
         else:
             log.warning("Resuming, so initialize_from has no effect.")
             run.initialize_from = None
-    for remark in _without_effect(settings):
-        log.warning("%s: %s", path, remark)
-    return settings
+    if run.resume and run.force:
+        log.warning("Resuming, so --force has no effect.")
 
 
 def merged(base: Any, over: Any) -> Any:

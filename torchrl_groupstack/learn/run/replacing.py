@@ -67,16 +67,21 @@ def _move_aside(folder: RunFolder) -> None:
     aside = folder.path / REPLACED
     if aside.exists():
         drop_earlier(folder)
-        # What mlagents-learn wrote is never ours to delete.
-        spare = (path for n in count(1) if not (path := folder.path / KEPT.format(n)).exists())
-        _move(
-            folder, aside, next(spare) if records.is_mlagents_run(aside) else folder.path / EARLIER
-        )
+        kept = next(path for n in count(1) if not (path := folder.path / KEPT.format(n)).exists())
+        _move(folder, aside, folder.path / EARLIER if _is_ours(aside) else kept)
     (aside / results.LOGS).mkdir(parents=True)
     for entry in _entries(folder):
         _move(folder, entry, aside / entry.relative_to(folder.path))
     for events in list(aside.rglob(f"*{SHOWN}*")):
         _move(folder, events, events.with_name(events.name.replace(SHOWN, HIDDEN)))
+
+
+def _is_ours(run: Path) -> bool:
+    """What mlagents-learn wrote is never ours to delete, and a killed run of it has no status."""
+    has_tensorflow = any(any(run.glob(pattern)) for pattern in results.WEIGHTS_OF_TENSORFLOW)
+    return (run / records.OUR_STATUS).exists() and not (
+        has_tensorflow or records.is_mlagents_run(run)
+    )
 
 
 def _move(folder: RunFolder, source: Path, target: Path) -> None:

@@ -1,6 +1,7 @@
 """Loading a checkpoint into a trainee, and saying what was kept and what was not."""
 
 import logging
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -10,7 +11,7 @@ import torch
 from torch import nn
 
 from torchrl_groupstack.errors import DataError
-from torchrl_groupstack.learn.config.settings import RewardSignals
+from torchrl_groupstack.learn.config.settings import NetworkSettings, RewardSignals
 from torchrl_groupstack.learn.learners.learner import Stateful
 from torchrl_groupstack.learn.run import results
 from torchrl_groupstack.learn.run.storage import read_checkpoint
@@ -19,8 +20,9 @@ from torchrl_groupstack.learn.takeover import conversion, records
 from torchrl_groupstack.learn.takeover.growth import Change, Layout
 from torchrl_groupstack.training.files import last_written
 from torchrl_groupstack.training.specs import AgentSpec
+from torchrl_groupstack.unity.link.pixel_order import scrambles
 
-RESUME_ONLY = ("replay", "self_play")
+RESUME_ONLY = ("replay", "self_play", "cloning")
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +33,7 @@ def load_into(trainee: Trainee, checkpoint: dict[str, Any], path: Path, resume: 
     if is_unitys:
         learns = trainee.learner is not None
         checkpoint = conversion.convert(checkpoint, path, trainee.policy.spec, learns)
+        _warn_of_images(trainee)
         if resume and learns:
             _say_what_is_lost(trainee, path)
     change, states = _change(checkpoint, trainee), checkpoint["parts"]
@@ -38,8 +41,6 @@ def load_into(trainee: Trainee, checkpoint: dict[str, Any], path: Path, resume: 
         if must_fit:
             raise _misfit(path, differences)
         lines = "".join(f"\n  {line}" for line in change.describe())
-        if not checkpoint["sensor_names"]:
-            lines += "\n  The file names no sensors, so they were paired by shape and order."
         log.warning("%s has changed since %s:%s", trainee.name, path, lines)
     if (network := checkpoint["policy"].get("network")) != trainee.policy.settings.get("network"):
         log.warning("%s has another network_settings.network: %s.", path, network or "none")
@@ -77,8 +78,39 @@ def load_into(trainee: Trainee, checkpoint: dict[str, Any], path: Path, resume: 
     if afresh:
         message = "%s starts these afresh, since the file lacks them or they do not fit: %s."
         log.warning(message, trainee.name, "; ".join(afresh))
-    if unused := [name for name in states if name not in (*parts, *RESUME_ONLY, "cloning")]:
+    if unused := [name for name in states if name not in (*parts, *RESUME_ONLY)]:
         log.info("%s has no use for these: %s.", trainee.name, ", ".join(unused))
+
+
+def check_network(checkpoint: Mapping[str, Any], path: Path, now: NetworkSettings) -> None:
+    """Refuse what cannot be resumed whatever the game's sensors are."""
+    stored = checkpoint["policy"]
+    if now.network or stored.get("network"):
+        return
+    for key in ("hidden_units", "num_layers", "memory_size"):
+        wanted = now.arguments()[key]
+        if max(stored[key], 1) != max(wanted, 1):  # A num_layers of 0 gives one layer.
+            raise _misfit(path, f"it has {key}: {stored[key]}, not {wanted}")
+
+
+def _warn_of_images(trainee: Trainee) -> None:
+    """Whether mlagents-learn misread an image depends on its compression, which is not stored."""
+    spec = trainee.policy.spec
+    for shape, name in zip(spec.sensor_shapes, trainee.sensor_names, strict=False):
+        if len(shape) != 3:
+            continue
+        faults = []
+        if shape[0] > 1 and scrambles(spec.package_version or ""):
+            faults.append(("has the Compression Type None", "its pixels in the wrong order"))
+        has_one_channel = shape[0] == 1 or name.startswith(f"StackingSensor_size{shape[0]}_")
+        if has_one_channel and not re.search("camera|rendertexture", name, re.I):
+            faults.append(("is a grid sensor that sends PNGs", "a third of its values"))
+        for condition, fault in faults:
+            log.warning(
+                "If %r %s, mlagents-learn trained on %s. It is now as in Unity's inference, so %s "
+                "will play worse until it has learnt it anew.",
+                *(name, condition, fault, trainee.name),
+            )
 
 
 def _say_what_is_lost(trainee: Trainee, path: Path) -> None:

@@ -51,7 +51,7 @@ class RunFolder:
         self.root = path
         self.path = path / CONTINUED if resume and records.is_mlagents_run(path) else path
         self.logs = self.path / LOGS
-        self._status_path = self.logs / "status.json"
+        self._status_path = self.path / records.OUR_STATUS
         self.status = self._read_status() if resume else RunStatus(saved=False)
         if self.path != self.root and not self._status_path.exists():
             self.status.lessons = records.read_status(self.root, "lesson_num")
@@ -78,7 +78,7 @@ class RunFolder:
 
     def holds_a_run(self) -> bool:
         """One of ours that never saved does not count, and needs no `--force` to be tried again."""
-        if self.path != self.root or self.find(*WEIGHTS, *WEIGHTS_OF_TENSORFLOW):
+        if records.is_mlagents_run(self.root) or self.find(*WEIGHTS, *WEIGHTS_OF_TENSORFLOW):
             return True
         with suppress(DataError):
             if not self._read_status().saved:

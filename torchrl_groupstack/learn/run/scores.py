@@ -65,10 +65,10 @@ def statistics_of(episodes: Sequence[Episode], is_match: bool) -> dict:
 
 
 def _result(match: Match) -> str:
-    reward = sum(each.last_reward for each in match.finishers if not each.interrupted)
-    if reward == 0:
+    prize = sum(each.prize for each in match.finishers)
+    if prize == 0:
         return "draws"
-    return "wins" if reward > 0 else "losses"
+    return "wins" if prize > 0 else "losses"
 
 
 def mean_interval(values: Sequence[float], clusters: Sequence[Hashable]) -> Interval | None:

@@ -11,12 +11,24 @@ import torch
 
 from torchrl_groupstack.learn.actors.messages import Newcomer, Team
 from torchrl_groupstack.learn.config import steering
-from torchrl_groupstack.learn.config.loading import ConfigError, every_behavior, own_networks
-from torchrl_groupstack.learn.config.settings import BehaviorSettings, RunSettings, local_path
+from torchrl_groupstack.learn.config.loading import (
+    CONTINUED,
+    ConfigError,
+    every_behavior,
+    own_networks,
+)
+from torchrl_groupstack.learn.config.settings import (
+    BehaviorSettings,
+    CheckpointSettings,
+    RunSettings,
+    local_path,
+)
 from torchrl_groupstack.learn.run import results
 from torchrl_groupstack.learn.run.checkpoints import Checkpoints
+from torchrl_groupstack.learn.run.restoring import check_network
 from torchrl_groupstack.learn.run.results import RunFolder
 from torchrl_groupstack.learn.run.trainee import Trainee
+from torchrl_groupstack.learn.takeover.records import is_mlagents_checkpoint
 from torchrl_groupstack.training.networks.own import import_network
 from torchrl_groupstack.training.networks.policy import Policy
 
@@ -38,46 +50,31 @@ class FirstWeights:
     def __init__(
         self, settings: RunSettings, folder: RunFolder, choice: str | os.PathLike = steering.LATEST
     ) -> None:
-        run, self._settings, self._folder = settings.checkpoint_settings, settings, folder
+        self._settings, self._folder = settings, folder
+        run = settings.checkpoint_settings
         for name in own_networks(settings):
             import_network(name)
-        if run.resume and not run.inference:
+        is_resumed = run.resume and not run.inference
+        if is_resumed:
             choice = steering.LATEST
-        is_played = run.inference and run.initialize_from is None and bool(folder.stored())
-        self._run = folder if run.resume or is_played else None
-        self._takes_init_path = self._run is None and choice == steering.LATEST
-        if run.initialize_from is not None:
-            self._run = RunFolder(Path(run.results_dir, run.initialize_from), resume=True)
-            if not self._run.stored():
-                raise ConfigError(f"There is no run to initialize from in {self._run.path}.")
+        self._run = _run_to_read(run, folder)
+        self._takes_init_path = self._run is not folder and choice == steering.LATEST
         self._name = results.BEST if choice == steering.BEST else results.CHECKPOINT
-        self._file = None
+        self._file: Path | None = None
+        self._owner: str | None = None  # of the file, where the run has several behaviours
         if choice not in (steering.LATEST, steering.BEST):
             self._file = self._find(local_path(os.fspath(choice)))
             self._run = self._run or _run_of(self._file)
 
-        stored = self._run.stored(self._name) if self._run else []
-        if self._run and not (stored or self._file) and (others := self._run.stored()):
-            if choice == steering.BEST:
-                raise ConfigError(f"{self._run.root} has no best.pt. Leave out --checkpoint.")
-            if not any(behavior.init_path for _, behavior in every_behavior(settings)):
-                _read(others[0].with_name(self._name))  # whose error has the remedy
-        self._owner = None  # of the file, where the run has several behaviours
-        if self._file and self._run and len(stored) > 1:
-            self._owner = _read(self._file)["behavior"]
-            if (replaced := self._run.source_of(self._owner) / self._name) not in stored:
-                raise ConfigError(
-                    f"{self._file} is of {self._owner!r}, which {self._run.path} does not have. "
-                    "Give it as a behaviour's init_path, or with --opponent."
-                )
-            stored.remove(replaced)
-        elif self._file:
-            stored = []
-        self.behaviors = {_read(path)["behavior"] for path in stored}
+        stored = self._stored(self._run) if self._run else []
         named = [self._file, *(self._init_path(*each) for each in every_behavior(settings))]
         self.files = [*filter(None, named), *stored]
-        for path in filter(None, named):
-            _read(path)
+        self.behaviors: set[str] = set()
+        for path in self.files:
+            checkpoint = _read_to_play(path, settings) if run.inference else _read(path)
+            if path in stored:
+                self.behaviors.add(checkpoint["behavior"])
+                self._check_stored(checkpoint, path, is_resumed)
         if run.inference and self.files and not (self._run or self._file):
             log.warning("There is no run in %s, so init_path is played.", folder.path)
 
@@ -96,6 +93,39 @@ class FirstWeights:
         if not self._settings.checkpoint_settings.inference:
             log.warning("%s starts untrained, since there is no %s", behavior, path)
         return None
+
+    def _stored(self, run: RunFolder) -> list[Path]:
+        """The run's checkpoints, but for any that `--checkpoint FILE` stands in for."""
+        stored = run.stored(self._name)
+        if self._file is None:
+            if not stored and (others := run.stored()):
+                if self._name == results.BEST:
+                    raise ConfigError(f"{run.root} has no best.pt. Leave out --checkpoint.")
+                behaviors = every_behavior(self._settings)
+                if not (self._takes_init_path and any(each.init_path for _, each in behaviors)):
+                    _read(others[0].with_name(self._name))  # whose error has the remedy
+            return stored
+        if len(stored) < 2:
+            return []
+        self._owner = owner = _read(self._file)["behavior"]
+        if (replaced := run.source_of(owner) / self._name) not in stored:
+            raise ConfigError(
+                f"{self._file} is of {owner!r}, which {run.path} does not have. "
+                "Give it as a behaviour's init_path, or with --opponent."
+            )
+        return [path for path in stored if path != replaced]
+
+    def _check_stored(self, checkpoint: dict[str, Any], path: Path, is_resumed: bool) -> None:
+        name, settings = checkpoint["behavior"], self._settings
+        if is_resumed and (own := settings.behaviors.get(name, settings.default_settings)):
+            check_network(checkpoint, path, own.network_settings)
+        if path.parent.parent.name == CONTINUED and path.name == results.CHECKPOINT:
+            theirs = path.parents[2] / name / results.CHECKPOINT
+            if is_mlagents_checkpoint(theirs) and _read(theirs)["step"] > checkpoint["step"]:
+                text = (
+                    "mlagents-learn has since gone further than %s. To take its weights, rename %s."
+                )
+                log.warning(text, path, path.parent.parent)
 
     def _init_path(self, place: str, behavior: BehaviorSettings) -> Path | None:
         if not (behavior.init_path and self._takes_init_path):
@@ -135,7 +165,7 @@ class Opponents:
         self.teams: dict[Team, Path] = {}
         self._settings, self._folder, self.unmet = settings, folder, set(self.files)
         for key, path in self.files.items():
-            names = {*settings.behaviors, _read(path)["behavior"]}
+            names = {*settings.behaviors, _read_to_play(path, settings)["behavior"]}
             if not (key.removeprefix("-").isdigit() or key.partition("?team=")[0] in names):
                 raise ConfigError(
                     f"--opponent {key}: give a Team Id, such as 1, or one of {sorted(names)}."
@@ -193,9 +223,25 @@ def no_run(folder: Path) -> ConfigError:
     return ConfigError(f"There is no run to play in {folder}. {advice}")
 
 
+def _run_to_read(run: CheckpointSettings, folder: RunFolder) -> RunFolder | None:
+    if run.initialize_from is not None:
+        other = RunFolder(Path(run.results_dir, run.initialize_from), resume=True)
+        if not other.stored():
+            raise ConfigError(f"There is no run to initialize from in {other.path}.")
+        return other
+    return folder if run.resume or (run.inference and folder.stored()) else None
+
+
 def _run_of(checkpoint: Path) -> RunFolder | None:
     folder = checkpoint.resolve().parent.parent
     return RunFolder(folder, resume=True) if (folder / results.LOGS).is_dir() else None
+
+
+def _read_to_play(path: Path, settings: RunSettings) -> dict[str, Any]:
+    checkpoint = _read(path)
+    if checkpoint["policy"].get("network"):  # This refuses one that the settings do not name.
+        Policy.from_arguments(checkpoint["policy"], own_networks(settings))
+    return checkpoint
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """A checkpoint of `mlagents-learn`, under our names. `Change` puts its columns in our order."""
 
-import logging
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -58,8 +57,6 @@ _OPTIMIZED = {
 }
 _OPTIMIZED_BY_SAC = {"Optimizer:policy_optimizer": ("Policy",), "Optimizer:value_optimizer": (_Q,)}
 
-log = logging.getLogger(__name__)
-
 
 def summary(modules: dict[str, Any], path: Path) -> dict[str, Any]:
     """What can be told before the game shows its sensors, with the `modules` under `mlagents`."""
@@ -104,15 +101,6 @@ def convert(checkpoint: dict[str, Any], path: Path, game: AgentSpec, learns: boo
     ratings = records.read_status(path.absolute().parent.parent, "elo")
     if (elo := ratings.get(checkpoint["behavior"])) is not None:
         parts["self_play"] = {"elo": elo, "snapshots": [], "counts": (0, 0)}
-    if (game.package_version or "").startswith("3.") and any(
-        len(shape) == 3 and shape[0] > 1 for shape in spec.sensor_shapes
-    ):
-        log.warning(
-            "If %s has an image whose Compression Type is None, mlagents-learn trained on its "
-            "pixels in the wrong order. They are now as Unity's inference has them, so the return "
-            "will drop until it has learnt them anew.",
-            checkpoint["behavior"],
-        )
     heads = (name for name in modules.get("Optimizer:critic") or modules.get(_Q, ()))
     named = {found[1] for name in heads if (found := re.search(r"heads\.(\w+)\.bias", name))}
     return checkpoint | {
@@ -183,7 +171,9 @@ def _spec(checkpoint: Mapping[str, Any], path: Path, game: AgentSpec) -> AgentSp
             goals = ()
         sizes = [shape[0] if len(shape) == 1 else units for shape in shapes if len(shape) != 2]
         is_alike = ranks == {i: len(shape) for i, shape in enumerate(shapes) if len(shape) > 1}
-        if is_alike and sum(sizes) + ENTITY_WIDTH * (2 in ranks.values()) == width:
+        if 2 in ranks.values():  # All the lists are pooled into one encoding.
+            sizes.append(ENTITY_WIDTH)
+        if is_alike and sum(sizes) == width:
             return AgentSpec(shapes, actions, branches, goals, game.package_version)
     raise DataError(
         f"{path} was not trained on the game's sensors, {list(game.sensor_shapes)}, and only its "

@@ -26,6 +26,7 @@ State = dict[str, Any]
 Labels = list[tuple[Hashable, ...]]
 
 _STACKED = re.compile(r"^StackingSensor_size([1-9]\d*)_")
+_RAYS = re.compile(r"Ray|RAY|(?<![a-zA-Z])ray")
 _RELUCTANCE = 1.0  # A new choice's logit starts this far below its branch's mean.
 
 
@@ -55,22 +56,28 @@ class Change:
     def __init__(self, before: Layout, now: Layout) -> None:
         self.before, self.now = before, now
         self.differences = list(_differences(before, now))
-        self._sources = _match(before, now)  # each kept sensor's old position, by its new one
-        if not self.differences:
-            self._sources = {position: position for position in _sensors(now.spec)}
+        pairs = {position: position for position in _sensors(now.spec)}
+        if self.differences:
+            pairs = _match(before, now)
+        self._rearranged = {p for p in pairs if _is_rearranged(before, pairs[p], now, p)}
+        # Each kept sensor's old position, by its new one.
+        self._sources = {p: source for p, source in pairs.items() if p not in self._rearranged}
         old, new = ((each.spec.continuous, *each.spec.branches) for each in (before, now))
         # If one has shrunk, nothing tells which of the actions are left.
         self._keeps_actions = len(old) <= len(new) and all(map(int.__le__, old, new))
 
     def describe(self) -> Iterator[str]:
         """Say what becomes of each sensor, and of the actions."""
-        before, now = self.before, self.now
+        before, now, has_widened = self.before, self.now, False
         for position in _sensors(now.spec):
-            if (source := self._sources.get(position)) is None:
+            if position in self._rearranged:
+                yield f"new: {now.show(position)}, since rays and stacks do not grow at their end"
+            elif (source := self._sources.get(position)) is None:
                 yield f"new: {now.show(position)}"
             elif before.spec.sensor_shapes[source] == now.spec.sensor_shapes[position]:
                 yield f"kept: {now.show(position)}, which was {before.show(source)}"
             else:
+                has_widened = True
                 yield f"widened at its end: {now.show(position)}, which was {before.show(source)}"
         for source in sorted(set(_sensors(before.spec)) - set(self._sources.values())):
             yield f"dropped: {before.show(source)}"
@@ -82,6 +89,10 @@ class Change:
             yield f"new: all the actions, since {old} have not simply grown into {new}"
         else:
             yield f"kept: the actions, {old}" + ("" if old == new else f"; new: the rest of {new}")
+        if has_widened:
+            yield "Check that the new values come last. If it is a ray sensor, name it with 'Ray'."
+        if not before.sensor_names:
+            yield "The file names no sensors, so they were paired by shape and order."
 
     def adapt(self, part: nn.Module, stored: State) -> State:
         """Give a state for `part`. It lacks what cannot be carried over."""
@@ -174,8 +185,9 @@ class Change:
                 if label in places:
                     state[key][row] = stored[places[label]]
                 elif branch := [places[other] for other in old if label[:-1] == other[:-1] != ()]:
-                    is_logit = isinstance(network, Policy) and key.endswith("bias")
-                    state[key][row] = stored[branch].mean(0) - _RELUCTANCE * is_logit
+                    state[key][row] = stored[branch].mean(0)
+                    if isinstance(network, Policy) and key.endswith("bias"):
+                        state[key][row] -= _RELUCTANCE
 
     def _actions(self) -> Iterator[tuple[Labels, Labels]]:
         """The continuous actions and the choices: before, and then now."""
@@ -198,13 +210,7 @@ class Change:
     def _columns(self, ranks: Sequence[int] = (1, 3), goals: bool = False) -> tuple[Labels, Labels]:
         """Label by the old position, the frame counted back from the latest, and the place."""
         before, now, sources = self.before, self.now, self._sources
-        frames = {position: _frames(now, position) for position in _sensors(now.spec)}
-        old_frames = {source: _frames(before, source) for source in _sensors(before.spec)}
-        for position, source in sources.items() if not before.sensor_names else ():
-            was, size = before.spec.sensor_shapes[source][0], now.spec.sensor_shapes[position][0]
-            count, rest = divmod(was, size // frames[position])
-            if frames[position] > 1 and not (rest and was % frames[position]):
-                old_frames[source] = frames[position] if rest else count
+        frames, old_frames = self._frame_counts()
 
         def label(layout: Layout, names: dict, counts: dict, only: Iterable[int]) -> Labels:
             shapes = layout.spec.sensor_shapes
@@ -223,6 +229,22 @@ class Change:
         old_goals = [source for source in old_goals if source in old_frames]
         same = {source: source for source in old_frames}
         return label(before, same, old_frames, old_goals), label(now, sources, frames, new_goals)
+
+    def _frame_counts(self) -> tuple[dict[int, int], dict[int, int]]:
+        """How many frames each sensor stacks: now, and then before."""
+        before, now = self.before, self.now
+        frames = {position: _frames(now, position) for position in _sensors(now.spec)}
+        old_frames = {source: _frames(before, source) for source in _sensors(before.spec)}
+        if before.sensor_names:
+            return frames, old_frames
+        for position, source in self._sources.items():
+            old_size, count = before.spec.sensor_shapes[source][0], frames[position]
+            frame_size = now.spec.sensor_shapes[position][0] // count
+            if count > 1 and old_size % frame_size == 0:  # It has gained frames.
+                old_frames[source] = old_size // frame_size
+            elif old_size % count == 0:  # Each frame has gained values.
+                old_frames[source] = count
+        return frames, old_frames
 
 
 def _differences(before: Layout, now: Layout) -> Iterator[str]:
@@ -270,6 +292,22 @@ def _has_grown(old: Shape, new: Shape) -> bool:
     if len(old) != len(new):
         return False
     return old[1] <= new[1] if len(old) == 2 else old[0] <= new[0] and old[1:] == new[1:]
+
+
+def _is_rearranged(before: Layout, source: int, now: Layout, position: int) -> bool:
+    """Whether a sensor's old values have moved, in a way that its shape does not tell.
+
+    A new tag adds a value to each ray, and a new ray changes the others' angles.
+    """
+    old, new = before.spec.sensor_shapes[source], now.spec.sensor_shapes[position]
+    if old == new:
+        return False
+    if len(new) == 3:
+        return bool(_STACKED.match(now.name(position)))
+    if len(new) == 2 or not _RAYS.search(now.name(position)):
+        return False
+    has_same_frame = old[0] // _frames(before, source) == new[0] // _frames(now, position)
+    return not (before.sensor_names and has_same_frame)
 
 
 def _sensors(spec: AgentSpec) -> list[int]:

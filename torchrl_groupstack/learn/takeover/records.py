@@ -9,7 +9,8 @@ from typing import Any
 from torchrl_groupstack.errors import DataError
 from torchrl_groupstack.vmas.keys import Shape
 
-STATUS, STEP_KEY = "run_logs/training_status.json", "_GlobalSteps__global_step"
+STATUS, OUR_STATUS = "run_logs/training_status.json", "run_logs/status.json"
+STEP_KEY = "_GlobalSteps__global_step"
 
 
 def is_mlagents_checkpoint(path: Path) -> bool:
@@ -24,7 +25,7 @@ def is_mlagents_checkpoint(path: Path) -> bool:
 
 def is_mlagents_run(folder: Path) -> bool:
     """A run that was killed has no status, and one of TensorFlow has no checkpoint.pt."""
-    if (folder / STATUS).exists() and not (folder / "run_logs/status.json").exists():
+    if (folder / STATUS).exists() and not (folder / OUR_STATUS).exists():
         return True
     return any(map(is_mlagents_checkpoint, folder.glob("*/checkpoint.pt")))
 
