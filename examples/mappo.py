@@ -28,8 +28,9 @@ from torchrl_groupstack import GroupStackError, as_vmas, make_unity_env, standin
 from torchrl_groupstack._imports import needs_extra
 from torchrl_groupstack.errors import DataError, LayoutError
 from torchrl_groupstack.learn.config.flags import name_and_value
-from torchrl_groupstack.learn.run import curves, storage
+from torchrl_groupstack.learn.run.files import storage
 from torchrl_groupstack.learn.run.interrupts import Interrupts
+from torchrl_groupstack.learn.run.reporting import curves
 from torchrl_groupstack.standin.launching import player_command
 from torchrl_groupstack.training import (
     DecisionGAE,

@@ -14,7 +14,8 @@ from tests.parallel.arena import Arena
 from torchrl_groupstack.errors import GroupStackError
 from torchrl_groupstack.learn import loop, train
 from torchrl_groupstack.learn.actors._ray import held_to_loopback
-from torchrl_groupstack.learn.run import results, trainee
+from torchrl_groupstack.learn.run import trainee
+from torchrl_groupstack.learn.run.files import results
 
 BATCHES, BIAS = [], 0.003  # An action is a third of the bias.
 

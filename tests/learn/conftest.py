@@ -3,7 +3,8 @@ import torch
 
 from torchrl_groupstack.learn import loop
 from torchrl_groupstack.learn.config.loading import load_settings, merged
-from torchrl_groupstack.learn.run import results, trainee
+from torchrl_groupstack.learn.run import trainee
+from torchrl_groupstack.learn.run.files import results
 from torchrl_groupstack.standin import LocalEnvironment
 
 SMALL = {

@@ -12,10 +12,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torchrl_groupstack.errors import DataError
 from torchrl_groupstack.learn.config.loading import load_settings
 from torchrl_groupstack.learn.learners.trajectories import EpisodeTally
-from torchrl_groupstack.learn.run import results, saving
 from torchrl_groupstack.learn.run.best import Best
-from torchrl_groupstack.learn.run.reports import REWARD
-from torchrl_groupstack.learn.run.storage import copy_to_cpu
+from torchrl_groupstack.learn.run.files import results, saving
+from torchrl_groupstack.learn.run.files.storage import copy_to_cpu
+from torchrl_groupstack.learn.run.reporting.reports import REWARD
 from torchrl_groupstack.standin import Behavior, Body, LocalEnvironment, Scene, Sensor
 from torchrl_groupstack.training import files
 

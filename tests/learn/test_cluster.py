@@ -27,7 +27,7 @@ from tests.systems import WINDOWS
 from torchrl_groupstack.learn import command
 from torchrl_groupstack.learn.actors.acting import Actor
 from torchrl_groupstack.learn.actors.messages import Orders
-from torchrl_groupstack.learn.run import results
+from torchrl_groupstack.learn.run.files import results
 from torchrl_groupstack.standin import make_scene
 
 pytest.importorskip("ray")

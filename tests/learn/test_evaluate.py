@@ -16,7 +16,9 @@ import yaml
 from tests.learn.conftest import SMALL
 from torchrl_groupstack import GroupStackError, learn
 from torchrl_groupstack.learn import command
-from torchrl_groupstack.learn.run import absences, results, scores
+from torchrl_groupstack.learn.evaluation import scores
+from torchrl_groupstack.learn.run import absences
+from torchrl_groupstack.learn.run.files import results
 from torchrl_groupstack.standin import Behavior, Body, LocalEnvironment, Probe, Scene, Sensor, Team
 
 pytestmark = pytest.mark.usefixtures("recorder")

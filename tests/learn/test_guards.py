@@ -7,7 +7,8 @@ import torch
 from torchrl_groupstack.errors import DataError
 from torchrl_groupstack.learn.actors.cameras import CameraCheck
 from torchrl_groupstack.learn.config.loading import ConfigError
-from torchrl_groupstack.learn.run import absences, memory, results, startup
+from torchrl_groupstack.learn.run import absences, memory, startup
+from torchrl_groupstack.learn.run.files import results
 from torchrl_groupstack.standin import LocalEnvironment, Probe, Sensor, Team
 from torchrl_groupstack.training.specs import AgentSpec
 

@@ -21,9 +21,11 @@ from torchrl_groupstack.errors import DataError
 from torchrl_groupstack.learn import command, play
 from torchrl_groupstack.learn.config.loading import ConfigError, load_settings
 from torchrl_groupstack.learn.learners.trajectories import EpisodeTally
-from torchrl_groupstack.learn.run import loggers, results, startup
+from torchrl_groupstack.learn.run import startup
 from torchrl_groupstack.learn.run.curriculum import Curriculum
-from torchrl_groupstack.learn.run.reports import REWARD
+from torchrl_groupstack.learn.run.files import results
+from torchrl_groupstack.learn.run.reporting import loggers
+from torchrl_groupstack.learn.run.reporting.reports import REWARD
 from torchrl_groupstack.standin import Behavior, Body, LocalEnvironment, Probe, Scene, Sensor, Team
 
 pytestmark = pytest.mark.usefixtures("recorder")

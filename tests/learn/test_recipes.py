@@ -24,7 +24,7 @@ from torchrl_groupstack.learn.config.loading import load_settings
 from torchrl_groupstack.learn.config.settings import BehaviorSettings
 from torchrl_groupstack.learn.learners.buffer import Buffer
 from torchrl_groupstack.learn.learners.learner import make_learner, make_policy
-from torchrl_groupstack.learn.run import results
+from torchrl_groupstack.learn.run.files import results
 from torchrl_groupstack.standin import LocalEnvironment
 from torchrl_groupstack.training.networks.layers import ScaledHead
 from torchrl_groupstack.training.networks.policy import Policy

@@ -10,7 +10,7 @@ from tensorboard.backend.event_processing.io_wrapper import GetLogdirSubdirector
 from tests.learn.conftest import SMALL
 from torchrl_groupstack.errors import DataError
 from torchrl_groupstack.learn.config.loading import ConfigError
-from torchrl_groupstack.learn.run import results
+from torchrl_groupstack.learn.run.files import results
 from torchrl_groupstack.standin import LocalEnvironment
 from torchrl_groupstack.training import files
 

@@ -14,7 +14,7 @@ from torchrl_groupstack.learn.learners.buffer import Buffer
 from torchrl_groupstack.learn.learners.learner import make_learner, make_policy
 from torchrl_groupstack.learn.learners.rewards import make_cloning, make_signals
 from torchrl_groupstack.learn.loop import train
-from torchrl_groupstack.learn.run import results
+from torchrl_groupstack.learn.run.files import results
 from torchrl_groupstack.standin import LocalEnvironment, mean_returns, record_demo
 from torchrl_groupstack.standin.scenes.mimic import Mimic
 from torchrl_groupstack.training import AgentSpec, Policy, export_policy

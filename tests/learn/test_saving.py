@@ -25,9 +25,10 @@ from torchrl_groupstack.errors import DataError
 from torchrl_groupstack.learn import loop
 from torchrl_groupstack.learn.command import main
 from torchrl_groupstack.learn.config.loading import ConfigError, load_settings
-from torchrl_groupstack.learn.run import checkpoints, results, startup
+from torchrl_groupstack.learn.run import startup
 from torchrl_groupstack.learn.run import trainee as trainee_module
-from torchrl_groupstack.learn.run.storage import file_name, is_finite
+from torchrl_groupstack.learn.run.files import checkpoints, results
+from torchrl_groupstack.learn.run.files.storage import file_name, is_finite
 from torchrl_groupstack.standin import Ledger, LocalEnvironment, launch, mean_returns, record_demo
 from torchrl_groupstack.unity.link.failures import PlayerStoppedError
 

@@ -14,7 +14,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tests.learn.conftest import Recorder
 from torchrl_groupstack.learn import loop
 from torchrl_groupstack.learn.config.loading import load_settings
-from torchrl_groupstack.learn.run import health, reports, trainee
+from torchrl_groupstack.learn.run import trainee
+from torchrl_groupstack.learn.run.reporting import health, reports
 from torchrl_groupstack.standin import Behavior, Body, Scene, Sensor
 from torchrl_groupstack.standin.launching import player_command
 from torchrl_groupstack.training.networks.policy import Policy

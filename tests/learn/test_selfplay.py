@@ -8,7 +8,7 @@ import torch
 from torchrl_groupstack.learn.config.settings import BehaviorSettings, SelfPlaySettings
 from torchrl_groupstack.learn.learners.learner import make_policy
 from torchrl_groupstack.learn.learners.trajectories import EpisodeTally
-from torchrl_groupstack.learn.run import results
+from torchrl_groupstack.learn.run.files import results
 from torchrl_groupstack.learn.run.selfplay import League, Lineage
 from torchrl_groupstack.standin import LocalEnvironment
 from torchrl_groupstack.training.specs import AgentSpec

@@ -19,8 +19,9 @@ from torchrl_groupstack.learn import command
 from torchrl_groupstack.learn.config import steering
 from torchrl_groupstack.learn.config.loading import ConfigError, load_settings
 from torchrl_groupstack.learn.learners.trajectories import EpisodeTally
-from torchrl_groupstack.learn.run import measures, results
+from torchrl_groupstack.learn.run import measures
 from torchrl_groupstack.learn.run.curriculum import Curriculum
+from torchrl_groupstack.learn.run.files import results
 from torchrl_groupstack.standin import Behavior, Body, LocalEnvironment, Scene, Sensor, make_scene
 from torchrl_groupstack.unity.statistics import Statistic
 

@@ -23,7 +23,8 @@ from torchrl_groupstack.learn.config.loading import load_settings
 from torchrl_groupstack.learn.config.settings import BehaviorSettings, SelfPlaySettings
 from torchrl_groupstack.learn.learners.learner import make_policy
 from torchrl_groupstack.learn.learners.trajectories import EpisodeTally
-from torchrl_groupstack.learn.run import results, saving, startup
+from torchrl_groupstack.learn.run import startup
+from torchrl_groupstack.learn.run.files import results, saving
 from torchrl_groupstack.learn.run.interrupts import StopSignal
 from torchrl_groupstack.learn.run.selfplay import League, Lineage
 from torchrl_groupstack.learn.run.trainee import LAG, MOST_LAG

@@ -22,7 +22,7 @@ with needs_extra("learn"):
     from torchrl_groupstack.learn.config.steering import LATEST, Steering, Summary, seconds
 
 if TYPE_CHECKING:
-    from torchrl_groupstack.learn.run.scores import Evaluation
+    from torchrl_groupstack.learn.evaluation.scores import Evaluation
 
 Config = str | os.PathLike | Mapping[str, Any] | RunSettings | None
 PLAYER_OPTIONS = ("package_version", "reset_when_done", "side_channels")
@@ -91,7 +91,7 @@ def train(
     _check(settings, steering, loggers)
     with _training_stack():
         from torchrl_groupstack.learn import loop
-        from torchrl_groupstack.learn.run import results
+        from torchrl_groupstack.learn.run.files import results
 
         trainees = loop.train(settings, source, loggers, steering, **options)
     folder, behaviors = results.RunFolder(settings.checkpoint_settings.folder, resume=True), {}

@@ -89,7 +89,7 @@ def _settings(given: Namespace) -> "RunSettings":
 
 
 def _export(checkpoint: Path, package_version: str | None, networks: set[str]) -> None:
-    from torchrl_groupstack.learn.run import results
+    from torchrl_groupstack.learn.run.files import results
 
     model = checkpoint.with_suffix(".onnx")
     results.export(results.load(checkpoint), model, package_version, networks)
@@ -114,7 +114,7 @@ def _run(settings: "RunSettings", given: Namespace) -> None:
         raise ConfigError("--evaluate does not train. Leave out --start-or-resume and --ray.")
     else:
         evaluations = api.evaluate(settings, _source(given), episodes=given.evaluate, **options)
-        from torchrl_groupstack.learn.run.scores import table
+        from torchrl_groupstack.learn.evaluation.scores import table
 
         print(table(evaluations))
 

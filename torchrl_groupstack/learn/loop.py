@@ -27,20 +27,21 @@ from torchrl_groupstack.learn.actors.threaded import ActorsStopwatch, ThreadedAc
 from torchrl_groupstack.learn.config.loading import ConfigError, behavior_settings
 from torchrl_groupstack.learn.config.settings import RunSettings
 from torchrl_groupstack.learn.config.steering import LOCAL, Steering
-from torchrl_groupstack.learn.run import absences, results, startup
-from torchrl_groupstack.learn.run.checkpoints import Checkpoints
+from torchrl_groupstack.learn.run import absences, startup
 from torchrl_groupstack.learn.run.curriculum import Curriculum
-from torchrl_groupstack.learn.run.health import Health
+from torchrl_groupstack.learn.run.files import results
+from torchrl_groupstack.learn.run.files.checkpoints import Checkpoints
+from torchrl_groupstack.learn.run.files.replacing import making_room
+from torchrl_groupstack.learn.run.files.saving import Saver
+from torchrl_groupstack.learn.run.files.weights import FirstWeights, Opponents
 from torchrl_groupstack.learn.run.interrupts import Interrupts
-from torchrl_groupstack.learn.run.loggers import Loggers, quiet_tensorboard, start_wandb
 from torchrl_groupstack.learn.run.memory import MemoryBudget
-from torchrl_groupstack.learn.run.replacing import making_room
-from torchrl_groupstack.learn.run.reports import Progress, draw_curves
-from torchrl_groupstack.learn.run.saving import Saver
+from torchrl_groupstack.learn.run.reporting.health import Health
+from torchrl_groupstack.learn.run.reporting.loggers import Loggers, quiet_tensorboard, start_wandb
+from torchrl_groupstack.learn.run.reporting.reports import Progress, draw_curves
 from torchrl_groupstack.learn.run.selfplay import League
 from torchrl_groupstack.learn.run.stopping import Stopping
 from torchrl_groupstack.learn.run.trainee import Trainee
-from torchrl_groupstack.learn.run.weights import FirstWeights, Opponents
 from torchrl_groupstack.unity.link.failures import PlayerStoppedError
 from torchrl_groupstack.unity.stopwatch import ACTING, LEARNING, Stopwatch
 

@@ -16,11 +16,13 @@ from torchrl_groupstack.learn.actors.messages import Batches, Newcomer, Orders, 
 from torchrl_groupstack.learn.config.loading import ConfigError, behavior_settings
 from torchrl_groupstack.learn.config.settings import RunSettings
 from torchrl_groupstack.learn.config.steering import Steering
-from torchrl_groupstack.learn.run import absences, results, scores, startup, weights
+from torchrl_groupstack.learn.evaluation import scores
+from torchrl_groupstack.learn.evaluation.quotas import Episode, Quotas
+from torchrl_groupstack.learn.run import absences, startup
 from torchrl_groupstack.learn.run.curriculum import Curriculum
+from torchrl_groupstack.learn.run.files import results, weights
 from torchrl_groupstack.learn.run.interrupts import Interrupts
-from torchrl_groupstack.learn.run.quotas import Episode, Quotas
-from torchrl_groupstack.learn.run.reports import Progress
+from torchrl_groupstack.learn.run.reporting.reports import Progress
 from torchrl_groupstack.learn.run.stopping import Stopping
 from torchrl_groupstack.learn.run.trainee import MOST_ROWS, Trainee
 from torchrl_groupstack.unity.link.failures import PlayerStoppedError

@@ -12,7 +12,7 @@ from torchrl_groupstack.learn.actors.messages import Team
 from torchrl_groupstack.learn.config.settings import SelfPlaySettings
 from torchrl_groupstack.learn.learners.trajectories import EpisodeTally
 from torchrl_groupstack.learn.run import absences
-from torchrl_groupstack.learn.run.storage import copy_to_cpu
+from torchrl_groupstack.learn.run.files.storage import copy_to_cpu
 from torchrl_groupstack.training.networks.policy import Policy
 
 _KEPT_DRAWS = 16  # for rating matches that are reported late

@@ -17,7 +17,7 @@ from torchrl_groupstack.learn.config.loading import (
     read_yaml,
 )
 from torchrl_groupstack.learn.config.settings import CompletionCriteria, EnvSettings, RunSettings
-from torchrl_groupstack.learn.run import results
+from torchrl_groupstack.learn.run.files import results
 from torchrl_groupstack.unity.players.sources import has_copies, is_ready
 
 BUILD = str | Path | list  # a source that we launch

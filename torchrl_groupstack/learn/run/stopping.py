@@ -3,7 +3,7 @@
 import logging
 
 from torchrl_groupstack.learn.config.steering import Steering, Summary
-from torchrl_groupstack.learn.run.reports import REWARD
+from torchrl_groupstack.learn.run.reporting.reports import REWARD
 from torchrl_groupstack.learn.run.trainee import Trainee
 
 log = logging.getLogger(__name__)

@@ -15,11 +15,11 @@ from torchrl_groupstack.learn.config.settings import BehaviorSettings
 from torchrl_groupstack.learn.learners.learner import Learner, Stateful, make_learner, make_policy
 from torchrl_groupstack.learn.learners.recipes import RECIPES, describe
 from torchrl_groupstack.learn.learners.trajectories import EpisodeTally, Trajectories
-from torchrl_groupstack.learn.run import results
 from torchrl_groupstack.learn.run.best import EPISODES, Best, mean_returns
 from torchrl_groupstack.learn.run.curriculum import LessonStart
+from torchrl_groupstack.learn.run.files import results
+from torchrl_groupstack.learn.run.files.storage import copy_to_cpu, is_finite
 from torchrl_groupstack.learn.run.selfplay import Lineage
-from torchrl_groupstack.learn.run.storage import copy_to_cpu, is_finite
 from torchrl_groupstack.training.networks.policy import Policy
 from torchrl_groupstack.training.specs import AgentSpec
 

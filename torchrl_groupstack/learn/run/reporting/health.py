@@ -10,7 +10,7 @@ from typing import Any
 from tensordict import TensorDictBase
 
 from torchrl_groupstack.learn.config.settings import RunSettings
-from torchrl_groupstack.learn.run.reports import GROUP_REWARD, REWARD
+from torchrl_groupstack.learn.run.reporting.reports import GROUP_REWARD, REWARD
 from torchrl_groupstack.learn.run.startup import BUILD
 from torchrl_groupstack.learn.run.trainee import News, Trainee
 from torchrl_groupstack.training.networks.policy import Policy

@@ -11,7 +11,7 @@ from pydantic import BaseModel
 
 from torchrl_groupstack.errors import DataError
 from torchrl_groupstack.learn.config.loading import CONTINUED
-from torchrl_groupstack.learn.run.storage import file_name, read_checkpoint, read_tensors
+from torchrl_groupstack.learn.run.files.storage import file_name, read_checkpoint, read_tensors
 from torchrl_groupstack.learn.takeover import conversion, records
 from torchrl_groupstack.training.export.model import export_policy
 from torchrl_groupstack.training.files import DRAFTS, last_written, write_atomically

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from torchrl_groupstack.errors import DataError
 from torchrl_groupstack.learn.config.loading import CONFIGURATION, CONTINUED
-from torchrl_groupstack.learn.run import results
-from torchrl_groupstack.learn.run.results import RunFolder
+from torchrl_groupstack.learn.run.files import results
+from torchrl_groupstack.learn.run.files.results import RunFolder
 from torchrl_groupstack.learn.takeover import records
 from torchrl_groupstack.training.files import move
 

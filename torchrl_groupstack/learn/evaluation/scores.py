@@ -10,7 +10,7 @@ from statistics import NormalDist, fmean, stdev
 
 import numpy as np
 
-from torchrl_groupstack.learn.run.quotas import Episode, Match
+from torchrl_groupstack.learn.evaluation.quotas import Episode, Match
 from torchrl_groupstack.training.files import write_atomically
 
 FORMAT = 1  # of each entry in evaluation.json

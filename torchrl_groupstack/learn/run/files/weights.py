@@ -23,10 +23,10 @@ from torchrl_groupstack.learn.config.settings import (
     RunSettings,
     local_path,
 )
-from torchrl_groupstack.learn.run import results
-from torchrl_groupstack.learn.run.checkpoints import Checkpoints
-from torchrl_groupstack.learn.run.restoring import check_network
-from torchrl_groupstack.learn.run.results import RunFolder
+from torchrl_groupstack.learn.run.files import results
+from torchrl_groupstack.learn.run.files.checkpoints import Checkpoints
+from torchrl_groupstack.learn.run.files.restoring import check_network
+from torchrl_groupstack.learn.run.files.results import RunFolder
 from torchrl_groupstack.learn.run.trainee import Trainee
 from torchrl_groupstack.learn.takeover.records import is_mlagents_checkpoint
 from torchrl_groupstack.training.networks.own import import_network

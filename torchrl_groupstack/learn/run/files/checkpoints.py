@@ -8,9 +8,9 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from torchrl_groupstack.errors import DataError, LayoutError
-from torchrl_groupstack.learn.run import results
-from torchrl_groupstack.learn.run.restoring import load_into
-from torchrl_groupstack.learn.run.storage import write_checkpoint
+from torchrl_groupstack.learn.run.files import results
+from torchrl_groupstack.learn.run.files.restoring import load_into
+from torchrl_groupstack.learn.run.files.storage import write_checkpoint
 from torchrl_groupstack.learn.run.trainee import Trainee
 from torchrl_groupstack.training.export.model import export_policy
 from torchrl_groupstack.training.files import write_atomically

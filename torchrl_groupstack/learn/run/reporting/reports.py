@@ -11,8 +11,8 @@ from typing import Any
 from tqdm import tqdm
 
 from torchrl_groupstack.learn.learners.trajectories import EpisodeTally
-from torchrl_groupstack.learn.run.curves import Panel, draw
-from torchrl_groupstack.learn.run.loggers import Loggers
+from torchrl_groupstack.learn.run.reporting.curves import Panel, draw
+from torchrl_groupstack.learn.run.reporting.loggers import Loggers
 from torchrl_groupstack.learn.run.trainee import MOST_LAG, Trainee
 from torchrl_groupstack.unity.statistics import Statistic
 from torchrl_groupstack.unity.stopwatch import TASKS, Stopwatch

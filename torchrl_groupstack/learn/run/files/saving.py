@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from torchrl_groupstack.learn.config.loading import CONFIGURATION, as_yaml
 from torchrl_groupstack.learn.config.settings import RunSettings
 from torchrl_groupstack.learn.learners.recipes import describe
-from torchrl_groupstack.learn.run import replacing, results
-from torchrl_groupstack.learn.run.checkpoints import Checkpoints
+from torchrl_groupstack.learn.run.files import replacing, results
+from torchrl_groupstack.learn.run.files.checkpoints import Checkpoints
 from torchrl_groupstack.training.files import write_atomically
 
 FIRST_SAVE_SECONDS, SAVE_SECONDS = 60, 180

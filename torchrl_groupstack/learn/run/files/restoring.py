@@ -13,8 +13,8 @@ from torch import nn
 from torchrl_groupstack.errors import DataError
 from torchrl_groupstack.learn.config.settings import NetworkSettings, RewardSignals
 from torchrl_groupstack.learn.learners.learner import Stateful
-from torchrl_groupstack.learn.run import results
-from torchrl_groupstack.learn.run.storage import read_checkpoint
+from torchrl_groupstack.learn.run.files import results
+from torchrl_groupstack.learn.run.files.storage import read_checkpoint
 from torchrl_groupstack.learn.run.trainee import Trainee
 from torchrl_groupstack.learn.takeover import conversion, records
 from torchrl_groupstack.learn.takeover.growth import Change, Layout

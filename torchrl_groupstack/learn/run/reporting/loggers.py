@@ -13,8 +13,8 @@ from torchrl.record.loggers import CSVLogger, WandbLogger
 
 from torchrl_groupstack.learn.config.loading import ConfigError
 from torchrl_groupstack.learn.config.settings import RunSettings
-from torchrl_groupstack.learn.run.results import RunFolder
-from torchrl_groupstack.learn.run.storage import file_name
+from torchrl_groupstack.learn.run.files.results import RunFolder
+from torchrl_groupstack.learn.run.files.storage import file_name
 from torchrl_groupstack.learn.run.trainee import Trainee
 
 

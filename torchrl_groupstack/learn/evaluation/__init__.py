@@ -1,0 +1,1 @@
+"""Which episodes of an evaluation count, and what they show."""

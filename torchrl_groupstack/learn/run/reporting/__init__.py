@@ -1,0 +1,1 @@
+"""What people see of a run: summaries, loggers, curves and warnings."""
