@@ -2,8 +2,9 @@
 
 import torch
 from tensordict import TensorDict, lazy_stack
+from torchrl.collectors import Collector
 from torchrl.data import Bounded, Choice, Composite
-from torchrl.envs import UnityMLAgentsWrapper
+from torchrl.envs import PendulumEnv, UnityMLAgentsWrapper
 
 from torchrl_groupstack import _tensordict, _torchrl
 from torchrl_groupstack.standin import LocalEnvironment
@@ -32,6 +33,12 @@ def test_exact_bounds_override_what_composite_calls():
 def test_the_options_of_a_choice():
     options = [Bounded(0, 1, (1,)), Bounded(2, 3, (1,))]
     assert _torchrl.options_of(Choice(options)) == options
+
+
+def test_a_collector_keeps_its_step_where_we_look():
+    collector = Collector(PendulumEnv(), frames_per_batch=1)
+    assert "th" in _torchrl.step_under_way(collector)
+    collector.shutdown()
 
 
 def test_unitys_wrapper():

@@ -176,6 +176,24 @@ def test_masks_are_turned_round_and_an_ending_has_none():
     assert batch["next", "action_mask"].int().tolist() == [[1, 0, 1, 0, 1], [1, 1, 1, 1, 1]]
 
 
+def test_a_forbidden_choice_stays_in_the_batch_and_out_of_the_game(caplog):
+    team = Team(size=2, continuous=0, branches=(3, 4), masked=True, periods=(1,))
+    unity = LocalEnvironment(Probe([team], areas=2))
+
+    def policy(data):
+        return {"action": torch.tensor([1, 2]).expand(len(data), 2)}
+
+    ((_, batch),) = play(DecisionCollector(unity, lambda *_: policy, decisions_per_batch=999), 30)
+    assert unity.ledger.illegal_actions == 0
+    assert (batch["action"] == torch.tensor([1, 2])).all()
+    sent = {decision.serial: decision.discrete for decision in unity.ledger.decisions}
+    sent = torch.tensor([sent[serial] for serial in batch["observation"][:, SERIAL].tolist()])
+    allowed = batch["action_mask"][:, [1, 3 + 2]]
+    assert (sent == batch["action"]).equal(allowed)
+    assert 0.2 < allowed.float().mean() < 0.8
+    assert caplog.text.count("forbids") == 1
+
+
 def test_an_ending_closes_one_decision_at_most():
     script = (
         [ends(5), Row(0)],

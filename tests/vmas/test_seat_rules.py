@@ -3,6 +3,8 @@
 import copy
 import logging
 import pickle
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -24,7 +26,7 @@ from tests.systems import START_METHOD
 from tests.training.test_bounds import Arms
 from tests.unity.oracle import SERIAL
 from torchrl_groupstack import FlattenBranches, as_vmas, make_unity_env
-from torchrl_groupstack.standin import LocalEnvironment, Probe, Team
+from torchrl_groupstack.standin import Ledger, LocalEnvironment, Probe, Team
 from torchrl_groupstack.training import flat_keys
 from torchrl_groupstack.vmas.keys import SeatState
 
@@ -129,7 +131,7 @@ def test_flat_keys_and_flattened_branches_hold_their_own_form_of_the_action():
 
 
 @pytest.mark.parametrize("summed", [False, True])
-def test_a_serial_env_holds_the_action_and_its_log_probability(summed):
+def test_a_serial_env_holds_all_that_the_policy_wrote(summed):
     games = [game(size=2, periods=(1, 4)) for _ in range(2)]  # The first only gives the specs.
     each = iter(games)
     env = SerialEnv(1, lambda: direct(next(each)))
@@ -137,6 +139,44 @@ def test_a_serial_env_holds_the_action_and_its_log_probability(summed):
     seats = steps["agents"]
     torch.testing.assert_close(seats["action"], sent_for(seats, games[1]))
     assert seats["action_log_prob"].equal(seats["action"][..., 0])
+    assert seats["note"].equal(seats["action"][..., 0])
+
+
+def slow_pair(ledger):
+    scene = Probe([Team(size=2, periods=(1, 4))], areas=1)
+    return direct(LocalEnvironment(scene, ledger=ledger), max_steps=5)
+
+
+@pytest.mark.parametrize("buffers", [True, False])
+def test_a_bare_parallel_env_stores_the_action_in_force(buffers, tmp_path):
+    path = tmp_path / "ledger"
+    env = ParallelEnv(
+        1, partial(slow_pair, path), mp_start_method=START_METHOD, use_buffers=buffers
+    )
+    seats = collected(env, 12)["agents"]
+    assert (~seats["mask"]).sum() == 9
+    sent = sent_for(seats, SimpleNamespace(ledger=Ledger.load(path)))
+    torch.testing.assert_close(seats["action"], sent)
+    assert seats["action_log_prob"].equal(seats["action"][..., 0])
+
+
+@pytest.mark.parametrize("limit", [None, 5])
+def test_a_collector_that_hands_the_env_a_copy_stores_the_action_in_force(limit):
+    unity = game(size=2, periods=(1, 4))
+    env = TransformedEnv(direct(unity), RewardSum())
+    # A move to "cpu:0" copies a tensor, as one from a GPU does.
+    steps = collected(env, 12, policy_device="cpu", env_device="cpu:0", max_frames_per_traj=limit)
+    seats = steps["agents"]
+    assert (~seats["mask"]).sum() == 9
+    torch.testing.assert_close(seats["action"], sent_for(seats, unity))
+    assert seats["action_log_prob"].equal(seats["action"][..., 0])
+
+
+def test_a_step_counter_inside_a_serial_env_ends_the_seats():
+    env = SerialEnv(2, lambda: TransformedEnv(direct(game(size=2, periods=(1,))), StepCounter(3)))
+    states = env.rollout(9)["next", "agents", "seat_state"]
+    assert (states[:, :, :-1] == SeatState.PLAYING).all()
+    assert (states[:, :, -1] == SeatState.CUT).all()
 
 
 @pytest.mark.parametrize("kind", [SerialEnv, ParallelEnv])

@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from torchrl_groupstack.errors import DataError, OptionError
+from torchrl_groupstack.unity.advice import Advice
 from torchrl_groupstack.unity.agents import AgentShape, channels_last
 from torchrl_groupstack.unity.game import (
     ActionTuple,
@@ -19,6 +20,7 @@ from torchrl_groupstack.unity.game import (
     Ints,
     TerminalSteps,
 )
+from torchrl_groupstack.vmas.legal import is_allowed, made_legal
 
 Steps: TypeAlias = DecisionSteps | TerminalSteps
 PixelDtype: TypeAlias = torch.dtype | str
@@ -52,7 +54,22 @@ class RowReader:
             values[position] = values[position].transpose(0, 3, 1, 2)
         return values
 
-    def check_actions(self, steps: DecisionSteps, continuous: Floats, discrete: Ints) -> None:
+    def answer(
+        self, steps: DecisionSteps, continuous: Floats, discrete: Ints, advice: Advice
+    ) -> ActionTuple:
+        """Give the actions to send, with a random legal choice in place of each forbidden one."""
+        self._check_actions(steps, continuous, discrete)
+        masks = steps.action_mask or ()
+        if not any(map(np.count_nonzero, masks)):
+            return ActionTuple(continuous, discrete)
+        branches, choices = self.body.branches, torch.from_numpy(discrete)
+        allowed = torch.from_numpy(allowed_choices(np.hstack(masks), branches))
+        if not is_allowed(choices, allowed, branches).all():
+            advice.forbidden_choice(self.name)
+            discrete = made_legal(choices, allowed, branches).numpy()
+        return ActionTuple(continuous, discrete)
+
+    def _check_actions(self, steps: DecisionSteps, continuous: Floats, discrete: Ints) -> None:
         """Refuse actions that Unity would misread. `discrete` is int64."""
         if continuous.size and not _finite(continuous):
             raise DataError(

@@ -9,7 +9,6 @@ Both concern the data as stored, with every transform applied, so the outermost 
 
 import weakref
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -19,14 +18,17 @@ from torch import Tensor, nn
 from torchrl.data import Composite
 from torchrl.envs import EnvBase, ParallelEnv, SerialEnv, TransformedEnv
 
-from torchrl_groupstack._compat import episode_state
+from torchrl_groupstack._compat import episode_state, innermost
 from torchrl_groupstack._tensordict import entries, entries_at, is_node
+from torchrl_groupstack._torchrl import before_workers_start, step_under_way
 from torchrl_groupstack.grouping.kinds import Path, leaves
 from torchrl_groupstack.stacking import quick
 from torchrl_groupstack.vmas.keys import SeatState
 
 _NOT_THE_POLICYS = {"next", "collector", "_reset", "_step"}
 _PLAYING, _CUT = int(SeatState.PLAYING), int(SeatState.CUT)  # torch compares an enum slowly.
+_MAY_TRANSFORM = (TransformedEnv, SerialEnv, ParallelEnv)  # Any other env ends its own seats.
+_collectors: weakref.WeakKeyDictionary[EnvBase, weakref.ref] = weakref.WeakKeyDictionary()
 
 
 class _Group(NamedTuple):
@@ -47,9 +49,12 @@ class _Decisions(NamedTuple):
 
 
 def follow_seat_rules(env: EnvBase) -> None:
-    """Apply the rules to this env's steps, and to those of every `TransformedEnv` around it."""
+    """Apply the rules to this env's steps, and to those of every env around it."""
     if "step" not in vars(env):
-        vars(env).update(step=_Step(env, "step"), _step=_Step(env, "_step"))
+        step = _Step(env)
+        vars(env).update(step=step, register_collector=step.register_collector)
+        if isinstance(env, ParallelEnv):
+            vars(env)["step_and_maybe_reset"] = step.and_maybe_reset
 
 
 def forget_decisions(state: dict[Any, Any], reset: Tensor | None) -> None:
@@ -63,53 +68,71 @@ def forget_decisions(state: dict[Any, Any], reset: Tensor | None) -> None:
 
 
 class _Step:
-    """Stands in for an env's `step`, or for its `_step`, which is what `SerialEnv` calls."""
+    """Stands in for an env's `step`."""
 
-    def __init__(self, env: EnvBase, method: str) -> None:
-        self._env, self._method = weakref.ref(env), method
+    def __init__(self, env: EnvBase) -> None:
+        self._env: Callable[[], Any] = weakref.ref(env)
         self._spec: Composite | None = None
         self._groups: list[_Group] = []
         self._state: dict[Any, Any] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Step, (self._env(), self._method)
+        return _Step, (self._env(),)
 
     def __call__(self, tensordict: TensorDictBase) -> TensorDictBase:
-        env: Any = self._env()
-        plain = getattr(type(env), self._method)
+        env = self._env()
         if self._state is None:
             self._state = episode_state(env)
-        if self._state.get("stepping"):  # An env further out applies the rules.
-            return plain(env, tensordict)
+        if self._state.get("stepping"):  # Under `MultiAction`, an env further out has the rules.
+            return type(env).step(env, tensordict)
         self._state["stepping"] = True
         try:
-            return self._apply(env, tensordict, partial(plain, env))
+            return self._apply(env, tensordict, self._state.setdefault("decisions", {}))
         finally:
             self._state["stepping"] = False
 
-    def _apply(self, env: EnvBase, step: TensorDictBase, plain: Callable) -> TensorDictBase:
+    def _apply(
+        self, env: EnvBase, tensordict: TensorDictBase, last: dict[Path, _Decisions]
+    ) -> TensorDictBase:
         if env.output_spec is not self._spec:
             self._spec, self._groups = env.output_spec, _groups_of(env)
-        assert self._state is not None
-        last: dict[Path, _Decisions] = self._state.setdefault("decisions", {})
         repeated = {
-            group: _repeat(step, group, last[group.acts_at])
+            group: self._hold(tensordict, group, last[group.acts_at])
             for group in self._groups
             if group.acts_at in last
         }
-        output = plain(step)
-        after = entries(output)["next"] if self._method == "step" else output
-        # With no transform, the env has ended its own seats.
-        done = entries(after).get("done") if isinstance(env, TransformedEnv) else None
-        has_ended = done is not None and quick.count(done) > 0
+        output = type(env).step(env, tensordict)
+        after = entries(output)["next"]
+        has_ended = isinstance(env, _MAY_TRANSFORM) and _any_done(after)
         last.clear()
         for group in self._groups:
             if has_ended:
                 _end_seats(after, group)
             asked = entries_at(after, group.acts_at)["mask"]
             if quick.count(asked) < asked.numel():  # Else nobody will wait.
-                last[group.acts_at] = self._record(step, after, group, repeated.get(group))
+                last[group.acts_at] = self._record(tensordict, after, group, repeated.get(group))
         return output
+
+    def and_maybe_reset(self, tensordict: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
+        """A `ParallelEnv`'s own goes past its `step`, straight to the workers."""
+        return EnvBase.step_and_maybe_reset(self._env(), tensordict)
+
+    def register_collector(self, collector: Any) -> None:
+        """A collector may go on to wrap the env anew, so it is kept by the innermost one."""
+        env = self._env()
+        type(env).register_collector(env, collector)
+        _collectors[innermost(env)] = weakref.ref(collector)
+
+    def _hold(self, step: TensorDictBase, group: _Group, last: _Decisions) -> Tensor | None:
+        """Repeat decisions, also in a collector's own step if the env gets a copy of that."""
+        waits = _repeat(step, group, last)
+        if waits is not None and (collector := _collectors.get(innermost(self._env()))):
+            stored = step_under_way(collector())
+            if stored is not None and stored is not step:
+                for key in last.written:
+                    if key in stored and key in step:
+                        stored.set(key, step.get(key).to(stored.get(key).device))
+        return waits
 
     def _record(
         self, step: TensorDictBase, after: TensorDictBase, group: _Group, repeated: Tensor | None
@@ -120,8 +143,6 @@ class _Step:
         if asked is not None:
             stands &= asked if repeated is None else asked | repeated
         names = entries_at(step, group.acts_at).keys() - group.from_env - _NOT_THE_POLICYS
-        if self._method == "_step":  # Transforms around the SerialEnv have entries here too.
-            names = {name for name in names if name == "action" or name.endswith("log_prob")}
         keys = [(*group.acts_at, name) for name in names]
         if len(self._groups) == 1:
             keys += [(name,) for name in entries(step) if name.endswith("log_prob")]
@@ -171,7 +192,7 @@ def _repeat(step: TensorDictBase, group: _Group, last: _Decisions) -> Tensor | N
         for key, value in values.items()
         if isinstance(value, Tensor) and value.shape == last.written[key].shape
     }
-    # A collector or a SerialEnv may keep the tensors in a tensordict of its own.
+    # A ParallelEnv's worker must keep its tensors, which it shares with the parent.
     in_place = not any(value.requires_grad or value.is_inference() for value in fitting.values())
     for key, value in fitting.items():
         held = torch.where(expand_as_right(waits, value), last.written[key].to(value), value)
@@ -180,6 +201,11 @@ def _repeat(step: TensorDictBase, group: _Group, last: _Decisions) -> Tensor | N
         else:
             step.set(key, held)
     return waits
+
+
+def _any_done(after: TensorDictBase) -> bool:
+    done = entries(after).get("done")
+    return done is not None and quick.count(done) > 0
 
 
 def _end_seats(after: TensorDictBase, group: _Group) -> None:
@@ -215,6 +241,12 @@ def _on_wrapping(outer: nn.Module, name: str, inner: nn.Module | None) -> None:
         follow_seat_rules(outer)
 
 
-# An env is not told when `TransformedEnv(env, ...)` wraps it, and gets only a copy of each step.
+def _on_batching(batched: EnvBase) -> None:
+    if _has_seats(batched):
+        follow_seat_rules(batched)
+
+
+# An env is not told when another wraps it or batches it, and then gets only a copy of each step.
 # Remove when a base env can hook the outermost `step`.
 nn.modules.module.register_module_module_registration_hook(_on_wrapping)
+before_workers_start(_on_batching)

@@ -297,7 +297,7 @@ class DecisionCollector:
             if asking := team.asking:
                 record = self._is_recorded(team)
                 with torch.no_grad(), set_exploration_type(self._exploration):
-                    shares = team.act(record=record)
+                    shares = team.act(self._advice, record=record)
                 self.decisions[team.behavior, team.team] += asking
                 for player, actions in shares.items():
                     answers[player][name] = actions

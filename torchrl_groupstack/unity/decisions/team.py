@@ -5,6 +5,7 @@ from itertools import chain
 
 import numpy as np
 
+from torchrl_groupstack.unity.advice import Advice
 from torchrl_groupstack.unity.decisions.acting import Actor
 from torchrl_groupstack.unity.decisions.mates import MISSED_REWARD, OUTLIVED, Mates, others
 from torchrl_groupstack.unity.decisions.rows import AGENT_ID, IS_INIT, TRAJECTORY, AgentRows
@@ -91,7 +92,7 @@ class Follower:
         else:
             self._keep([previous, rows])
 
-    def act(self, *, record: bool) -> dict[int, ActionTuple]:
+    def act(self, advice: Advice, *, record: bool) -> dict[int, ActionTuple]:
         """Run the policy once for all who asked, and give each player's share of the actions."""
         asked, self._asked = self._asked, {}
         rows = np.concatenate([its_rows for its_rows, _ in asked.values()])
@@ -102,11 +103,11 @@ class Follower:
         else:
             columns[_KEY_SET][rows] = 0
             columns[TRAJECTORY][rows] = self._ids.draw(len(rows))  # No trajectory has a gap.
-        answers, start = {}, 0
+        reader, answers, start = self.table.reader, {}, 0
         for player, (its_rows, steps) in asked.items():
-            share = slice(start, start := start + len(its_rows))
-            self.table.reader.check_actions(steps, continuous[share], discrete[share])
-            answers[player] = ActionTuple(continuous[share], discrete[share])
+            share = slice(start, start + len(its_rows))
+            start = share.stop
+            answers[player] = reader.answer(steps, continuous[share], discrete[share], advice)
         return answers
 
     def forget(self, player: int) -> None:

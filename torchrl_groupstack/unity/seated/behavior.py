@@ -16,10 +16,9 @@ from torchrl_groupstack.unity.game import (
     Ints,
     TerminalSteps,
 )
-from torchrl_groupstack.unity.reader import RowReader, allowed_choices, idle_actions
+from torchrl_groupstack.unity.reader import RowReader, idle_actions
 from torchrl_groupstack.unity.seated.layout import Layout
 from torchrl_groupstack.unity.seated.sensors import Sensors
-from torchrl_groupstack.vmas.legal import is_allowed, made_legal
 
 EVERY = slice(None)
 
@@ -47,7 +46,6 @@ class BehaviorRouter:
         self.asked: Ints = np.zeros(0, np.int64)  # The seats of the last message's decision rows.
         self._spec, self._steps = spec, DecisionSteps.empty(spec)
         self._sensors, self._advice = sensors, advice
-        self._forbidden: Flags | None = None
         self._groups = [i for i, group in enumerate(layout.groups) if name in group.behaviors]
         sizes = [len(group.seats) for group in layout.groups]
         self._group_of = np.tile(np.repeat(np.arange(len(sizes)), sizes), layout.areas)
@@ -58,7 +56,7 @@ class BehaviorRouter:
         self.asked, self._steps = seats, steps
         values = self._reader.observations(steps)
         masks = steps.action_mask
-        forbidden = self._forbidden = np.concatenate(masks, axis=1) if masks else None
+        forbidden = np.concatenate(masks, axis=1) if masks else None
         for group, rows, part in self._route(seats):
             mask = None if forbidden is None else forbidden[part]
             self._sensors[group].decide(rows, [value[part] for value in values], mask)
@@ -81,18 +79,7 @@ class BehaviorRouter:
         if idle is not None:
             continuous[idle] = 0
             discrete[idle] = idle_actions(self._spec, self._steps).discrete[idle]
-        self._reader.check_actions(self._steps, continuous, discrete)
-        return ActionTuple(continuous, self._legal(discrete))
-
-    def _legal(self, discrete: Ints) -> Ints:
-        if self._forbidden is None or not np.count_nonzero(self._forbidden):
-            return discrete
-        branches, choices = self._reader.body.branches, torch.from_numpy(discrete)
-        allowed = torch.from_numpy(allowed_choices(self._forbidden, branches))
-        if is_allowed(choices, allowed, branches).all():
-            return discrete
-        self._advice.forbidden_choice(self.name)
-        return made_legal(choices, allowed, branches).numpy()
+        return self._reader.answer(self._steps, continuous, discrete, self._advice)
 
     def _route(self, seats: Ints) -> Iterator[tuple[int, Ints, slice | Flags]]:
         """Give each group, these seats' rows in it, and which of the seats those are."""
