@@ -15,12 +15,15 @@ from torchrl.envs import (
     PettingZooWrapper,
     RewardScaling,
     RewardSum,
+    SerialEnv,
     StepCounter,
     VmasEnv,
 )
 
-from torchrl_groupstack import DecisionCollector
-from torchrl_groupstack.errors import LayoutError
+from torchrl_groupstack import DecisionCollector, make_unity_env
+from torchrl_groupstack.errors import LayoutError, OptionError
+from torchrl_groupstack.standin import make_scene
+from torchrl_groupstack.training import flat_keys
 
 
 def collect(source, steps, policy=None, **options):
@@ -182,6 +185,28 @@ def test_vmas_with_many_envs():
             assert (ours["next", key] == flag[is_first, None, None]).all()
         seen, is_first = after, is_first & ~terminated
     assert (truncated & is_first).any()
+
+
+def test_gymnasiums_extra_step_after_an_episode_is_refused(monkeypatch):
+    monkeypatch.setattr(gymnasium.vector, "AsyncVectorEnv", gymnasium.vector.SyncVectorEnv)
+    with pytest.raises(OptionError, match="use SerialEnv"):
+        collect(GymEnv("CartPole-v1", num_envs=2), 1)
+    batch = collect(SerialEnv(2, lambda: GymEnv("CartPole-v1")), 60, seed=0)["agents"]
+    assert batch["next", "terminated"].any()
+    assert (batch["next", "reward"] == 1).all()
+    assert batch["observation"][batch["is_init"][:, 0]].abs().max() <= 0.05
+
+
+def test_a_tuple_of_observations_is_refused_with_a_remedy():
+    with pytest.raises(LayoutError, match="FlattenObservation"):
+        collect(GymEnv("Blackjack-v1"), 1)
+    flat = gymnasium.wrappers.FlattenObservation(gymnasium.make("Blackjack-v1"))
+    assert (collect(GymWrapper(flat), 5)["agents"]["observation"].sum(1) == 3).all()
+
+
+def test_flat_keys_are_refused():
+    with pytest.raises(OptionError, match="flat_keys"):
+        collect(flat_keys(make_unity_env(make_scene("ball"), warmup_steps=0)), 1)
 
 
 def test_parameters_are_refused():

@@ -8,12 +8,15 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from pettingzoo.classic import rps_v2
+from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
 from torchrl.collectors import Collector
 from torchrl.envs import (
     Compose,
     MarlGroupMapType,
     ParallelEnv,
+    PettingZooWrapper,
     RewardSum,
     SerialEnv,
     StepCounter,
@@ -153,6 +156,7 @@ def test_a_bare_parallel_env_stores_the_action_in_force(buffers, tmp_path):
     env = ParallelEnv(
         1, partial(slow_pair, path), mp_start_method=START_METHOD, use_buffers=buffers
     )
+    collected(env, 2)  # The collector closes it, and the next one starts it again.
     seats = collected(env, 12)["agents"]
     assert (~seats["mask"]).sum() == 9
     sent = sent_for(seats, SimpleNamespace(ledger=Ledger.load(path)))
@@ -161,10 +165,12 @@ def test_a_bare_parallel_env_stores_the_action_in_force(buffers, tmp_path):
 
 
 @pytest.mark.parametrize("limit", [None, 5])
-def test_a_collector_that_hands_the_env_a_copy_stores_the_action_in_force(limit):
+def test_a_collector_that_hands_the_env_a_copy_stores_the_action_in_force(limit, monkeypatch):
     unity = game(size=2, periods=(1, 4))
     env = TransformedEnv(direct(unity), RewardSum())
-    # A move to "cpu:0" copies a tensor, as one from a GPU does.
+    # With no GPU, every move makes a copy, as one between devices does.
+    move = TensorDict.to
+    monkeypatch.setattr(TensorDict, "to", lambda *args, **kwargs: move(*args, **kwargs).clone())
     steps = collected(env, 12, policy_device="cpu", env_device="cpu:0", max_frames_per_traj=limit)
     seats = steps["agents"]
     assert (~seats["mask"]).sum() == 9
@@ -189,6 +195,22 @@ def test_as_vmas_sees_through_a_batched_env_who_waits(kind):
         slow = seats[key][:, :, 1]
         assert slow.equal(slow[:, ::3].repeat_interleave(3, 1))
         assert not slow[:, 0].equal(slow[:, 3])
+
+
+@pytest.mark.parametrize("areas", [None, [True, False]])
+def test_a_reset_ends_the_decisions_of_its_own_envs(areas):
+    def take_turns():
+        turns = PettingZooWrapper(rps_v2.env(), categorical_actions=True, use_mask=True)
+        return as_vmas(turns, ONE_GROUP)
+
+    def step(state, choice):
+        return env.step(state.set(ACTION, torch.full((2, 2), choice)))
+
+    env = SerialEnv(2, take_turns)
+    state = env.step_mdp(step(env.step_mdp(step(env.reset(), 1)), 1))  # Each player has moved.
+    state = env.reset(None if areas is None else state.set("_reset", torch.tensor(areas)[:, None]))
+    waiting = step(state, 2)[ACTION][:, 1]
+    assert waiting.tolist() == ([2, 2] if areas is None else [2, 1])
 
 
 def test_a_seat_without_an_agent_repeats_nothing():

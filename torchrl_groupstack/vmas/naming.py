@@ -21,7 +21,6 @@ from torchrl_groupstack.vmas import keys, wrappers
 from torchrl_groupstack.vmas.group import GroupKeys, KeyOptions
 from torchrl_groupstack.vmas.render import Screen
 from torchrl_groupstack.vmas.rewards import SharedRewards
-from torchrl_groupstack.vmas.seat_rules import forget_decisions
 from torchrl_groupstack.vmas.sensors import matched_by_position
 
 
@@ -57,13 +56,13 @@ class VmasTable(KeyTable):
             for part, spec in specs_of(env).items()
         }
         agents, bookkeeping = {agent.name: agent for agent in plan.agents}, _bookkeeping_in(env)
-        self._state = _compat.episode_state(env)
+        state = _compat.episode_state(env)
         self.groups: dict[str, GroupKeys] = {}
         for name, rows in plan.group_map.items():
             own = {part: spec.get(name, Composite()) for part, spec in specs.items()}
             turns = wrappers.turns_of(env, [agents[row] for row in rows])
             group = GroupKeys(name, rows, own, plan.paddings(name), bookkeeping, turns, naming)
-            group.actions.keep_mask_in(self._state, is_stateless=not env.batch_locked)
+            group.actions.keep_mask_in(state, is_stateless=not env.batch_locked)
             # Unity's wrapper calls `numpy()` on them. A differentiable env keeps its gradients.
             group.actions.detaches = _compat.is_unity_wrapper(_compat.innermost(env))
             self.groups[name] = group
@@ -102,7 +101,6 @@ class VmasTable(KeyTable):
         self, stacked: TensorDict, actions: Composite, reset: Tensor | None
     ) -> TensorDict:
         reset = None if reset is None else reset.reshape(*self._batch, 1)
-        forget_decisions(self._state, reset)
         return self._from_env(stacked, actions, None, reset)
 
     def _from_env(

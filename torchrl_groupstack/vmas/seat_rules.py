@@ -52,19 +52,9 @@ def follow_seat_rules(env: EnvBase) -> None:
     """Apply the rules to this env's steps, and to those of every env around it."""
     if "step" not in vars(env):
         step = _Step(env)
-        vars(env).update(step=step, register_collector=step.register_collector)
+        vars(env).update(step=step, reset=step.reset, register_collector=step.register_collector)
         if isinstance(env, ParallelEnv):
             vars(env)["step_and_maybe_reset"] = step.and_maybe_reset
-
-
-def forget_decisions(state: dict[Any, Any], reset: Tensor | None) -> None:
-    """Note that a reset has restarted the agents of these envs, or with None of all."""
-    for decisions in state.get("decisions", {}).values():
-        stands = decisions.stands
-        if reset is None:
-            stands.fill_(False)
-        else:
-            stands &= ~expand_as_right(reset.squeeze(-1), stands)
 
 
 class _Step:
@@ -72,7 +62,7 @@ class _Step:
 
     def __init__(self, env: EnvBase) -> None:
         self._env: Callable[[], Any] = weakref.ref(env)
-        self._spec: Composite | None = None
+        self._spec: Callable[[], Composite | None] = lambda: None
         self._groups: list[_Group] = []
         self._state: dict[Any, Any] | None = None
 
@@ -92,14 +82,14 @@ class _Step:
             self._state["stepping"] = False
 
     def _apply(
-        self, env: EnvBase, tensordict: TensorDictBase, last: dict[Path, _Decisions]
+        self, env: EnvBase, tensordict: TensorDictBase, last: dict[_Group, _Decisions]
     ) -> TensorDictBase:
-        if env.output_spec is not self._spec:
-            self._spec, self._groups = env.output_spec, _groups_of(env)
+        if env.output_spec is not self._spec():  # A spec that we kept alive would stay locked.
+            self._spec, self._groups = weakref.ref(env.output_spec), _groups_of(env)
         repeated = {
-            group: self._hold(tensordict, group, last[group.acts_at])
+            group: self._hold(tensordict, group, last[group])
             for group in self._groups
-            if group.acts_at in last
+            if group in last
         }
         output = type(env).step(env, tensordict)
         after = entries(output)["next"]
@@ -110,8 +100,19 @@ class _Step:
                 _end_seats(after, group)
             asked = entries_at(after, group.acts_at)["mask"]
             if quick.count(asked) < asked.numel():  # Else nobody will wait.
-                last[group.acts_at] = self._record(tensordict, after, group, repeated.get(group))
+                last[group] = self._record(tensordict, after, group, repeated.get(group))
         return output
+
+    def reset(self, tensordict: TensorDictBase | None = None, **options: Any) -> TensorDictBase:
+        """Forget the decisions of the agents that start again."""
+        env = self._env()
+        areas = None if tensordict is None else tensordict.get("_reset", None)
+        for group, last in episode_state(env).get("decisions", {}).items():
+            if areas is None:
+                last.stands.fill_(False)
+            elif not group.plays_on:
+                last.stands[areas.reshape(env.batch_size)] = False
+        return type(env).reset(env, tensordict, **options)
 
     def and_maybe_reset(self, tensordict: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
         """A `ParallelEnv`'s own goes past its `step`, straight to the workers."""

@@ -13,11 +13,10 @@ from torchrl.data import Bounded, Composite
 from torchrl.envs import (
     Compose,
     EnvBase,
+    GymWrapper,
     PettingZooWrapper,
     RenameTransform,
-    Transform,
     TransformedEnv,
-    VmasWrapper,
 )
 
 from torchrl_groupstack._compat import innermost
@@ -186,34 +185,31 @@ class _Group:
         return tensor.numpy(force=True).reshape(len(self.ids), *tensor.shape[len(self._shape) :])
 
 
-class _VmasTimeLimit(Transform):
-    """TorchRL's VMAS wrapper calls `max_steps` a termination. Only the scenario's own end is."""
-
-    def __init__(self, wrapper: VmasWrapper) -> None:
-        super().__init__()
-        self._has_ended = wrapper.scenario.done
-
-    def _step(self, before: TensorDictBase, after: TensorDictBase) -> TensorDictBase:
-        if (terminated := after["terminated"]).any():
-            after["terminated"] = terminated & self._has_ended().reshape(terminated.shape)
-        return after
-
-
 def _with_vmas_keys(env: EnvBase) -> EnvBase:
+    is_flat, wrapper = "action" in env.full_action_spec, innermost(env)
     if any(key[-1] == "seat_state" for key, _ in leaves(env.full_observation_spec)):
+        if is_flat:
+            raise OptionError("This env has flat keys. Pass the one that flat_keys was given.")
         return env
     if not any(leaves(env.full_reward_spec)):
-        raise LayoutError(f"{type(innermost(env)).__name__} has no reward. Set its reward_spec.")
-    if "action" in env.full_action_spec.keys():  # noqa: SIM118
+        raise LayoutError(f"{type(wrapper).__name__} has no reward. Set its reward_spec.")
+    if isinstance(wrapper, GymWrapper) and _resets_a_step_late(wrapper):
+        raise OptionError(
+            "This vectorised Gymnasium env spends a step on each reset, which TorchRL would record "
+            "as play. In place of GymEnv(name, num_envs=n), use SerialEnv(n, lambda: GymEnv(name))."
+        )
+    if is_flat:
         env = _as_one_agent(env)
-    if isinstance(wrapper := innermost(env), VmasWrapper):
-        env = TransformedEnv(env, _VmasTimeLimit(wrapper), auto_unwrap=False)
     if isinstance(wrapper, PettingZooWrapper) and wrapper.use_mask and wrapper.done_on_any:
         log.warning(
             "This PettingZoo env ends for all when its first agent does. For the others to play "
             "on, make it with done_on_any=False."
         )
     return as_vmas(env, done="all")
+
+
+def _resets_a_step_late(wrapper: GymWrapper) -> bool:
+    return getattr(getattr(wrapper, "autoreset_mode", None), "name", None) == "NEXT_STEP"
 
 
 def _as_one_agent(env: EnvBase) -> EnvBase:
@@ -231,6 +227,11 @@ def _as_one_agent(env: EnvBase) -> EnvBase:
 def _sensor(key: str, spec: Any, batch_dims: int) -> ObservationSpec:
     """A table is flattened: as Unity's list of entities, the order of its rows would be lost."""
     shape = tuple(spec.shape[batch_dims:])
+    if -1 in shape:
+        raise LayoutError(
+            f"The env's observation has no fixed shape, but {list(shape)}. Make it one tensor: for "
+            "a Gymnasium tuple, wrap the env in gymnasium.wrappers.FlattenObservation."
+        )
     if len(shape) == 3:
         return ObservationSpec(shape, (1, 2, 2), name=key, is_bytes=spec.dtype == torch.uint8)
     return ObservationSpec((prod(shape),), (1,), name=key)
