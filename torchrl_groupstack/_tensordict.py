@@ -58,6 +58,17 @@ def entries_at(tensordict: TensorDictBase, path: Iterable[str]) -> dict[str, Any
     return entries(tensordict)
 
 
+def flat_entries(node: TensorDictBase, path: tuple[str, ...] = ()) -> dict[tuple[str, ...], Any]:
+    """The leaves at any depth, by their paths."""
+    flat: dict[tuple[str, ...], Any] = {}
+    for name, value in entries(node).items():
+        if type(value) is torch.Tensor or not is_node(value):
+            flat[(*path, name)] = value
+        else:
+            flat |= flat_entries(value, (*path, name))
+    return flat
+
+
 def entries_of(nodes: Iterable[Any]) -> list[dict[str, Any]]:
     """The `entries` of each node, with no call for each."""
     return [node._tensordict if type(node) is TensorDict else entries(node) for node in nodes]

@@ -12,7 +12,7 @@ from torchrl.envs import Compose, EnvBase, Transform, TransformedEnv
 
 from torchrl_groupstack._compat import unbind_spec
 from torchrl_groupstack.errors import LayoutError
-from torchrl_groupstack.grouping.agents import PARTS, Agent, find_agents, show_key, specs_of
+from torchrl_groupstack.grouping.agents import PARTS, Agent, find_agents, format_key, specs_of
 from torchrl_groupstack.grouping.kinds import Kind, Path, kind_of, leaves, widen
 from torchrl_groupstack.stacking.stack import StackAgents
 
@@ -202,4 +202,4 @@ def _any(flags: Tensor | None) -> bool:
 
 
 def _fault(agent: Agent, key: Path, what: str) -> AssertionError:
-    return AssertionError(f"{agent.name}, key {show_key(key)}: {what}.")
+    return AssertionError(f"{agent.name}, key {format_key(key)}: {what}.")

@@ -112,7 +112,7 @@ def test_what_comes_in_is_read_or_reported(caplog):
     for given in ([], [unknown]):
         ours = channels(*given)
         ours.deliver(data)
-        assert ours.pop_stats() == {"Goals": 7}
+        assert {name: each.value for name, each in ours.pop_statistics().items()} == {"Goals": 7}
     assert caplog.text.count(str(unknown.channel_id)) == 1
     assert unknown.get_and_clear_received_messages() == [b"hi", b"hi"]
     with pytest.raises(DataError, match="cut short"):

@@ -232,7 +232,7 @@ def test_closing_during_a_wait(connect, closer):
 def test_a_wait_gives_way_to_a_goodbye(free_port):
     """Were it to go on taking the lock, a thread that closes might never get it."""
     link = server.Server("127.0.0.1", free_port, 100)
-    link.say_goodbye(GOODBYE)
+    link.request_quit(GOODBYE)
     with pytest.raises(ConnectionError, match="closed"):
         link.receive(0)
     link.close(0)

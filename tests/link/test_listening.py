@@ -104,7 +104,7 @@ def test_strangers_cannot_take_the_players_place(connect, free_port, monkeypatch
     env.reset()
     for stranger in strangers:
         with stranger, suppress(ConnectionResetError):
-            while stranger.recv(1024):  # It times out unless the link has hung up.
+            while stranger.recv(1024):  # It times out unless the link has closed.
                 pass
 
 

@@ -30,6 +30,7 @@ class NoiseEnv(EnvBase):
             continuous = keys.continuous_spec(rows, size, None)
         self.sensor_shapes = {"team": list(sensors)}
         seen = keys.observation_spec(rows, sensors, self.branches, keys.REWARD_PARTS, None)
+        seen.update(keys.done_spec(rows, None))
         acts = keys.action_spec(rows, continuous, self.branches, None)
         self.observation_spec = Composite(team=seen, shape=batch)
         self.full_action_spec = Composite(team=acts, shape=batch)

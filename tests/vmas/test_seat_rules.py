@@ -115,9 +115,10 @@ def test_every_stored_action_is_the_one_in_force(make, wrap, scale, play):
         torch.testing.assert_close(after["episode_reward"], after["reward"].cumsum(-3))
 
 
-def test_a_decision_is_held_over_the_end_of_its_area_and_between_batches():
+@pytest.mark.parametrize("wrap", [lambda env: env, lambda env: TransformedEnv(env, RewardSum())])
+def test_a_decision_is_held_over_the_end_of_its_area_and_between_batches(wrap):
     unity = game(size=2, periods=(1, 7))
-    env = direct(unity, max_steps=3)
+    env = wrap(direct(unity, max_steps=3))
     collector = Collector(env, noting(env), frames_per_batch=5, total_frames=20, device="cpu")
     seats = torch.cat([batch.clone() for batch in collector], -1)["agents"]
     torch.testing.assert_close(seats["action"], sent_for(seats, unity))

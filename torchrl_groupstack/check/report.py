@@ -21,8 +21,8 @@ def summary(tally: Tally) -> Iterator[str]:
             f"a return of {fmean(tally.returns):.3g} on average"
         )
     yield f"rewards from {_span(tally.rewards)}"
-    for position, sensor in enumerate(tally.sensors if decisions else ()):
-        if sensor.low.numel():
+    for position, sensor in enumerate(tally.sensors):
+        if decisions and sensor.low.numel():
             yield f"sensor {position} from {_span(sensor)}"
 
 

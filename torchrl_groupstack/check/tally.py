@@ -1,12 +1,12 @@
 """What one group did during a check, kept as running totals."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 from tensordict import TensorDictBase
 
 from torchrl_groupstack.grouping.kinds import Shape
-from torchrl_groupstack.vmas.keys import SeatState, sensor_keys
+from torchrl_groupstack.vmas.keys import SeatState, sensor_places
 
 
 class Range:
@@ -38,7 +38,7 @@ class Tally:
         self.decisions = torch.zeros(first.shape, dtype=torch.int64)
         self.choices = first.get("action_mask", torch.zeros(0)).shape[-1]
         self.ever_allowed = torch.zeros(self.choices, dtype=torch.bool)
-        self._keys = sensor_keys(sensors)
+        self._places = sensor_places(sensors)
         self._return = torch.zeros(first.shape, dtype=torch.float64)
         self._length = torch.zeros_like(self.decisions)
 
@@ -47,8 +47,8 @@ class Tally:
         asked = now["mask"]
         self.steps += 1
         self.decisions += asked
-        for sensor, values in zip(self.sensors, self._split(now), strict=True):
-            sensor.widen(values[asked])
+        for sensor, (key, place) in zip(self.sensors, self._places, strict=True):
+            sensor.widen(now[key][asked][:, place])
         if self.choices:
             self.ever_allowed |= now["action_mask"][asked].any(0)
         self.rewards.widen(after["reward"].flatten())
@@ -64,13 +64,6 @@ class Tally:
         self.returns += self._return[ended].tolist()
         self.lengths += self._length[ended].tolist()
         self._return[ended] = self._length[ended] = 0
-
-    def _split(self, entries: TensorDictBase) -> Iterator[torch.Tensor]:
-        """Give each sensor's values. The vector sensors share one key."""
-        starts = dict.fromkeys(self._keys, 0)
-        for key, sensor in zip(self._keys, self.sensors, strict=True):
-            yield entries[key].narrow(2, starts[key], len(sensor.low))
-            starts[key] += len(sensor.low)
 
 
 def _has_ended(seats: TensorDictBase) -> torch.Tensor:

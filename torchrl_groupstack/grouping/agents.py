@@ -115,7 +115,7 @@ def listing(names: Iterable[object], most: int = 20) -> str:
     return ", ".join(texts[:most]) + rest or "nothing"
 
 
-def show_key(path: Path) -> str:
+def format_key(path: Path) -> str:
     return repr(path[0] if len(path) == 1 else path)
 
 
@@ -162,7 +162,7 @@ def _rows(
     for key, leaf in found:
         if tuple(leaf.shape[dim : dim + 1]) != (n,):
             raise LayoutError(
-                f"Group {group!r} has {n} rows, but {show_key(key)} in it has shape "
+                f"Group {group!r} has {n} rows, but {format_key(key)} in it has shape "
                 f"{list(leaf.shape)}. Give that entry the agent dimension, or move it out."
             )
     lazy = any(isinstance(spec, LAZY) for spec in (*specs.values(), *(leaf for _, leaf in found)))

@@ -15,8 +15,8 @@ from torchrl_groupstack.grouping.agents import (
     Agent,
     agents_from,
     find_agents,
+    format_key,
     listing,
-    show_key,
 )
 from torchrl_groupstack.grouping.kinds import Kind, Path, widen
 
@@ -207,6 +207,6 @@ def _difference(members: Sequence[Agent], misfit: Agent, pad: bool) -> tuple[str
     differing = [key for key in ours | theirs if ours.get(key) != theirs.get(key)]
     key = min(differing, key=lambda key: widen(ours.get(key), theirs.get(key)) is not None)
     return (
-        f"{show_key(key[1:])} is {ours.get(key, 'absent')} for {member.name} but "
+        f"{format_key(key[1:])} is {ours.get(key, 'absent')} for {member.name} but "
         f"{theirs.get(key, 'absent')} for {misfit.name}"
     ), rival is None and not pad

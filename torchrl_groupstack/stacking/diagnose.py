@@ -6,18 +6,18 @@ from typing import Any
 from torch import Tensor
 
 from torchrl_groupstack.errors import DataError, GroupStackError
-from torchrl_groupstack.grouping.agents import listing, show_key
+from torchrl_groupstack.grouping.agents import format_key, listing
 from torchrl_groupstack.grouping.kinds import Shape
 from torchrl_groupstack.stacking.table import VALID, Column
 
 
 def cannot_stack(column: Column) -> str:
-    return f"Cannot stack group {column.group[-1]!r}: {show_key(column.key)}"
+    return f"Cannot stack group {column.group[-1]!r}: {format_key(column.key)}"
 
 
 def cannot_unstack(column: Column) -> str:
     agents = listing(column.agents)
-    return f"Cannot unstack group {column.group[-1]!r} ({agents}): {show_key(column.key)}"
+    return f"Cannot unstack group {column.group[-1]!r} ({agents}): {format_key(column.key)}"
 
 
 def refuse_gaps(values: list[Any], column: Column, error: type[GroupStackError]) -> None:
@@ -69,7 +69,7 @@ def can_unstack(value: Any, column: Column, rows: Shape, is_optional: bool) -> b
 def padded_choice(wrong: Tensor, column: Column, dim: int) -> DataError:
     agents = [column.agents[row] for row in wrong.nonzero()[:, dim].unique().tolist()]
     return DataError(
-        f"In group {column.group[-1]!r}, {show_key(column.key)} picks a choice that is only "
+        f"In group {column.group[-1]!r}, {format_key(column.key)} picks a choice that is only "
         f"padding for {listing(agents)}. Mask the policy with "
         f"{(*column.group, VALID, *column.key)!r}."
     )

@@ -69,7 +69,9 @@ class DoneFlags:
         if part == "done" and self.nodes:
             for flag in FLAGS:
                 spec[flag] = flag_spec((*spec.shape, 1), spec.device)
-        for name in self.masked if part == "observation" else ():
+        if part != "observation":
+            return spec
+        for name in self.masked:
             group = spec[name]
             mask = flag_spec(group.shape, group.device)
             own = group.get("mask", mask)

@@ -46,11 +46,11 @@ class Plan:
 
     @property
     def forward(self) -> Route:
-        return self._routes[self.is_reversed]
+        return self._routes[1 if self.is_reversed else 0]
 
     @property
     def inverse(self) -> Route:
-        return self._routes[not self.is_reversed]
+        return self._routes[0 if self.is_reversed else 1]
 
     def paddings(self, name: str) -> dict[Path, Padding]:
         """How each of a new group's unequal leaves is padded."""

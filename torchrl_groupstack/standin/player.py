@@ -41,7 +41,7 @@ def play(runtime: Runtime, port: int, wait: float, parent: int) -> None:
             )
         log.info("Connected to port %d.", port)
         try:
-            _converse(runtime, channel.unary_unary(EXCHANGE))
+            _exchange_messages(runtime, channel.unary_unary(EXCHANGE))
         except grpc.RpcError as error:
             if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
                 raise PlayerError(f"One side refused a message: {error.details()}") from None
@@ -54,7 +54,7 @@ def play(runtime: Runtime, port: int, wait: float, parent: int) -> None:
             _wait_for_disconnect(channel)
 
 
-def _converse(runtime: Runtime, exchange: Callable[[bytes], bytes]) -> None:
+def _exchange_messages(runtime: Runtime, exchange: Callable[[bytes], bytes]) -> None:
     reply = schema.UnityMessage.FromString(exchange(wire.hello(runtime.package_version)))
     if reply.header.status != 200:
         return

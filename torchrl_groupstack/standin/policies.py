@@ -107,7 +107,7 @@ class _NoChannels:
 
 
 class ModelRunner:
-    """Runs an ONNX policy as Unity does: memory follows the agent's id, and an ending clears it."""
+    """Runs an ONNX policy by Unity's names. Memory follows an agent's id, and ends with it."""
 
     def __init__(
         self, lineup: Lineup, path: str | os.PathLike, seed: int, deterministic: bool
@@ -116,7 +116,7 @@ class ModelRunner:
             import onnxruntime
 
         self._lineup, self._path = lineup, os.fspath(path)
-        self._prefix = "deterministic_" * deterministic
+        self._prefix = "deterministic_" if deterministic else ""
         onnxruntime.set_seed(seed % 2**31)
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1  # the batches are small

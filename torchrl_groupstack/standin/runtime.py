@@ -39,7 +39,7 @@ class Faults:
             if given.dtype.kind not in "iuf" or given.shape not in shapes or (given < 0).any():
                 raise OptionError(f"Cannot use {name}={value!r}. Pass a number of 0 or more.")
 
-    def strike(self, sent: int, rng: np.random.Generator) -> None:
+    def inject(self, sent: int, rng: np.random.Generator) -> None:
         if self.step_seconds:
             time.sleep(rng.uniform(*np.broadcast_to(self.step_seconds, 2)))
         stops = {Crash: self.crash_after, Silence: self.silent_after, Freeze: self.freeze_after}
@@ -98,7 +98,7 @@ class Runtime:
         self.source.awake()
 
     def exchange(self, command: Command) -> Message | bytes:
-        self._faults.strike(self.sent, self._rng)
+        self._faults.inject(self.sent, self._rng)
         for name, value in self._channels.receive(command.side_channel):
             self.ledger.settings.append(Setting(self.sent, name, value))
         message = self._engine.exchange(command)

@@ -13,7 +13,7 @@ from torchrl.envs import EnvBase, ParallelEnv, SerialEnv, TransformedEnv
 
 from torchrl_groupstack.errors import LayoutError
 from torchrl_groupstack.training.scaling import changes_policy
-from torchrl_groupstack.vmas.keys import Shape, sensor_keys
+from torchrl_groupstack.vmas.keys import Shape, joined_shapes
 
 _SENSOR = re.compile(r"observation|(entities|pixels)(_\d+)?")
 _RANKS = {"observation": 1, "entities": 2, "pixels": 3}
@@ -91,9 +91,7 @@ class AgentSpec:
     @property
     def sensors(self) -> dict[str, Shape]:
         """The shape under each key. The rank-1 sensors share `observation`."""
-        shapes: dict[str, Shape] = {}
-        for key, shape in zip(sensor_keys(self.sensor_shapes), self.sensor_shapes, strict=True):
-            shapes[key] = (shapes[key][0] + shape[0],) if key in shapes else shape
+        shapes = joined_shapes(self.sensor_shapes)
         return {key: shapes[key] for key in sorted(shapes, key=_sensor_order)}
 
     @classmethod

@@ -12,7 +12,7 @@ from torchrl.data import Bounded, Composite, TensorSpec, Unbounded
 
 from torchrl_groupstack._compat import bounded, draw_under
 from torchrl_groupstack.errors import DataError, LayoutError
-from torchrl_groupstack.grouping.agents import listing, show_key
+from torchrl_groupstack.grouping.agents import format_key, listing
 from torchrl_groupstack.grouping.kinds import Kind, Path, Shape, kind_of, leaves
 from torchrl_groupstack.stacking.padding import Padding
 from torchrl_groupstack.vmas import keys
@@ -47,9 +47,9 @@ class GroupActions:
             kind = self.kinds[key]
             if not (kind.can_pad and kind.dtype is not None and kind.dtype.is_floating_point):
                 raise LayoutError(
-                    f"Group {group!r} ({listing(agents)}) has the action {show_key(key)}, which is "
-                    f"{kind}. The VMAS keys hold only floats and choices: make it a Categorical, "
-                    "or use StackAgents alone."
+                    f"Group {group!r} ({listing(agents)}) has the action {format_key(key)}, which "
+                    f"is {kind}. The VMAS keys hold only floats and choices: make it a "
+                    "Categorical, or use StackAgents alone."
                 )
         self.branches = tuple(size for sizes in self._discrete.values() for size in sizes)
         continuous = self._continuous_spec([specs[key] for key in self.continuous], stacked.device)
@@ -172,7 +172,7 @@ class GroupActions:
         if value is None or value.shape != shape:
             found = "is missing" if value is None else f"has shape {list(value.shape)}"
             raise DataError(
-                f"In group {self._group!r} ({listing(self._agents)}), {show_key(key)} {found}. "
+                f"In group {self._group!r} ({listing(self._agents)}), {format_key(key)} {found}. "
                 f"Give it shape {list(shape)}, with one row for each agent."
             )
         return value.detach() if self.detaches and value.requires_grad else value
@@ -198,7 +198,7 @@ class GroupActions:
             *_, row, branch = place = wrong.nonzero()[0].tolist()
             size = self.branches[branch]
             raise DataError(
-                f"In group {self._group!r}, {show_key(self.discrete_key)} is "
+                f"In group {self._group!r}, {format_key(self.discrete_key)} is "
                 f"{given[tuple(place)].item()} for {self._agents[row]}, in a branch of {size} "
                 f"choices. Give a whole number from 0 to {size - 1}, as "
                 f"{(self._group, 'action_mask')!r} allows."

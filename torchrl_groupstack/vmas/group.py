@@ -10,9 +10,9 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 from torchrl.data import Bounded, Composite
 
-from torchrl_groupstack._tensordict import assemble, entries, is_node
+from torchrl_groupstack._tensordict import assemble, flat_entries
 from torchrl_groupstack.errors import LayoutError
-from torchrl_groupstack.grouping.agents import listing, show_key
+from torchrl_groupstack.grouping.agents import format_key, listing
 from torchrl_groupstack.grouping.kinds import Kind, Path, Shape, kind_of, leaves
 from torchrl_groupstack.stacking import quick
 from torchrl_groupstack.stacking.done_flags import who_is_asked
@@ -92,7 +92,7 @@ class GroupKeys:
         }
 
     def report_unused(self) -> None:
-        if unused := [show_key(key) for key in self._candidates if key not in self.sensors.kinds]:
+        if unused := [format_key(key) for key in self._candidates if key not in self.sensors.kinds]:
             logger.warning(
                 "Group %r has floating-point sensors, so its integer entries (%s) keep their keys "
                 "and no network reads them. Pass integer_sensors=True to make them sensors.",
@@ -110,7 +110,7 @@ class GroupKeys:
         reset: Tensor | None = None,
     ) -> TensorDict:
         """Convert the group. A reset has no `shared_rewards`. Who has `ended` earns nothing."""
-        own, device = _flat(group), root["done"].device
+        own, device = flat_entries(group), root["done"].device
         named = {key: value for key, value in own.items() if key not in self._replaced}
         named |= self.sensors.join(own, torch.float32)
         if self._marks:
@@ -127,7 +127,7 @@ class GroupKeys:
 
     def to_env(self, group: TensorDictBase, with_sensors: bool) -> TensorDict:
         """Give back the stacked leaves that the env may read."""
-        named = _flat(group)
+        named = flat_entries(group)
         own = {
             key: value
             for key, value in named.items()
@@ -220,9 +220,8 @@ class GroupKeys:
             spec["seat_state"] = keys.seat_state_spec(self._rows, self._device)
         for name in self.sensors.byte_keys:
             spec[name] = Bounded(0, 255, spec[name].shape, dtype=torch.uint8, device=self._device)
-        if not self._options.agent_flags:
-            for name in keys.FLAGS:
-                del spec[name]
+        if self._options.agent_flags:
+            spec.update(keys.done_spec(self._rows, self._device))
         for key, value in self._joined_marks({}).items():
             spec[key] = keys.flag_spec(value.shape, self._device)
         made = dict(leaves(spec))
@@ -244,7 +243,7 @@ class GroupKeys:
 
     def _refusal(self, key: Path, fault: str) -> LayoutError:
         return LayoutError(
-            f"Group {self.name!r} ({listing(self._agents)}) has {show_key(key)}, {fault}. Change "
+            f"Group {self.name!r} ({listing(self._agents)}) has {format_key(key)}, {fault}. Change "
             "that entry with a transform first, or use StackAgents alone."
         )
 
@@ -260,16 +259,6 @@ def _total(rewards: list[Tensor], shape: Shape, device: torch.device) -> Tensor:
     for reward in rewards[1:]:
         total = total + keys.cast(reward, shape, torch.float32)
     return total
-
-
-def _flat(node: TensorDictBase, path: Path = ()) -> dict[Path, Any]:
-    flat: dict[Path, Any] = {}
-    for name, value in entries(node).items():
-        if type(value) is Tensor or not is_node(value):
-            flat[(*path, name)] = value
-        else:
-            flat |= _flat(value, (*path, name))
-    return flat
 
 
 def _nested(flat: Mapping[Path, Any], shape: torch.Size, device: keys.Device) -> TensorDict:

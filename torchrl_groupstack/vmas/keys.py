@@ -64,6 +64,22 @@ def sensor_keys(sensors: Sequence[Shape]) -> list[str]:
     return keys
 
 
+def sensor_places(sensors: Sequence[Shape]) -> list[tuple[str, slice]]:
+    """Give each sensor's key, and its part of that entry's first dimension."""
+    widths: Counter[str] = Counter()
+    places = []
+    for key, shape in zip(sensor_keys(sensors), sensors, strict=True):
+        places.append((key, slice(widths[key], widths[key] + shape[0])))
+        widths[key] += shape[0]
+    return places
+
+
+def joined_shapes(sensors: Sequence[Shape]) -> dict[str, Shape]:
+    """Give the shape of the entry under each of the sensors' keys."""
+    places = zip(sensor_places(sensors), sensors, strict=True)
+    return {key: (place.stop, *shape[1:]) for (key, place), shape in places}
+
+
 def is_channels_last(shape: Shape, dimension_properties: Sequence[int] = ()) -> bool:
     """Tell an HWC image from a CHW one, by Unity's dimension properties or else by its shape."""
     known = {(2, 2, 1): True, (1, 2, 2): False}
@@ -71,7 +87,7 @@ def is_channels_last(shape: Shape, dimension_properties: Sequence[int] = ()) -> 
 
 
 def done_spec(rows: Shape, device: Device) -> Composite:
-    """The three flags: the root's done spec, and part of each group's observation spec."""
+    """The three flags: the root's done spec, and under `agent_flags` a group's."""
     flags = {flag: flag_spec((*rows, 1), device) for flag in FLAGS}
     return Composite(flags, shape=rows, device=device)
 
@@ -84,18 +100,15 @@ def reward_spec(rows: Shape, device: Device, names: Sequence[str] = ("reward",))
 def observation_spec(
     rows: Shape, sensors: Sequence[Shape], branches: Shape, info: Sequence[str], device: Device
 ) -> Composite:
-    """A group's sensors (images as CHW), masks, flags, and the rewards named in `info`."""
-    shapes: dict[str, Shape] = {}
-    for key, shape in zip(sensor_keys(sensors), sensors, strict=True):
-        shapes[key] = (shapes[key][0] + shape[0],) if key in shapes else shape
+    """A group's sensors (images as CHW), masks, and the rewards named in `info`."""
     spec = Composite(shape=rows, device=device)
-    for key, shape in shapes.items():
+    for key, shape in joined_shapes(sensors).items():
         spec[key] = Unbounded((*rows, *shape), dtype=torch.float32, device=device)
     if branches:
         spec["action_mask"] = flag_spec((*rows, sum(branches)), device)
     spec["mask"] = flag_spec(rows, device)
     spec["info"] = reward_spec(rows, device, info)
-    return spec.update(done_spec(rows, device))
+    return spec
 
 
 def continuous_spec(rows: Shape, size: int, device: Device) -> TensorSpec:

@@ -127,7 +127,7 @@ def _in_a_grid(tiles: list[Picture]) -> Picture:
     columns = len(tiles) if len(tiles) <= 4 else math.ceil(math.sqrt(len(tiles)))
     # Video codecs need even sides.
     height, width = ((max(t.shape[axis] for t in tiles) + 3) // 2 * 2 for axis in (0, 1))
-    picture = np.full((-(-len(tiles) // columns) * height, columns * width, 3), 255, np.uint8)
+    picture = np.full((math.ceil(len(tiles) / columns) * height, columns * width, 3), 255, np.uint8)
     for i, tile in enumerate(tiles):
         top, left = i // columns * height + 1, i % columns * width + 1
         picture[top : top + len(tile), left : left + tile.shape[1]] = tile

@@ -9,7 +9,7 @@ from torch import Tensor
 from torchrl.data import Composite
 
 from torchrl_groupstack.errors import LayoutError
-from torchrl_groupstack.grouping.agents import show_key
+from torchrl_groupstack.grouping.agents import format_key
 from torchrl_groupstack.grouping.kinds import Path, leaves
 from torchrl_groupstack.stacking.move import move_spec
 from torchrl_groupstack.stacking.plan import Plan
@@ -28,7 +28,7 @@ class SharedRewards:
                 continue
             if prod(shape := leaf.shape[spec.ndim :]) != 1:
                 raise LayoutError(
-                    f"The reward {show_key(key)} belongs to no one agent, and has shape "
+                    f"The reward {format_key(key)} belongs to no one agent, and has shape "
                     f"{list(shape)}. Make it one number, or use StackAgents alone."
                 )
             alone = Composite({key: leaf}, shape=spec.shape)

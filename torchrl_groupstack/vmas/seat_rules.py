@@ -52,7 +52,7 @@ def follow_seat_rules(env: EnvBase) -> None:
     """Apply the rules to this env's steps, and to those of every env around it."""
     if "step" not in vars(env):
         step = _Step(env)
-        vars(env).update(step=step, reset=step.reset, register_collector=step.register_collector)
+        vars(env).update(step=step, _reset=step.reset, register_collector=step.register_collector)
         if isinstance(env, ParallelEnv):
             vars(env)["step_and_maybe_reset"] = step.and_maybe_reset
 
@@ -112,7 +112,7 @@ class _Step:
                 last.stands.fill_(False)
             elif not group.plays_on:
                 last.stands[areas.reshape(env.batch_size)] = False
-        return type(env).reset(env, tensordict, **options)
+        return type(env)._reset(env, tensordict, **options)
 
     def and_maybe_reset(self, tensordict: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
         """A `ParallelEnv`'s own goes past its `step`, straight to the workers."""

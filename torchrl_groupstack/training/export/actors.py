@@ -190,7 +190,8 @@ class _Trial:
         """Leave the seat dimension out of the graph, unless the network insists on it."""
         team = self.noise()
         wanted, alone = self.run(team)[:, 0], {name: x[:, 0] for name, x in team.items()}
-        for self.view.seats in (None, 1):
+        for seats in (None, 1):
+            self.view.seats = seats
             # A batch that happens to be as long as the team could pass for it, so try two.
             if all(self._gives(wanted[:rows], alone) for rows in (2, len(wanted))):
                 return

@@ -60,7 +60,7 @@ class ActorView(View):
     """An actor's `acting_modules`, behind the steps by which its env prepares what it reads.
 
     Attributes:
-        seats: how many seats `forward` shows each agent in, or None for no seat dimension.
+        seats: how many seats `forward` repeats each agent over, or None for no seat dimension.
         byte_images: the entries that the actor itself expects to run from 0 to 255.
     """
 
@@ -131,8 +131,7 @@ class ActorView(View):
         return self._named(heads.decide(x, None)) | state
 
     def _named(self, outputs: Sequence[Tensor]) -> Described:
-        sampler = self.actor[-1]
-        names = ["loc", "scale"] * bool(sampler.continuous) + ["logits"] * bool(sampler.branches)
+        names = [key if isinstance(key, str) else key[-1] for key in self.actor[-1].in_keys]
         return dict(zip(names, outputs, strict=True))
 
     def find_bounds(self, entries: dict[NestedKey, Tensor]) -> None:

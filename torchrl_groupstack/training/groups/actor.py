@@ -225,7 +225,7 @@ def make_actor(
         env = AgentSpec.from_specs(env)
     specs = read_specs(env, group)
     sampler = Sampler(group, specs)
-    reads = [*specs.sensors] + ["action_mask"] * specs.has_action_mask
+    reads = [*specs.sensors, "action_mask"] if specs.has_action_mask else list(specs.sensors)
     heads = Heads(Features(specs, group, network, hidden), specs, memory_size)
     if memory_size:
         module = RecurrentHeads(heads, group, reads, sampler.in_keys)

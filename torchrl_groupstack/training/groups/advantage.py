@@ -198,7 +198,7 @@ class DecisionGAE(TensorDictModuleBase):
             self._warn_once(
                 "order",
                 f"Most steps of group {self.group!r} do not begin where the one before ends, so "
-                "each is judged alone. Run DecisionGAE before the steps are shuffled or changed.",
+                "each is valued alone. Run DecisionGAE before the steps are shuffled or changed.",
             )
         elif dropped > decisions / 2:
             self._warn_once(
@@ -257,9 +257,9 @@ def _why_not_finite(steps: TensorDictBase, group: str, spans: Spans) -> str:
     if not spans.reward.isfinite().all():
         return f"{('next', group, 'reward')} holds NaN or infinity. Mend the game's reward."
     for seats in (steps.get(group), steps.get(("next", group))):
-        shown = torch.logical_or(*presence(seats))
+        observed = torch.logical_or(*presence(seats))
         for name in filter(is_sensor, seats.keys()):
-            if seats.get(name)[shown].isnan().any():
+            if seats.get(name)[observed].isnan().any():
                 return (
                     f"The sensor {(group, name)} holds NaN, and so do the values. Mend the game or "
                     "the transform that writes it."

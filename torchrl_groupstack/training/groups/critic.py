@@ -29,9 +29,9 @@ class Critic(TensorDictModuleBase):
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         seats = tensordict.get(self.group)
         playing, interrupted = presence(seats)
-        shown = playing | interrupted
+        observed = playing | interrupted
         inputs = [name for _, name in self.in_keys if name not in PRESENCE_KEYS]
-        features = self.features(*(keep_rows(seats.get(name), shown) for name in inputs))
+        features = self.features(*(keep_rows(seats.get(name), observed) for name in inputs))
         if self.centralized:
             # Seats that are interrupted together are bootstrapped as the team that they were.
             counted = torch.cat([features, torch.ones_like(features[..., :1])], -1)
@@ -75,7 +75,7 @@ def make_critic(
 
     Args:
         env: an env with the VMAS keys. Only its specs are read.
-        group: the group to judge, or None for flat keys, which have no seats and no team-mates.
+        group: the group to value, or None for flat keys, which have no seats and no team-mates.
         network: gives each seat's features, as in `make_actor`.
         hidden: the layer widths of the default network.
         centralized: if False, each seat sees only itself, as in IPPO.
@@ -94,7 +94,7 @@ def make_critic(
     specs = read_specs(env, group)
     flags = [name for name in PRESENCE_KEYS if name in specs.entries]
     features = Features(specs, group, network, hidden, memory_size)
-    reads = [*specs.sensors, *["memory"] * bool(memory_size)]
+    reads = [*specs.sensors, "memory"] if memory_size else list(specs.sensors)
     if group is None:
         return TensorDictModule(_Value(features), reads, ["state_value"]).to(specs.device)
     centralized = centralized and specs.n_agents > 1

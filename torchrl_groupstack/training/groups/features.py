@@ -1,6 +1,7 @@
 """From a group's sensors to one vector of features for each seat."""
 
 from collections.abc import Sequence
+from math import ceil
 
 import torch
 from tensordict.nn import TensorDictModuleBase
@@ -26,7 +27,7 @@ class PixelEncoder(nn.Module):
         while not layers or max(height, width) > 8:
             stride, wider = (2 if max(height, width) > 8 else 1), (32 if layers else 16)
             layers += [nn.Conv2d(channels, wider, 3, stride, padding=1), nn.ReLU()]
-            channels, height, width = wider, -(-height // stride), -(-width // stride)
+            channels, height, width = wider, ceil(height / stride), ceil(width / stride)
         flat = channels * height * width
         self.layers = nn.Sequential(*layers, nn.Flatten(), nn.Linear(flat, size), nn.ReLU())
         self.size = size

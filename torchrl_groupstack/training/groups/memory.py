@@ -14,7 +14,7 @@ from torchrl_groupstack.training.networks.layers import Memory
 from torchrl_groupstack.training.specs import key_in
 from torchrl_groupstack.vmas.keys import SeatState
 
-_ENOUGH_TO_JUDGE = 32  # decisions that continue an episode
+_FEWEST_TO_WARN = 32  # decisions that continue an episode
 
 
 class _Seats(NamedTuple):
@@ -67,8 +67,8 @@ class MemoryPrimer(TensorDictPrimer):
         if before.agent_id is not None:
             memory = memory.where(before.agent_id == after.agent_id, 0)
         # Copies, since a collector may overwrite the step in place.
-        shown = after._replace(memory=memory)
-        self._last = _Seats(*(x if x is None else x.detach().clone() for x in shown))  # type: ignore[arg-type]
+        observed = after._replace(memory=memory)
+        self._last = _Seats(*(x if x is None else x.detach().clone() for x in observed))  # type: ignore[arg-type]
         return next_tensordict.set(key, memory)
 
     def _reset(
@@ -107,7 +107,7 @@ def replay(memory: Memory, x: Tensor, before: Tensor, after: Tensor, decided: Te
     midway = decided & before.any(-1)
     follows = midway & (before == after.roll(1, 0)).all(-1)
     follows[:1] = False
-    shuffled = int(midway.sum()) >= max(_ENOUGH_TO_JUDGE, 5 * int(follows.sum()))
+    shuffled = int(midway.sum()) >= max(_FEWEST_TO_WARN, 5 * int(follows.sum()))
     if shuffled and torch.is_grad_enabled():
         warnings.warn(
             "Few of this minibatch's decisions follow one another, so the actor cannot learn what "

@@ -83,8 +83,10 @@ def find_spans(seats: SeatSteps, reward: Tensor) -> Spans:
     span, first = opens.cumsum(0) - 1, position[opens]
     earned = reward.new_zeros(len(first)).index_add(0, span, by_seat(reward))
     # Its outcome shows on the step where the agent ended, or else on its last.
-    shows = ended | opens.roll(-1)
-    outcome = first.scatter_reduce(0, span[shows], position[shows], "amin", include_self=False)
+    has_outcome = ended | opens.roll(-1)
+    outcome = first.scatter_reduce(
+        0, span[has_outcome], position[has_outcome], "amin", include_self=False
+    )
     known = asked[first] & (ended | reported)[outcome]
     last = (ended | breaks)[outcome] | ~known.roll(-1)
     return Spans(first[known], outcome[known], earned[known], last[known], known[span])

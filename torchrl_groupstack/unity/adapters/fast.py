@@ -99,7 +99,7 @@ class FastUnityEnvironment(mlagents.GameEnvironment):
                     log = f"{log_folder}/Player-{worker_id}.log" if log_folder else None
                     words = process.unity_arguments(self.port, headless, log, additional_args or ())
                     self._connection.launch(process.run_build, file_name, words)
-                game.shake_hands(seed, num_areas, timeout_wait, mlagents.VERSION)
+                game.handshake(seed, num_areas, timeout_wait, mlagents.VERSION)
             except BaseException:
                 game.close(0)
                 raise

@@ -49,7 +49,7 @@ class ReadyGame:
         self._last = {}
         for name in unity.behavior_specs:
             if name not in self.specs:
-                self._meet(name)
+                self._add_behavior(name)
             self._last[name] = steps = mlagents.our_steps(*unity.get_steps(name))
             if self._images[name]:
                 for rows in steps:
@@ -62,7 +62,7 @@ class ReadyGame:
         if was_open:
             mlagents.close(self._unity)
 
-    def _meet(self, name: str) -> None:
+    def _add_behavior(self, name: str) -> None:
         self.specs[name] = spec = mlagents.spec_in(self._unity, name)
         sensors = enumerate(spec.observation_specs)
         self._images[name] = [index for index, each in sensors if may_be_scrambled(each)]

@@ -108,8 +108,8 @@ class _Group:
         self.ids = np.arange(first_id, first_id + prod(seen.shape), dtype=np.int32)
         # The agents of one copy are a Unity group, which takes its id from the first of them.
         size = seen.shape[-1]
-        self._group_ids = (self.ids[::size].repeat(size) + 1) * (size > 1)
-        self._keys = list(dict.fromkeys(keys.sensor_keys(env.sensor_shapes[name])))
+        self._group_ids = self.ids[::size].repeat(size) + 1 if size > 1 else np.zeros_like(self.ids)
+        self._keys = list(keys.joined_shapes(env.sensor_shapes[name]))
         sensors = [_sensor(key, seen[key], seen.ndim) for key in self._keys]
 
         self._parts = {  # By kind, its key and its spec.

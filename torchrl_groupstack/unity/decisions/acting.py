@@ -12,13 +12,14 @@ from torchrl.data import Composite
 
 from torchrl_groupstack._tensordict import entries
 from torchrl_groupstack.errors import DataError, LayoutError
+from torchrl_groupstack.grouping.agents import format_key
+from torchrl_groupstack.grouping.kinds import leaves
 from torchrl_groupstack.unity.decisions.rows import (
     AGENT_ID,
     GROUP_ID,
     IS_INIT,
     AgentRows,
     as_batch,
-    leaves,
 )
 from torchrl_groupstack.unity.decisions.table import Key
 from torchrl_groupstack.unity.game import Floats, Ints
@@ -45,7 +46,7 @@ class Actor:
         self._inputs = [*table.seen, IS_INIT, AGENT_ID, GROUP_ID]
         self._taken = {key[0] for key in table.columns if key[0] != "action"}.union(_OURS)
         self._state: list[Key] = []
-        for key, spec in leaves(specs).items():
+        for key, spec in leaves(specs):
             if key not in table.columns:
                 self._add_column(("next", *key), _to_numpy(spec.zero()[None]))
 
@@ -105,12 +106,13 @@ class Actor:
                 is_tensor = isinstance(action, torch.Tensor)
                 found = f"has shape {list(action.shape)}" if is_tensor else "is missing"
                 raise DataError(
-                    f"The action {_show(key)} {found}, but behaviour {table.name!r} needs shape "
-                    f"{list(shape)}: a row for each agent that asked. See the policy's specs."
+                    f"The action {format_key(key)} {found}, but behaviour {table.name!r} "
+                    f"needs shape {list(shape)}: a row for each agent that asked. See the "
+                    "policy's specs."
                 )
             if kind == "discrete" and action.is_floating_point():
                 raise DataError(
-                    f"The action {_show(key)} is {action.dtype}, but behaviour {table.name!r} "
+                    f"The action {format_key(key)} is {action.dtype}, but behaviour {table.name!r} "
                     "takes the index of each discrete choice. Pass integers."
                 )
             column[rows] = values = _to_numpy(action).astype(column.dtype, order="C")
@@ -121,8 +123,8 @@ class Actor:
         if not isinstance(tensor, torch.Tensor) or tensor.shape[:1] != rows.shape:
             found = list(tensor.shape) if torch.is_tensor(tensor) else f"a {type(tensor).__name__}"
             raise DataError(
-                f"The policy of {self._table.name!r} wrote {_show(key)} as {found}. Each entry "
-                f"must be a tensor with a row for each of the {len(rows)} agents that asked."
+                f"The policy of {self._table.name!r} wrote {format_key(key)} as {found}. Each "
+                f"entry must be a tensor with a row for each of the {len(rows)} agents that asked."
             )
         values = _to_numpy(tensor)
         if key not in self._table.columns or key[0] in self._taken:
@@ -130,7 +132,7 @@ class Actor:
         column = self._table.columns[key]
         if values.shape[1:] != column.shape[1:] or values.dtype != column.dtype:
             raise DataError(
-                f"The policy of {self._table.name!r} wrote {_show(key)} as {values.dtype}"
+                f"The policy of {self._table.name!r} wrote {format_key(key)} as {values.dtype}"
                 f"{list(values.shape[1:])} for each agent, but it was {column.dtype}"
                 f"{list(column.shape[1:])} before. Use another key for another shape."
             )
@@ -138,11 +140,11 @@ class Actor:
 
     def _add_column(self, key: Key, like: NDArray) -> None:
         is_state = key[0] == "next"
-        own = key[is_state:]
+        own = key[1:] if is_state else key
         if not own or own[0] in self._taken or (is_state and own[0] in _OURS_IN_NEXT):
             raise LayoutError(
-                f"The policy of {self._table.name!r} wrote {_show(key)}, a name that the collector "
-                "uses itself. Choose another."
+                f"The policy of {self._table.name!r} wrote {format_key(key)}, a name that the "
+                "collector uses itself. Choose another."
             )
         self._table.add(key, like.shape[1:], like.dtype)
         if is_state:
@@ -163,10 +165,6 @@ def _flatten(tree: Any, prefix: Key, into: dict[Key, Any]) -> dict[Key, Any]:
 
 def _to_numpy(tensor: torch.Tensor) -> NDArray:
     return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
-
-
-def _show(key: Key) -> str:
-    return repr(key[0] if len(key) == 1 else key)
 
 
 def _act_at_random(table: AgentRows, data: TensorDict) -> dict[Any, torch.Tensor]:

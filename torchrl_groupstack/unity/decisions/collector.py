@@ -319,7 +319,7 @@ class DecisionCollector:
             if len(asking.agent_id):
                 self._all_ended.discard(player)
                 if name not in self._teams:
-                    self._meet(name, unity.specs[name])
+                    self._add_behavior(name, unity.specs[name])
             if (len(asking.agent_id) or len(ending.agent_id)) and name in self._teams:
                 self._teams[name].take(player, unity.launch, asking, ending)
 
@@ -332,7 +332,7 @@ class DecisionCollector:
                 had_agents = True
         return had_agents
 
-    def _meet(self, name: str, spec: BehaviorSpec) -> None:
+    def _add_behavior(self, name: str, spec: BehaviorSpec) -> None:
         team = Follower(name, spec, self._pixel_dtype, self._trajectory_ids)
         behavior, table = team.behavior, team.table
         self.specs[behavior], specs = table.specs(self.device), table.specs(self.device)

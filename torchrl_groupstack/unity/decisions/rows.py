@@ -10,6 +10,7 @@ from tensordict import TensorDict
 from torchrl.data import Bounded, Composite
 
 from torchrl_groupstack._tensordict import assemble
+from torchrl_groupstack.grouping.kinds import leaves
 from torchrl_groupstack.unity.agents import unique_agent_ids, unique_group_ids
 from torchrl_groupstack.unity.decisions.table import NOBODY, Key, Table
 from torchrl_groupstack.unity.game import BehaviorSpec, DecisionSteps, Ints, TerminalSteps
@@ -56,17 +57,11 @@ class AgentRows(Table):
         self.reader = RowReader(name, spec, pixel_dtype)
         self.name, self.body = name, self.reader.body
         self._team = parse_name(name).team
-        self._places: list[tuple[Key, slice]] = []
-        widths: dict[Key, int] = {}
-        for kind, shape in zip(keys.sensor_keys(self.body.sensors), self.body.sensors, strict=True):
-            key: Key = (kind,)
-            start = widths.get(key, 0)
-            widths[key] = start + shape[0]
-            self._places.append((key, slice(start, widths[key])))
-        self.sensors = list(widths)
+        self._places = keys.sensor_places(self.body.sensors)
+        self.sensors: list[Key] = [(key,) for key in keys.joined_shapes(self.body.sensors)]
         self.seen = [*self.sensors, MASK] if self.body.branches else self.sensors
         self.actions: dict[str, Key] = {}
-        for key, leaf in leaves(self.specs()).items():
+        for key, leaf in leaves(self.specs()):
             self.add(key, tuple(leaf.shape), _NUMPY[leaf.dtype])
             if key[0] == "action":
                 self.actions["continuous" if leaf.dtype.is_floating_point else "discrete"] = key
@@ -80,7 +75,7 @@ class AgentRows(Table):
         for (key,) in self.seen:
             specs[key] = every[key]
         for position in self.reader.as_bytes:
-            key = self._places[position][0][0]
+            key = self._places[position][0]
             specs[key] = Bounded(0, 255, specs[key].shape, dtype=torch.uint8, device=device)
         return specs
 
@@ -141,16 +136,12 @@ class AgentRows(Table):
     def _write(self, rows: Ints, steps: Steps, launch: int) -> None:
         columns = self.columns
         for (key, place), values in zip(self._places, self.reader.observations(steps), strict=True):
-            columns[key][rows, place] = values
+            columns[key,][rows, place] = values
         columns[REWARD][rows], columns[GROUP_REWARD][rows] = steps.reward, steps.group_reward
         columns[AGENT_ID][rows, 0] = unique_agent_ids(steps.agent_id, launch)
         columns[GROUP_ID][rows, 0] = unique_group_ids(steps.group_id, launch)
         if self.body.branches:
             columns[MASK][rows] = True
-
-
-def leaves(specs: Composite) -> dict[Key, Any]:
-    return {(key,) if isinstance(key, str) else key: leaf for key, leaf in specs.items(True, True)}
 
 
 def as_batch(values: Mapping[Key, NDArray], device: Device) -> TensorDict:

@@ -100,10 +100,10 @@ class Connection:
             )
         return envelope
 
-    def say_goodbye(self) -> None:
+    def request_quit(self) -> None:
         """Tell the player to quit, without waiting."""
         if not self._closed and self._owner == os.getpid():
-            self._server.say_goodbye(schema.GOODBYE)
+            self._server.request_quit(schema.GOODBYE)
 
     def close(self, timeout: float | None = None) -> None:
         was_closed, self._closed = self._closed, True
@@ -114,9 +114,11 @@ class Connection:
             at_last.callback(server.close, GRACE_AFTER_FAILURE)
             at_last.callback(process.dismiss, self._watchdog)
             at_last.callback(process.kill, self.process)
-            server.say_goodbye(schema.GOODBYE)
+            server.request_quit(schema.GOODBYE)
             process.ending(self.process, _GRACE if timeout is None else timeout)
-            if timeout is None and server.hung_up:  # It has heard, and may be saving its files.
+            if (
+                timeout is None and server.has_disconnected
+            ):  # It has heard, and may be saving its files.
                 process.ending(self.process, _TIME_TO_QUIT)
 
     def _left(self, timeout: float | None) -> float:

@@ -24,7 +24,7 @@ BUILD_TIMEOUT = 60.0
 
 
 class LinkedGame:
-    """Takes over the connection. `shake_hands` comes first, and any error closes it."""
+    """Takes over the connection. `handshake` comes first, and any error closes it."""
 
     def __init__(self, connection: Connection, channels: SideChannels, order: PixelOrder) -> None:
         self.specs: dict[str, BehaviorSpec] = {}
@@ -34,11 +34,11 @@ class LinkedGame:
         self._last: Message = {}
         atexit.register(self.close)
 
-    def shake_hands(
+    def handshake(
         self, seed: int, num_areas: int, timeout: float | None, trainer: str = "torchrl-groupstack"
     ) -> None:
         """Wait for the player. Unity shows `trainer` as the version of the Python package."""
-        self._in_turn(self._greet, timeout, seed, num_areas, trainer)
+        self._in_turn(self._handshake, timeout, seed, num_areas, trainer)
 
     def send_reset(self) -> None:
         self._in_turn(self._write, encoder.reset_input)
@@ -64,7 +64,7 @@ class LinkedGame:
             self.close(GRACE_AFTER_FAILURE)
             raise
 
-    def _greet(self, timeout: float | None, seed: int, num_areas: int, trainer: str) -> None:
+    def _handshake(self, timeout: float | None, seed: int, num_areas: int, trainer: str) -> None:
         hello = read_initialization(self._connection.receive(timeout).initialization)
         version = hello.communication_version
         if not re.fullmatch(r"[0-9]{1,4}(\.[0-9]{1,4}){1,2}", version):

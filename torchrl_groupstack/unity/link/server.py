@@ -63,7 +63,7 @@ class Server:
         return self._player is not None
 
     @property
-    def hung_up(self) -> bool:
+    def has_disconnected(self) -> bool:
         return isinstance(self._failure, ConnectionError)
 
     @property
@@ -71,7 +71,7 @@ class Server:
         return self._message is not None or self._failure is not None
 
     def receive(self, seconds: float) -> memoryview | None:
-        """Give the next message, or None if none came in time. A hang-up is a `ConnectionError`."""
+        """Give the next message, or None if it is late. A lost link raises `ConnectionError`."""
         if self._goodbye:
             raise ConnectionAbortedError("it was closed")
         with self._lock:
@@ -86,7 +86,7 @@ class Server:
         with self._lock:
             self._answer(reply)
 
-    def say_goodbye(self, goodbye: bytes) -> None:
+    def request_quit(self, goodbye: bytes) -> None:
         """Answer the open call with this, or else the next one."""
         self._goodbye = goodbye  # Locks are not fair: a thread in `receive` must not come back.
         with self._lock:
@@ -94,7 +94,7 @@ class Server:
             self._answer(goodbye)
 
     def close(self, seconds: float) -> None:
-        """Give the player `seconds` to read what was sent and hang up, then close everything."""
+        """Give the player `seconds` to read what was sent and disconnect, then close everything."""
         self._closing.set()
         with self._lock:
             try:
@@ -150,11 +150,11 @@ class Server:
     def _handle(self, ready: socket.socket) -> None:
         try:
             if not self._failure:
-                self._attend(ready)
+                self._serve_caller(ready)
         except Exception as error:
             self._fail(error)
 
-    def _attend(self, ready: socket.socket) -> None:
+    def _serve_caller(self, ready: socket.socket) -> None:
         if ready in self._callers:
             try:
                 self._converse(ready, self._callers[ready])
@@ -194,7 +194,7 @@ class Server:
         except BlockingIOError:
             return
         if not size:
-            raise ConnectionResetError("it hung up")
+            raise ConnectionResetError("it closed the connection")
         message = calls.feed(self._buffer[:size])
         if calls.has_called and not self._player:
             self._player = caller

@@ -12,7 +12,7 @@ from torchrl_groupstack.errors import DataError, OptionError
 from torchrl_groupstack.unity.link import frames
 from torchrl_groupstack.unity.link.frames import ENGINE, PARAMETERS, STATISTICS
 from torchrl_groupstack.unity.parameters import Parameter, Parameters, check_parameters
-from torchrl_groupstack.unity.statistics import KINDS, Statistic, summarize
+from torchrl_groupstack.unity.statistics import KINDS, Statistic
 
 log = logging.getLogger("torchrl_groupstack")
 
@@ -102,9 +102,6 @@ class Channels:
                 self._unknown.add(key)
                 text = "The game writes to side channel %s. To read it, pass side_channels=."
                 log.warning(text, UUID(bytes_le=key))
-
-    def pop_stats(self, histograms: bool = False) -> dict[str, Any]:
-        return summarize(self.pop_statistics(), histograms=histograms)
 
     def pop_statistics(self) -> dict[str, Statistic]:
         if channel := self._users(STATISTICS):

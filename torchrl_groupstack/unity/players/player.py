@@ -142,7 +142,7 @@ class Player:
             game = LinkedGame(self.connection, self.channels, self._order)
             seed = launcher.seed_of(self.restarts)
             with self._waiting():
-                game.shake_hands(seed, launcher.num_areas, self._time_left())
+                game.handshake(seed, launcher.num_areas, self._time_left())
             self._game = game
         self.launches += 1
 
@@ -256,4 +256,4 @@ def close_all(players: Sequence[Player]) -> None:
             at_last.callback(player.close)
         for player in players:
             if player.connection:
-                player.connection.say_goodbye()
+                player.connection.request_quit()

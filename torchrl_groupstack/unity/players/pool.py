@@ -75,7 +75,7 @@ class PlayerPool:
                 wait_for_any(connections, max(deadline - time.monotonic(), 0))
                 for index, player in awaited.items():
                     if player.has_news():
-                        news += self._attend(index, player)
+                        news += self._serve(index, player)
                 if time.monotonic() >= deadline:
                     break
         return news
@@ -116,7 +116,7 @@ class PlayerPool:
         self._awaited.add(index)
         return self.players[index]
 
-    def _attend(self, index: int, player: Player) -> list[tuple[int, Message | None]]:
+    def _serve(self, index: int, player: Player) -> list[tuple[int, Message | None]]:
         try:
             if player.is_connected and player.launches:
                 # A player's process has done its part by now, and the decoding is ours.

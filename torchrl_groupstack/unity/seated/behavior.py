@@ -61,11 +61,11 @@ class BehaviorRouter:
             mask = None if forbidden is None else forbidden[part]
             self._sensors[group].decide(rows, [value[part] for value in values], mask)
 
-    def end(self, seats: Ints, steps: TerminalSteps, shown: Ints) -> None:
-        """Keep the terminal rows whose places are in `shown`. `seats` are those rows' seats."""
+    def end(self, seats: Ints, steps: TerminalSteps, kept: Ints) -> None:
+        """Keep the terminal rows whose places are in `kept`. `seats` are those rows' seats."""
         values = self._reader.observations(steps)
         for group, rows, part in self._route(seats):
-            self._sensors[group].end(rows, [value[shown[part]] for value in values])
+            self._sensors[group].end(rows, [value[kept[part]] for value in values])
 
     def answer(self, actions: Sequence[Actions], idle: Flags | None) -> ActionTuple:
         """Put the asked seats' actions in Unity's order, with `idle_actions` in the `idle` rows."""

@@ -1,4 +1,4 @@
-"""Who plays in a scene, judged from its first messages."""
+"""Who plays in a scene, found from its first messages."""
 
 import heapq
 import math
@@ -90,18 +90,21 @@ class Discovery:
         if behavior not in self._seen:
             self._seen[behavior], self.changed_at = set(), step
             self._family.setdefault(behavior, {behavior})
-        seen = self._seen[behavior]
-        for agent in () if seen.issuperset(ids) else ids:
-            seen.add(agent)
+        if not self._seen[behavior].issuperset(ids):
+            self._note_arrivals(behavior, ids, step)
+        if (groups := np.asarray(rows.group_id)).any():
+            members = np.asarray(rows.agent_id)[groups != 0].tolist()
+            self._groups.update(zip(members, groups[groups != 0].tolist(), strict=True))
+        return ids
+
+    def _note_arrivals(self, behavior: str, ids: list[int], step: int) -> None:
+        self._seen[behavior].update(ids)
+        for agent in ids:
             first, *_ = self._arrivals.setdefault(agent, (behavior, self._messages, step))
             if first not in self._family[behavior]:
                 family = self._family[first] | self._family[behavior]
                 self._family.update(dict.fromkeys(family, family))
                 self.changed_at = step
-        if (groups := np.asarray(rows.group_id)).any():
-            members = np.asarray(rows.agent_id)[groups != 0].tolist()
-            self._groups.update(zip(members, groups[groups != 0].tolist(), strict=True))
-        return ids
 
 
 class _Vacancies:

@@ -27,7 +27,9 @@ class Episodes:
         self.seats = seats
         self._max_steps, self._advice = max_steps, advice
         self._steps = np.zeros(seats.shape[0], np.int64)
-        self.fatal = np.zeros(seats.shape[0], bool)  # An agent's termination ended its episode.
+        self.area_terminated = np.zeros(
+            seats.shape[0], bool
+        )  # An agent's termination ended its episode.
         count = seats.area.size
         self.playing = np.zeros(count, bool)  # It has an open decision.
         self.asked = np.zeros(count, bool)  # Unity waits for its action now.
@@ -47,7 +49,7 @@ class Episodes:
 
     def reset(self, areas: Flags) -> None:
         """Begin new episodes in these areas, with whoever is playing there."""
-        self.done[areas] = self.fatal[areas] = False
+        self.done[areas] = self.area_terminated[areas] = False
         self._steps[areas] = 0
         others = ~areas.repeat(self.seats.shape[1])
         for flags in (self.terminated, self.truncated, self.ended):
@@ -86,7 +88,7 @@ class Episodes:
         self._finish(seats[counts], interrupted[counts])
         ending = self._any_by_area(self.ended) & ~self._any_by_area(self.playing) & ~self.done
         self.done |= ending
-        self.fatal |= ending & self._any_by_area(self._died)
+        self.area_terminated |= ending & self._any_by_area(self._died)
 
     def decide(self, seats: Ints, reward: Floats, group_reward: Floats) -> None:
         """Take a message's decision rows."""
@@ -97,7 +99,7 @@ class Episodes:
         if again.size:
             deaths = self._any_by_area(self._died)
             deaths[self.seats.area[again[self.terminated[again]]]] = True
-            self.fatal |= self.cut_short(self.seats.area[again]) & deaths
+            self.area_terminated |= self.cut_short(self.seats.area[again]) & deaths
             self._advice.count_cuts(int(np.count_nonzero(self._cut)))
         self.asked.fill(False)
         self.asked[seats] = self.playing[seats] = True
@@ -125,12 +127,12 @@ class Episodes:
             self._steps += ~idle
             self.cut_short((self._steps >= self._max_steps).nonzero()[0])
 
-    def states(self, showing: Flags) -> NDArray[np.int8]:
+    def states(self, observed: Flags) -> NDArray[np.int8]:
         """Give each seat's `SeatState`."""
-        return np.maximum(self._ending, showing.view(np.int8))
+        return np.maximum(self._ending, observed.view(np.int8))
 
-    def showing(self) -> tuple[Flags, Flags]:
-        """Give the seats that show their last decision's observation, and those that may act."""
+    def observed(self) -> tuple[Flags, Flags]:
+        """Give the seats that give their last decision's observation, and those that may act."""
         if not np.count_nonzero(self.done):
             return self.playing, self.asked
         running = ~self.done[self.seats.area]

@@ -1,5 +1,6 @@
 """A running Unity scene as arrays over seats: one step, or one reset, at a time."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral
@@ -147,8 +148,8 @@ class SeatedScene:
             self.episodes.posthumous.count(seats[ignored], steps.group_reward[ignored])
         if len(set(seats.tolist())) < seats.size:
             rows = rows[np.sort(np.unique(seats[rows], return_index=True)[1])]
-        shown = rows[~self.episodes.done[self.seats.area[seats[rows]]]]
-        router.end(seats[shown], steps, shown)
+        kept = rows[~self.episodes.done[self.seats.area[seats[rows]]]]
+        router.end(seats[kept], steps, kept)
         seats = seats[rows]
         self.episodes.enrol(seats, self.seats.group_ids(steps.group_id)[rows])
         return seats, steps.reward[rows], steps.group_reward[rows], steps.interrupted[rows]
@@ -180,7 +181,7 @@ class SeatedScene:
         self.episodes.decide(deciding, *rewards)
 
     def _no_seat(self, full: NoSeatError) -> LayoutError:
-        spare = self._spare_seats - -full.missing // self.layout.areas
+        spare = self._spare_seats + math.ceil(full.missing / self.layout.areas)
         # Spare seats would part an agent that switches from its area.
         room = f"If the number of agents varies, pass spare_seats={spare} or more. "
         return LayoutError(f"{full} {self._warm_up.advice('' if full.has_switched else room)}")

@@ -62,8 +62,8 @@ class GroupTensors:
         spec = keys.observation_spec(self.rows, self.body.sensors, self.body.branches, INFO, device)
         retype_pixels(spec, pixel_dtype)
         spec["seat_state"] = keys.seat_state_spec(self.rows, device)
-        for flag in () if agent_flags else keys.FLAGS:
-            del spec[flag]
+        if agent_flags:
+            spec.update(keys.done_spec(self.rows, device))
         for key in IDS:
             spec[key] = Unbounded((*self.rows, 1), dtype=torch.int64, device=device)
         return spec
@@ -77,7 +77,7 @@ class GroupTensors:
         if copy:
             arrays = {key: values.copy() for key, values in arrays.items()}
             info = {key: values.copy() for key, values in info.items()}
-        for key, values in sensors.show(blank[self._columns].ravel().nonzero()[0]).items():
+        for key, values in sensors.read(blank[self._columns].ravel().nonzero()[0]).items():
             arrays[key] = values.reshape(*self.rows[-2:], *values.shape[1:])
         return {**arrays, "info": info}
 
@@ -124,12 +124,12 @@ def scene_arrays(
     episodes = scene.episodes
     seats = episodes.seats.shape
     shape = (*seats, 1)
-    showing, mask = episodes.showing()
+    observed, mask = episodes.observed()
     agent_id, group_id = episodes.ids()
     rewards = episodes.rewards.reshape(-1, *shape)
     state = {
         "mask": mask.reshape(seats),
-        "seat_state": episodes.states(showing).reshape(shape),
+        "seat_state": episodes.states(observed).reshape(shape),
         "agent_id": agent_id.reshape(shape),
         "group_id": group_id.reshape(shape),
         "decided_at": episodes.decided_at.reshape(shape),
@@ -140,13 +140,13 @@ def scene_arrays(
         state["truncated"] = episodes.truncated.reshape(shape)
     if reward:
         state["reward"] = rewards[0] + rewards[1] + rewards[2]
-    done, terminated = episodes.done[:, None].copy(), episodes.fatal[:, None].copy()
+    done, terminated = episodes.done[:, None].copy(), episodes.area_terminated[:, None].copy()
     arrays: dict[str, Any] = {
         "done": done,
         "terminated": terminated,
         "truncated": done ^ terminated,
     }
-    blank = ~showing.reshape(seats)
+    blank = ~observed.reshape(seats)
     for group, sensors in zip(groups, scene.sensors, strict=True):
         arrays[group.name] = group.arrays(sensors, state, rewards, blank, copy)
     return arrays
