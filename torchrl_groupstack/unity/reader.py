@@ -59,8 +59,8 @@ class RowReader:
     ) -> ActionTuple:
         """Give the actions to send, with a random legal choice in place of each forbidden one."""
         self._check_actions(steps, continuous, discrete)
-        masks = steps.action_mask or ()
-        if not any(map(np.count_nonzero, masks)):
+        masks, rows = steps.action_mask or (), np.arange(len(discrete))
+        if not any(np.count_nonzero(mask[rows, discrete[:, b]]) for b, mask in enumerate(masks)):
             return ActionTuple(continuous, discrete)
         branches, choices = self.body.branches, torch.from_numpy(discrete)
         allowed = torch.from_numpy(allowed_choices(np.hstack(masks), branches))

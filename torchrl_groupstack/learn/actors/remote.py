@@ -13,11 +13,12 @@ import ray
 import torch
 from ray.exceptions import RayError, RayTaskError
 
+from torchrl_groupstack._tensordict import flat_entries
 from torchrl_groupstack.errors import PlayerError
 from torchrl_groupstack.learn.actors.acting import Actor
 from torchrl_groupstack.learn.actors.messages import Orders, Report, Team, Weights
 from torchrl_groupstack.learn.actors.threaded import WAIT_SECONDS, ThreadedActor
-from torchrl_groupstack.unity.decisions.rows import as_batch, leaves
+from torchrl_groupstack.unity.decisions.rows import as_batch
 
 SILENT_SECONDS = 60  # before a warning
 _CLOSE_SECONDS = 15  # A player gets 12 to quit.
@@ -158,7 +159,7 @@ class RayActors:
 def _packed(report: Report) -> Report:
     """Ray moves arrays without pickling their bytes, which it does not for tensors."""
     batches = [
-        (name, {key: tensor.numpy() for key, tensor in leaves(batch).items()})
+        (name, {key: tensor.numpy() for key, tensor in flat_entries(batch).items()})
         for name, batch in report.batches
     ]
     return report._replace(batches=batches)
