@@ -236,6 +236,20 @@ def test_it_plays_the_runs_own_lesson_and_says_which(how, caplog):
         assert (found.lessons, round(found.mean, -1)) == ({"level": "middle"}, 10)
 
 
+@pytest.mark.parametrize("section", ["default_settings", "behaviors.A"])
+def test_with_no_file_a_run_keeps_its_own_settings(section, monkeypatch):
+    sections = {"default_settings": SMALL} if "." not in section else {"behaviors": {"A": SMALL}}
+    learn.train(sections | LESSONS, Bids(8), run_id="a", seed=0)
+    monkeypatch.setattr(command, "_source", lambda _: Bids(8))
+    assert command.main(["--run-id=a", "--resume", f"--set={section}.max_steps=900"]) == 0
+    saved = results.load(Path("results/a/A/checkpoint.pt"))
+    assert (saved["step"], saved["lessons"]) == (pytest.approx(900, abs=40), {"level": 1})
+    assert len(saved["history"]) == 5  # by its own summary_freq
+    seen = []
+    learn.train(None, Bids(8), run_id="a", inference=True, on_summary=lambda s: not seen.append(s))
+    assert seen[0].reward == pytest.approx(11, abs=0.3)
+
+
 def test_what_may_mislead_is_said(caplog):
     trained(Bids(8), max_steps=0)
     bid(config={"default_settings": {}, **LESSONS})

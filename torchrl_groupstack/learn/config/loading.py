@@ -24,6 +24,7 @@ CONTINUED = "groupstack-learn"  # our folder inside a run of mlagents-learn
 MAX_BYTES = 256 * 1024
 MAX_ALIASES = 1000
 MAX_VALUES = 20_000  # with every alias written out
+TRAINING_SECTIONS = ("default_settings", "behaviors", "environment_parameters")
 OLD_FORMAT_KEYS = {"trainer", "batch_size", "use_recurrent", "hidden_units", "max_steps"}
 
 log = logging.getLogger(__name__)
@@ -129,7 +130,7 @@ def load_settings(
     deterministic: bool = False,
     edits: Mapping[str, Any] | None = None,
 ) -> RunSettings:
-    """Read a configuration. With no file, every behaviour takes the defaults.
+    """Read a configuration. With no file, a run keeps its settings, and a new one has defaults.
 
     Args:
         config: The YAML file, or what one would hold.
@@ -148,7 +149,7 @@ def load_settings(
     elif config:
         path, written = os.fspath(config), read_yaml(config)
     else:
-        path, written = "flags", {"default_settings": {}}
+        path, written = _without_a_file(overrides, edits)
     given = merged(edited(written, edits), overrides)
     try:
         settings = RunSettings.model_validate(_inherit(given))
@@ -170,6 +171,28 @@ def load_settings(
     for remark in _without_effect(settings):
         log.warning("%s: %s", path, remark)
     return settings
+
+
+def _without_a_file(overrides: dict[str, Any], edits: Mapping[str, Any]) -> tuple[str, dict]:
+    """Under the defaults, a resumed run would lose its lessons, opponents and hyperparameters."""
+    written: dict[str, Any] = {"default_settings": {}}
+    given = merged(edited(written, edits), overrides)
+    try:
+        run = CheckpointSettings.model_validate(given.get("checkpoint_settings"))
+    except ValidationError:  # which the caller reports
+        return "flags", written
+    goes_on = run.resume or (run.inference and run.initialize_from is None)
+    path = stored_configuration(run.folder) if goes_on else None
+    if path is None or overrides.keys() & TRAINING_SECTIONS:
+        return "flags", written
+    stored = read_yaml(path)
+    written = {key: stored.get(key) for key in TRAINING_SECTIONS}
+    if isinstance(
+        behaviors := written["behaviors"], dict
+    ):  # Let --set default_settings reach them.
+        defaults = written["default_settings"]
+        written["behaviors"] = {name: own for name, own in behaviors.items() if own != defaults}
+    return os.fspath(path), written
 
 
 def _choose_how_to_start(run: CheckpointSettings, flags: Mapping[str, Any], path: str) -> None:
@@ -209,13 +232,11 @@ def every_behavior(settings: RunSettings) -> Iterator[tuple[str, BehaviorSetting
 
 def own_networks(settings: RunSettings) -> set[str]:
     """Each `network_settings.network`. Only these may be imported."""
-    names = set()
+    networks = []
     for _, behavior in every_behavior(settings):
-        names.add(behavior.network_settings.network)
-        names |= {
-            each.network_settings.network for each in behavior.reward_signals.given().values()
-        }
-    return {name for name in names if name}
+        networks.append(behavior.network_settings)
+        networks += [each.network_settings for each in behavior.reward_signals.given().values()]
+    return {each.network for each in networks if each.network}
 
 
 def stored_configuration(run: Path) -> Path | None:
@@ -302,9 +323,10 @@ def _origin(place: str, path: str, overrides: dict[str, Any], edits: Mapping[str
     section, _, key = place.partition(".")
     if key and key in overrides.get(section, ()):
         return "flags"
-    pairs = ((f"{place}.", f"{edit}.") for edit in edits)
-    is_edited = any(a.startswith(b) or (key and b.startswith(a)) for a, b in pairs)
-    return "--set" if is_edited else path
+    for edit in edits:
+        if f"{place}.".startswith(f"{edit}.") or (key and edit.startswith(f"{place}.")):
+            return "--set"
+    return path
 
 
 def _as_written(keys: list[Any], section: Any) -> list[Any]:
