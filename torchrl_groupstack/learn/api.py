@@ -94,11 +94,18 @@ def train(
         from torchrl_groupstack.learn.run.files import results
 
         trainees = loop.train(settings, source, loggers, steering, **options)
-    folder, behaviors = results.RunFolder(settings.checkpoint_settings.folder, resume=True), {}
+    folder = results.RunFolder(settings.checkpoint_settings.folder, resume=True)
+    behaviors = {}
     for name, trainee in trainees.items():
-        own, best = folder.of(name), folder.of(name) / results.BEST
-        files = results.model_of(own), own / results.CHECKPOINT, best.with_suffix(".onnx"), best
-        behaviors[name] = BehaviorResult(trainee.step, trainee.returns.get("return"), *files)
+        own = folder.of(name)
+        behaviors[name] = BehaviorResult(
+            step=trainee.step,
+            reward=trainee.returns.get("return"),
+            model=results.model_of(own),
+            checkpoint=own / results.CHECKPOINT,
+            best_model=(own / results.BEST).with_suffix(".onnx"),
+            best_checkpoint=own / results.BEST,
+        )
     finished = bool(trainees) and all(trainee.finished for trainee in trainees.values())
     return RunResult(folder.path, finished, behaviors)
 

@@ -62,11 +62,9 @@ class Playback:
         self._playing: dict[Team, Weights] = {}
 
     @contextmanager
-    def connect(
-        self, source: Any, options: dict[str, Any], rows: int, **wishes: Any
-    ) -> Iterator[None]:
-        """Start the players, for batches of so many `rows`. `wishes` are `Actor`'s."""
-        options = startup.player_options(self.settings, source, logs=None) | options | wishes
+    def connect(self, source: Any, options: dict[str, Any], rows: int) -> Iterator[None]:
+        """Start the players, for batches of so many `rows`. The `options` are `Actor`'s."""
+        options = startup.player_options(self.settings, source, logs=None) | options
         options |= {"is_headless": startup.is_headless(self.settings, source)}
         self._pace, self._parameters = Pace(rows), self.curriculum.values()
         orders = Orders(parameters=self._parameters)
@@ -111,7 +109,7 @@ def watch(
     """`--inference`: play and report until something stops it, and write nothing."""
     game, stopping = Playback(settings, steering), Stopping(steering)
     reports: dict[str, Progress] = {}
-    connection = game.connect(source, options, MOST_ROWS, mates=startup.needs_mates(settings))
+    connection = game.connect(source, options | {"mates": startup.needs_mates(settings)}, MOST_ROWS)
     with connection, ExitStack() as bars:
         try:
             while not stopping.is_due():
@@ -142,7 +140,8 @@ def evaluate(
     tally = Tally(game, episodes)
     bar = tqdm(desc="episodes", total=episodes, leave=False, disable=None)
     next_check = 10  # by when the agents that start with the game have all decided
-    with game.connect(source, options, 1, mates={None: True}, watch=tally.watch), bar:
+    options |= {"mates": {None: True}, "watch": tally.watch}
+    with game.connect(source, options, rows=1), bar:
         while True:
             tally.record(game.step(tally.recorded()))
             if game.messages == next_check:
@@ -195,18 +194,20 @@ class Tally:
     def is_complete(self) -> bool:
         game, chosen = self._game, self._chosen()
         expected = game.weights.behaviors | {name for name, _ in game.files}
-        is_awaited = game.opponents.unmet or not all(map(chosen.get, expected))
+        is_awaited = game.opponents.unmet or any(not chosen.get(name) for name in expected)
         if (is_awaited and game.messages <= absences.PATIENCE) or not chosen:
             return False
-        return all(map(all, chosen.values()))
+        return all(None not in episodes for episodes in chosen.values())
 
     def fewest(self) -> int:
-        return min((sum(map(bool, each)) for each in self._chosen().values()), default=0)
+        """How many of its episodes the slowest behaviour has ended."""
+        return min((len(each) - each.count(None) for each in self._chosen().values()), default=0)
 
     def evaluations(self) -> dict[str, scores.Evaluation]:
         game, chosen, found = self._game, self._chosen(), {}
         for name in sorted(game.weights.behaviors | chosen.keys()):
-            if len(episodes := list(filter(None, chosen.get(name, ())))) < self._episodes:
+            episodes = [each for each in chosen.get(name, ()) if each is not None]
+            if len(episodes) < self._episodes:
                 log.warning("The game no longer shows %s, after %d episodes.", name, len(episodes))
             if episodes:
                 teams = self._teams[name]

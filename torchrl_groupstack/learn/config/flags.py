@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Mapping
 from difflib import get_close_matches
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -78,21 +79,17 @@ def make_parser() -> argparse.ArgumentParser:
     add("config", nargs="?", type=path, help="the YAML file that mlagents-learn takes")
     add("--scene", help="train on a stand-in scene, such as ball, with no Unity")
     add("--game", metavar="MODULE:CALLABLE", help="train on the TorchRL env or Scene that it makes")
-    pairs: dict[str, Any] = {"type": name_and_value, "action": "append", "default": []}
-    add("--scene-option", metavar="NAME=VALUE", help="for that scene, such as areas=4", **pairs)
-    names: dict[str, Any] = pairs | {"choices": LOGGERS, "type": str}
-    add("--logger", help="also log there; TensorBoard is always written", **names)
-    texts: dict[str, Any] = pairs | {"type": name_and_text}
-    add(
-        "--set",
-        metavar="KEY=VALUE",
-        help="change a key, such as behaviors.A.max_steps=1e6",
-        **texts,
-    )
+    repeatable = partial(add, action="append", default=[])
+    meaning = "for that scene, such as areas=4"
+    repeatable("--scene-option", type=name_and_value, metavar="NAME=VALUE", help=meaning)
+    repeatable("--logger", choices=LOGGERS, help="also log there; TensorBoard is always written")
+    meaning = "change a key, such as behaviors.A.max_steps=1e6"
+    repeatable("--set", type=name_and_text, metavar="KEY=VALUE", help=meaning)
+    meaning = "that team plays this fixed checkpoint"
+    repeatable("--opponent", type=name_and_text, metavar="TEAM=FILE", help=meaning)
     add("--evaluate", type=int, metavar="N", help="play N episodes of each behaviour, and report")
     takers = "which weights --evaluate, --inference and --initialize-from take"
     add("--checkpoint", default=LATEST, metavar="latest|best|FILE", help=takers)
-    add("--opponent", metavar="TEAM=FILE", help="that team plays this fixed checkpoint", **texts)
     add("--start-or-resume", action="store_true", help="resume if the run has a checkpoint")
     add("--time-limit", metavar="TIME", help="save and stop after, say, 2h or 1h30m")
     where = "run each player as an actor of the Ray at HOST:PORT, auto, or local to start one"

@@ -269,7 +269,8 @@ class BehaviorSettings(Section):
 
     @model_validator(mode="after")
     def _check(self) -> "BehaviorSettings":
-        if self.model_fields_set & {"hyperparameters", "trainer_type"} == {"hyperparameters"}:
+        written = self.model_fields_set
+        if "hyperparameters" in written and "trainer_type" not in written:
             raise ValueError("hyperparameters need a trainer_type beside them: ppo, poca or sac")
         memory, batch_size = self.network_settings.memory, self.hyperparameters.batch_size
         if memory and memory.sequence_length > batch_size:
@@ -440,13 +441,15 @@ class RunSettings(Section):
     def _as_curricula(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        return {
-            name: value
-            if isinstance(value, dict)
-            and ("curriculum" in value or not value.keys() & SamplerSettings.model_fields)
-            else {"curriculum": [{"name": name, "value": value}]}
-            for name, value in given.items()
-        }
+        curricula = {}
+        for name, value in given.items():
+            is_sampler = not isinstance(value, dict) or (
+                "curriculum" not in value and value.keys() & SamplerSettings.model_fields
+            )
+            curricula[name] = (
+                {"curriculum": [{"name": name, "value": value}]} if is_sampler else value
+            )
+        return curricula
 
 
 # Where a key goes, for the message about one that is indented wrongly.

@@ -40,7 +40,8 @@ class Best:
 
     def outdate(self) -> None:
         """Let any new score win, since the old one was earned against others."""
-        self.score = self.score and (-1, self.score[1])
+        if self.score is not None:
+            self.score = (-1, self.score[1])
 
     def record(self, episodes: list[EpisodeTally]) -> None:
         self._episodes += episodes

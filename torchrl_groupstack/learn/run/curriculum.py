@@ -1,7 +1,7 @@
 """Environment parameters, and the lessons that change them."""
 
 import logging
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -61,12 +61,10 @@ class Curriculum:
         """How many lessons have been passed, over all parameters."""
         return sum(self.lessons.values())
 
-    def values(self, names: Iterable[str] | None = None) -> dict[str, Any]:
+    def values(self) -> dict[str, Any]:
         """The current samplers, as `set_environment_parameters` takes them."""
-        return {
-            name: self._plans[name][self.lessons[name]].value.model_dump()
-            for name in (self._plans if names is None else names)
-        }
+        plans = self._plans.items()
+        return {name: plan[self.lessons[name]].value.model_dump() for name, plan in plans}
 
     def names(self) -> dict[str, str]:
         """The current lesson of each parameter that has several."""

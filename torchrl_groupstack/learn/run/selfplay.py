@@ -137,7 +137,7 @@ class League:
             return
         for episode in episodes:
             if episode.with_group and not episode.interrupted:
-                score = 0.5 + 0.5 * ((episode.last_reward > 0) - (episode.last_reward < 0))
+                score = 0.5 if episode.last_reward == 0 else float(episode.last_reward > 0)
                 lead = lineage.elo - fmean(opponent.elo for opponent in opponents)
                 change = score - 1 / (1 + 10 ** (-lead / 400))
                 lineage.elo += change

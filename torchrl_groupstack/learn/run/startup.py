@@ -143,8 +143,9 @@ def player_options(settings: RunSettings, source: Any, logs: Path | None) -> dic
         # Unity's trainer writes its defaults, such as this port, into any file.
         port = None if env.base_port == 5005 else env.base_port
         given = no_window | {"env_args": env.env_args, "base_port": port}
-        for key in filter(given.get, given):
-            log.warning("%s has no effect without --env and a build.", key)
+        for key, value in given.items():
+            if value:
+                log.warning("%s has no effect without --env and a build.", key)
         if source is not None:
             return options
         timeout = None if env.timeout_wait == 60 else env.timeout_wait  # The editor may be paused.

@@ -48,7 +48,8 @@ class Checkpoints:
             trainee.go_on_from(checkpoint)
             self._kept = checkpoint["kept"]
             with suppress(DataError):  # There is none, or none worth keeping.
-                trainee.best.score = results.load(self.folder / results.BEST, mmap=True)["score"]
+                best = results.load(self.folder / results.BEST, mmap=True)
+                trainee.best.score = best.get("score")  # A user may have put another file there.
 
     def write_latest(self, numbered: bool) -> None:
         """Write `checkpoint.pt`, of the latest weights that are finite."""
@@ -83,7 +84,8 @@ class Checkpoints:
     def write_best(self) -> None:
         """Until enough episodes have ended for a score, the latest weights count as the best."""
         best, path = self.trainee.best, self.folder / results.BEST
-        if checkpoint := best.unsaved if best.score else self._latest:
+        checkpoint = self._latest if best.score is None else best.unsaved
+        if checkpoint is not None:
             write_checkpoint(path, checkpoint | {"score": best.score, "kept": self._kept})
             self._export(checkpoint, path.with_suffix(".onnx"))
             best.unsaved = None

@@ -29,9 +29,9 @@ log = logging.getLogger(__name__)
 
 def load_into(trainee: Trainee, checkpoint: dict[str, Any], path: Path, resume: bool) -> None:
     """To resume or to play, the policy must fit. A new run takes whatever it can."""
-    must_fit, is_unitys = resume or trainee.learner is None, "mlagents" in checkpoint
+    learns, is_unitys = trainee.learner is not None, "mlagents" in checkpoint
+    must_fit = resume or not learns
     if is_unitys:
-        learns = trainee.learner is not None
         checkpoint = conversion.convert(checkpoint, path, trainee.policy.spec, learns)
         _warn_of_images(trainee)
         if resume and learns:
@@ -61,7 +61,8 @@ def load_into(trainee: Trainee, checkpoint: dict[str, Any], path: Path, resume: 
                 kept.append(f"the rest of the {name}" if layers else name)
                 continue
             if "optimizer" in name and differences:
-                raise KeyError(name)
+                afresh.append(name)
+                continue
             if is_unitys and name in ("optimizer", "sac_optimizer") and checkpoint["trained"]:
                 states[name] = conversion.optimizer_state(checkpoint, part, parts, change.adapt)
             _load_part(part, states[name] if name in states else _own_file(path, name))
@@ -71,7 +72,7 @@ def load_into(trainee: Trainee, checkpoint: dict[str, Any], path: Path, resume: 
                 raise
             afresh.append(f"{name} ({error})" if isinstance(error, DataError) else name)
 
-    if trainee.learner is None:
+    if not learns:
         return
     if is_unitys or differences or afresh:
         log.info("%s keeps these of %s: %s.", trainee.name, path, ", ".join(kept))
