@@ -144,7 +144,7 @@ def report_decisions(found):
 
 def report_peer(found):
     """Both trainers wait for the game, so a run's wall time is the sum of their CPU times."""
-    print("| task | seeds | decisions: peer, unity | last: peer, unity | sooner: 43%, free |")
+    print("| task | seeds | decisions: peer, unity | last | us each | ours sooner: 43%, free |")
     for name, results in found.items():
         if PEER in results:
             goal, peer, ours = goal_of(results), results[PEER], results[OURS]
@@ -158,6 +158,7 @@ def report_peer(found):
             print(
                 f"| {name} | {len(peer.runs)} | {needs[PEER]:,.0f}, {needs[UNITY]:,.0f} | "
                 f"{iqm(peer.last):.3g}, {iqm(results[UNITY].last):.3g} | "
+                f"{1e6 * peer.seconds_each:.0f}, {1e6 * results[UNITY].seconds_each:.0f} | "
                 f"{sooner:.1f}, {theirs / own:.1f} |"
             )
 

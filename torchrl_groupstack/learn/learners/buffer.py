@@ -48,6 +48,7 @@ class Readings:
         if key[-1] not in self.blanks:
             self.blanks[key[-1]] = np.zeros(values.shape[len(rows) :], values.dtype)
         flat = np.ascontiguousarray(values).reshape(-1).view(f"V{values.nbytes // prod(rows)}")
+        # One at a time: a list would hold every team-mate's copy at once.
         shared = (self._known.setdefault(each, each) for each in map(bytes, flat))
         return np.fromiter(shared, object, len(flat)).reshape(rows)
 

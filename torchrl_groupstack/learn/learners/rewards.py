@@ -109,7 +109,7 @@ class Cloning:
     def update(self, step: int, share: float = 1) -> dict[str, float]:
         """Take this share of the file's minibatches, and at least one in each epoch."""
         # The rate lags by one update, so that `steps` below one buffer still clones once.
-        before = self._last_step if self._last_step <= step else 0  # It began from another run.
+        before = self._last_step
         self._last_step, steps, losses = step, self.options.steps, []
         rate = self.rate * (max(1 - before / steps, 0) if steps else 1)
         device = next(self.policy.parameters()).device
