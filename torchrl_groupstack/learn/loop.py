@@ -183,7 +183,9 @@ class TrainingRun:
         for report in reports:
             self._take(report)
         self.absences.count({team: self.decisions[team] for team in self._teams}, messages)
-        self._orders = self._next_orders(messages)
+        self._orders = self._next_orders(
+            messages, any(it.newcomers or it.batches for it in reports)
+        )
         if before < absences.PATIENCE <= self.absences.messages:
             self._check_opponents()
         if not self._started and self.decisions:
@@ -318,7 +320,7 @@ class TrainingRun:
             if len(trainee.history) > summaries:
                 self.stopping.report(trainee)
 
-    def _next_orders(self, messages: int) -> Orders:
+    def _next_orders(self, messages: int, has_news: bool) -> Orders:
         """Swap opponents, change teams and pass lessons, where it is time."""
         trainees, league, before = self.trainees, self.league, self._orders
         resets = league.advance(self.decisions, self._settle, messages)
@@ -328,6 +330,8 @@ class TrainingRun:
             resets |= any(criteria.require_reset for criteria in passed.values())
             for trainee in trainees.values():
                 trainee.begin_lesson(self.curriculum.passed, self._players_each)
+        if not (has_news or passed or league.draws > before.stage.draw):
+            return before
         for team, state in league.pop_drawn().items():
             self._frozen.pop(team, None)
             if state is not None:

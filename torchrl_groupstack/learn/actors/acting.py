@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -25,6 +26,11 @@ from torchrl_groupstack.training.specs import AgentSpec
 from torchrl_groupstack.unity.decisions.collector import DecisionCollector
 
 _EPISODE_BITS = 40  # An actor's number stands above these in a trajectory's id.
+
+
+@lru_cache(maxsize=64)
+def _filled(size: torch.Size, version: int) -> torch.Tensor:
+    return torch.full(size, version, dtype=torch.int32)
 
 
 class Actor:
@@ -129,7 +135,7 @@ class Actor:
                 self._watch(team, rows)
             weights = self.orders.weights[team]
             decision = self._policy(team, weights, spec).act(rows)
-            decision[VERSION] = torch.full(rows.batch_size, weights.version, dtype=torch.int32)
+            decision[VERSION] = _filled(rows.batch_size, weights.version)
             return decision
 
         return act

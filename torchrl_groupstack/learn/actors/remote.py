@@ -150,7 +150,7 @@ class RayActors:
     def _warn_of_silence(self) -> None:
         now = time.monotonic()
         if late := [each for each in self._open.values() if now > each.asked_at + SILENT_SECONDS]:
-            text = "%d of %d actors have not answered. Each needs a free CPU: see `ray status`."
+            text = "%d of %d actors are slow to start, or lack a free CPU: see `ray status`."
             log.warning(text, len(late), len(self._places))
             for place in late:
                 place.asked_at = float("inf")
