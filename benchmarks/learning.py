@@ -76,7 +76,7 @@ def stock_gae(learner, *, masked):
         learner.critic(steps["next"])
         seats = steps["next", group]
         for flag in ("done", "terminated"):
-            seats[flag] = steps["next", flag].unsqueeze(-2).expand_as(seats[flag])
+            seats[flag] = steps["next", flag].unsqueeze(-2).expand_as(seats["reward"])
         steps[group, "loss_mask"] = steps[group, "mask"] | (not masked)
         return gae(steps)
 
