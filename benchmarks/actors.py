@@ -191,7 +191,6 @@ def on_ray(actors, file, seconds, **scene):
 
 
 def ray(options):
-    os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112  or any other load would starve them
     print("| sensor | actors | decisions/s | bytes in | out | us: intake | updates | load |")
     for actors in (1, 16):
         print("| 8 floats |", on_ray(actors, DEFAULT, 40, step_seconds=0.2), "|", flush=True)

@@ -41,8 +41,7 @@ ROOT = Path(__file__).parents[2]
 @pytest.fixture(scope="module")
 def variables():
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # pytest's are too long for sockets.
-        # On a busy machine Ray starts slowly, and its workers would yield to all else.
-        busy = {"RAY_raylet_start_wait_time_s": "120", "RAY_worker_niceness": "0"}
+        busy = {"RAY_raylet_start_wait_time_s": "120"}
         yield os.environ | busy | {"RAY_TMPDIR": folder, "OMP_NUM_THREADS": "1"}
 
 

@@ -27,7 +27,7 @@ from torchrl_groupstack.learn.run import startup
 from torchrl_groupstack.learn.run.files import results, saving
 from torchrl_groupstack.learn.run.interrupts import StopSignal
 from torchrl_groupstack.learn.run.selfplay import League, Lineage
-from torchrl_groupstack.learn.run.trainee import LAG, MOST_LAG
+from torchrl_groupstack.learn.run.trainee import LAG, MOST_LAG, Trainee
 from torchrl_groupstack.standin import LocalEnvironment, Probe, Team, launch
 from torchrl_groupstack.standin.launching import player_command
 from torchrl_groupstack.training.specs import AgentSpec
@@ -156,11 +156,11 @@ def test_a_match_that_is_reported_late_is_rated_against_its_own_opponent():
 def test_a_lesson_is_not_passed_by_episodes_that_were_under_way(
     bar, lesson, train, recorder, actor, monkeypatch
 ):
-    before_each(monkeypatch, recorder, "learn", lambda *_: until(actor.is_held))
+    before_each(monkeypatch, Trainee, "begin_lesson", lambda *_: until(actor.is_held))
     scene, channels = Levels(4), [EnvironmentParametersChannel()]
-    scene.longest = 7
+    scene.longest = 20
     criteria = {"behavior": "Levels", "min_lesson_length": 1, "signal_smoothing": False}
-    plan = lessons(criteria | {"min_lesson_length": 150}, criteria | {"threshold": bar})
+    plan = lessons(criteria | {"min_lesson_length": 20}, criteria | {"threshold": bar})
     game = LocalEnvironment(scene, side_channels=channels)
     behavior = THREADED | {"max_steps": 1500}
     (trainee,) = train(game, behavior, channels=channels, environment_parameters=plan).values()

@@ -18,6 +18,7 @@ def held_to_loopback() -> Iterator[None]:
     metadata servers where it runs. It also asks one about any TPU.
     """
     variables = {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    variables["RAY_worker_niceness"] = "0"  # At Ray's 15, any other program starves the players.
     with (
         patch.dict(os.environ, variables),
         patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),  # It was read at the import.

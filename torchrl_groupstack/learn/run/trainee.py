@@ -200,6 +200,7 @@ class Trainee:
 
     def _learn(self, learner: Learner, rows: Any) -> dict[str, float]:
         # Before the update, these are still the weights that played the latest episodes.
+        # If the game plays on during updates, they are one or two newer.
         is_best = self.best.is_beaten(self.lineage.elo if self.lineage and self.is_rated else None)
         if is_best or time.monotonic() > self._backup_time + BACKUP_SECONDS:
             backup = self.back_up()
