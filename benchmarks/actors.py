@@ -54,7 +54,7 @@ def decisions(options):
             found.append(Results(kept_runs(name, way, player, options.seeds, options.out), task))
         first, last = iqm(found[0].returns[:, 0]), [iqm(each.last) for each in found]
         goal = first + GOAL * (last[0] - first)
-        serial, threaded = (each.decisions_to(goal) for each in found)
+        serial, threaded = (each.decisions_to(goal, missed=2) for each in found)
         samples = resampled(threaded, rng) / resampled(serial, rng)
         ratios.append((iqm(threaded) / iqm(serial), samples))
         cells = [name, f"{goal:.3g}", f"{iqm(serial):,.0f}, {iqm(threaded):,.0f}"]
