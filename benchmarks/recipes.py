@@ -95,7 +95,7 @@ def resampled(values, rng):
 
 def with_interval(value, samples, style):
     low, high = np.percentile(samples, [2.5, 97.5])
-    return f"{value:{style}} ({low:{style}} to {high:{style}})"
+    return f"{value:{style}}" + f" ({low:{style}} to {high:{style}})" * bool(low < high)
 
 
 class Results:
@@ -110,6 +110,8 @@ class Results:
         """Until the mean of five summaries gets there, or else `missed` times the whole run."""
         padded = np.pad(self.returns, [(0, 0), (2, 2)], "edge")
         reached = np.lib.stride_tricks.sliding_window_view(padded, 5, 1).mean(2)[:, 1:] >= goal
+        reached &= np.maximum.accumulate(self.returns, 1)[:, 1:] >= goal  # The mean looks ahead.
+        reached &= self.steps[1:] >= [[run["curve"][0][0]] for run in self.runs]  # the first return
         return np.where(reached.any(1), self.steps[1 + reached.argmax(1)], missed * self.steps[-1])
 
     def seconds_at(self, decisions):
@@ -133,9 +135,14 @@ def report_decisions(found):
         goal, pair = goal_of(results), (results[UNITY], results[OURS])
         theirs, ours = pair[0].decisions_to(goal), pair[1].decisions_to(goal, missed=2)
         gains[name] = iqm(theirs) / iqm(ours), resampled(theirs, rng) / resampled(ours, rng)
-        lasts = [with_interval(iqm(it.last), resampled(it.last, rng), ".3g") for it in pair]
-        cells = [name, len(ours), f"{goal:.3g}", f"{iqm(theirs):,.0f}, {iqm(ours):,.0f}"]
-        print("", *cells, with_interval(*gains[name], ".1f"), *lasts, "", sep=" | ")
+        lasts = [with_interval(iqm(it.last), resampled(it.last, rng), ".4g") for it in pair]
+        cells = [
+            name,
+            min(len(theirs), len(ours)),
+            f"{goal:.3g}",
+            f"{iqm(theirs):,.0f}, {iqm(ours):,.0f}",
+        ]
+        print("|", " | ".join([*map(str, cells), with_interval(*gains[name], ".1f"), *lasts]), "|")
     for label, wanted in {"all": (True, False), "tuned on": (False,), "held out": (True,)}.items():
         if chosen := [gains[name] for name in gains if TASKS[name].held_out in wanted]:
             medians = (np.median(each, 0) for each in zip(*chosen, strict=True))

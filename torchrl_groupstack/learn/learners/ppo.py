@@ -90,7 +90,8 @@ class PPOLearner:
         ids, episode = batch.column("collector", "traj_ids").unique(return_inverse=True)
         shares = (torch.randperm(len(ids)) % count)[episode]
         found = [self._update(batch.where(shares == share), step) for share in shares.unique()]
-        return {tag: value for each in found for tag, value in each.items()}
+        tags = dict.fromkeys(tag for each in found for tag in each)
+        return {tag: fmean(each[tag] for each in found if tag in each) for tag in tags}
 
     def _update(self, batch: Buffer, step: int) -> dict[str, float]:
         is_last = step >= self.settings.max_steps

@@ -138,8 +138,10 @@ def describe(settings: BehaviorSettings) -> str:
         epochs, size = recipe.passes(settings, first, first)
         most = rate * gain_towards(MOST_RATE, rate)
         chosen = (
-            f"buffer_size {first:,} growing to {last:,}, at first with batch_size {size} and "
-            f"num_epoch {epochs}, lambd {min(options.lambd, recipe.most_lambda):g}, and a "
-            f"learning_rate up to {most:.2g} that aims at a KL of {recipe.kl}"
+            f"buffer_size {first:,} with batch_size {size} and num_epoch {epochs} at step 0, "
+            f"growing to {last:,}; lambd {min(options.lambd, recipe.most_lambda):g}; a "
+            f"learning_rate up to {most:.2g} for a KL of {recipe.kl}, and "
+            f"{rate * gain_towards(CRITIC_RATE, rate):.2g} for a normalised critic; a fading "
+            f"{recipe.branch_bonus} more beta for branches; and to cut trajectories at each update"
         )
     return f"recipe {settings.recipe} chooses {chosen}. `recipe: unity` keeps the file's."
