@@ -164,6 +164,20 @@ def test_a_resumed_run_goes_on_with_large_updates(train, recorder, tmp_path):
     assert 4000 < len(trainee.learner.batches[0]) < 4100  # four times the step's root
 
 
+@pytest.mark.usefixtures("no_models")
+def test_a_rate_that_was_steered_down_stays_down_on_resume(train):
+    too_fast = {"learning_rate": 0.05, "learning_rate_schedule": "constant"}
+    behavior = LARGE | {"hyperparameters": too_fast, "summary_freq": 100}
+
+    def rates(steps, **options):
+        (trainee,) = train(ball(), behavior | {"max_steps": steps}, options).values()
+        return [each[tag] for each in trainee.history if (tag := "Policy/Learning Rate") in each]
+
+    before = rates(3000)
+    assert before[0] == pytest.approx(0.05)
+    assert rates(3700, resume=True)[len(before)] <= 1.25 * before[-1] < 0.05
+
+
 @pytest.mark.parametrize(("rate", "low", "high"), [(0.1, 0, 0.02), (1e-5, 5e-5, 1e-4), (0, 0, 0)])
 def test_the_rate_is_steered_within_reach_of_the_files(rate, low, high):
     learner = learner_of("ppo", OURS, learning_rate=rate, learning_rate_schedule="constant")
@@ -209,6 +223,7 @@ def test_sacs_pace_starts_high_and_fades_to_the_files(recipe, step, expected):
     settings = BehaviorSettings(trainer_type="sac", hyperparameters=options, recipe=recipe)
     learner = make_learner(make_policy(settings, SPEC), settings, torch.device("cpu"))
     batch = play(learner.policy).set("action_mask", torch.ones(12, 5, dtype=torch.bool))
-    found = learner.learn(Buffer.of(batch), step)
+    for each in range(max(step - 36, 12), step + 1, 12):  # A late start first refills 32 rows.
+        found = learner.learn(Buffer.of(batch), each)
     steps = next(iter(learner.optimizer.state.values()))["step"].item()
     assert (steps, found["Policy/Learning Rate"], learner.loss.tau) == pytest.approx(expected)

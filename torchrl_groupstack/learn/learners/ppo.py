@@ -73,7 +73,7 @@ class PPOLearner:
         own = self.critic.head if self.shares_backbone else self.critic
         groups = [{"params": list(network.parameters())} for network in (policy, own)]
         self.optimizer = torch.optim.Adam(groups, self.options.learning_rate, fused=True)
-        self._gain = 1.0  # on the policy's rate. A resumed run finds it again in a few updates.
+        self.optimizer.param_groups[0]["gain"] = 1.0  # on the policy's rate; saved with Adam
 
     def parts(self) -> dict[str, Any]:
         critic = self.critic.head if self.shares_backbone else self.critic
@@ -124,7 +124,8 @@ class PPOLearner:
                 break
         if plan.kl:
             kl = fmean(losses[_KL][-max(len(losses[_KL]) // 4, 1) :])
-            self._gain = steered(self._gain, kl, plan.kl, self.options.learning_rate)
+            of_policy = self.optimizer.param_groups[0]
+            of_policy["gain"] = steered(of_policy["gain"], kl, plan.kl, self.options.learning_rate)
 
         statistics |= {tag: fmean(values) for tag, values in losses.items()}
         if self.cloning:  # It keeps the balance of rows that the file gives it against the policy.
@@ -137,7 +138,7 @@ class PPOLearner:
         recipe, first_rate = self.recipe, self.options.learning_rate
         rate, beta, epsilon = (self._scheduled(name, step) for name in _FLOORS)
         of_policy, of_critic = self.optimizer.param_groups
-        of_policy["lr"] = rate * self._gain
+        of_policy["lr"] = rate * (of_policy["gain"] if recipe.kl else 1)
         of_critic["lr"] = rate * (
             gain_towards(CRITIC_RATE, first_rate) if recipe.scales_values else 1
         )

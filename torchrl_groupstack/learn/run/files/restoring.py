@@ -174,5 +174,8 @@ def _load_part(part: Stateful, state: Any) -> None:
             for value in moments.values()
         ):
             raise ValueError("the optimiser is of other weights")
-        state = state | {"param_groups": part.state_dict()["param_groups"]}
+        groups = part.state_dict()["param_groups"]
+        if "gain" in groups[0]:  # A rate that was steered down stays down. The file's may be new.
+            groups[0]["gain"] = min(state["param_groups"][0].get("gain", 1.0), 1.0)
+        state = state | {"param_groups": groups}
     part.load_state_dict(state)
