@@ -58,8 +58,9 @@ def test_a_policy_learns_through_two_ray_workers_and_a_crash(arena):
     keys = ("observation", "loc", "action", "agent_id")
     seat = {key: data["agents", key][..., 0, :] for key in keys}
     reward = data["next", "agents", "reward"][..., 0, 0]
-    # Each batch was played with the weights that the driver had just sent.
-    torch.testing.assert_close(data["agents", "loc"], data["drivers_loc"])
+    # Each decision was made with the weights that the driver had just sent.
+    asked = data["agents", "mask"]
+    torch.testing.assert_close(data["agents", "loc"][asked], data["drivers_loc"][asked])
     target = 0.8 * seat["observation"][..., :1]
     miss = (seat["loc"] - target).abs().flatten(2).mean(2)
     assert (miss[0] > 0.3).all()
