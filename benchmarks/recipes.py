@@ -27,9 +27,21 @@ from scipy.stats import trim_mean
 from tasks import MATCH, TASKS
 
 from torchrl_groupstack.learn import train
+from torchrl_groupstack.learn.config.loading import merged
 from torchrl_groupstack.standin import mean_returns, write_build
 
 OURS, UNITY, PEER = "groupstack", "unity", "mlagents-learn"
+SMALL = "small-updates"  # Unity's algorithm, with only these settings changed:
+SMALL_UPDATES = {
+    "recipe": UNITY,
+    "hyperparameters": {
+        "buffer_size": 512,
+        "batch_size": 256,
+        "num_epoch": 16,
+        "learning_rate": 5e-4,
+    },
+    "network_settings": {"normalize": True},
+}
 SUMMARIES, MATCHES, RESAMPLES = 100, 12, 2000
 GOAL, LEAST_GOAL, GAME_SHARE = 0.9, 0.1, 0.43
 
@@ -59,7 +71,8 @@ def play(recipe, task, seed, folder):
             curve.append((summary.step, summary.statistics[task.measure]))
         return summary.step >= task.decisions
 
-    config = {"default_settings": settings_of(task) | {"recipe": recipe}}
+    changes = SMALL_UPDATES if recipe == SMALL else {"recipe": recipe}
+    config = {"default_settings": merged(settings_of(task), changes)}
     result = train(config, task.game, on_summary=on_summary, seed=seed, results_dir=folder)
     return {"curve": matches(result.folder) if task.measure == MATCH else curve, "cpu": cpu}
 
@@ -149,6 +162,16 @@ def report_decisions(found):
             print(f"The median of {len(chosen)} tasks, {label}:", with_interval(*medians, ".1f"))
 
 
+def report_small_updates(found):
+    print("| task | seeds | decisions: small updates, ours | last: the same |")
+    for name, results in found.items():
+        if SMALL in results:
+            goal, pair = goal_of(results), (results[SMALL], results[OURS])
+            needs = ", ".join(f"{iqm(each.decisions_to(goal)):,.0f}" for each in pair)
+            lasts = ", ".join(f"{iqm(each.last):.4g}" for each in pair)
+            print(f"| {name} | {len(pair[0].runs)} | {needs} | {lasts} |")
+
+
 def report_peer(found):
     """Both trainers wait for the game, so a run's wall time is the sum of their CPU times."""
     print("| task | seeds | decisions: peer, unity | last | us each | ours sooner: 43%, free |")
@@ -198,6 +221,7 @@ def main():
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--peer", type=Path, help="the Python that has mlagents")
     parser.add_argument("--peer-seeds", type=int, default=3)
+    parser.add_argument("--small-seeds", type=int, default=0, help="also with small updates")
     parser.add_argument("--out", type=Path, default=Path("runs/recipes"))
     options = parser.parse_args()
     if unknown := set(options.tasks) - set(TASKS):
@@ -207,11 +231,14 @@ def main():
     found = {}
     for name in options.tasks:
         players = {recipe: (partial(play, recipe), options.seeds) for recipe in (UNITY, OURS)}
+        if TASKS[name].file.get("trainer_type") != "sac":
+            players[SMALL] = partial(play, SMALL), options.small_seeds
         if options.peer and TASKS[name].has_build:
             players[PEER] = partial(play_peer, options.peer.absolute()), options.peer_seeds
         runs = {label: kept_runs(name, label, *it, options.out) for label, it in players.items()}
         found[name] = {label: Results(each, TASKS[name]) for label, each in runs.items() if each}
     report_decisions(found)
+    report_small_updates(found)
     report_peer(found)
     plot(found, options.out / "curves.png")
 
