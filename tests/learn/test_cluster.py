@@ -21,7 +21,7 @@ import yaml
 from tensordict import TensorDict
 
 from tests.learn.conftest import SMALL
-from tests.learn.test_loop import trajectories
+from tests.learn.test_loop import events, lessons, trajectories
 from tests.parallel.arena import SERIAL, Arena
 from tests.systems import WINDOWS
 from torchrl_groupstack.learn import command
@@ -134,6 +134,37 @@ def test_a_killed_learner_takes_its_local_ray_along_and_resumes(tmp_path, variab
     assert f"3DBall starts at step {saved:,}" in (tmp_path / "log.txt").read_text()
     assert results.load(tmp_path / "ppo/3DBall/checkpoint.pt")["step"] > saved
     assert (tmp_path / "ppo/3DBall.onnx").stat().st_size
+
+
+def test_self_play_lessons_memory_and_sac_work_on_ray(tmp_path, variables):
+    turns = {"save_steps": 500, "swap_steps": 300, "team_change": 1000}
+    both = {"max_steps": 6000, "summary_freq": 1000, "self_play": turns}
+    memory = {"hidden_units": 16, "memory": {"memory_size": 8, "sequence_length": 4}}
+    file = {
+        "behaviors": {
+            "Striker": both | {"trainer_type": "poca", "network_settings": memory},
+            "Goalie": both | {"trainer_type": "sac", "hyperparameters": {"steps_per_update": 40}},
+        },
+        "environment_parameters": lessons(
+            {"behavior": "Striker", "measure": "progress", "threshold": 0.5}
+        ),
+    }
+    (tmp_path / "f.yaml").write_text(yaml.safe_dump(file))
+    flags = ["--scene=duel", "--ray=local", "--num-envs=2", f"--results-dir={tmp_path}"]
+    words = [sys.executable, "-m", "torchrl_groupstack.learn", tmp_path / "f.yaml", *flags]
+    ran = subprocess.run(
+        words, cwd=ROOT, env=variables, timeout=380, capture_output=True, text=True
+    )
+    assert ran.returncode == 0, ran.stderr
+    for name in file["behaviors"]:
+        board = events(tmp_path / "ppo" / name)
+        assert board.Scalars("Losses/Policy Loss")
+        assert board.Scalars("Self-play/ELO")[-1].value != 1200
+        assert (tmp_path / f"ppo/{name}.onnx").stat().st_size
+    levels = events(tmp_path / "ppo/Striker").Scalars("Environment/Lesson Number/level")
+    assert (levels[0].value, levels[-1].value) == (0, 1)
+    saves = events(tmp_path / "ppo/Goalie").Scalars("Environment/Group Cumulative Reward")
+    assert saves[-1].value > saves[0].value
 
 
 def test_a_call_that_ray_repeats_loses_no_report(monkeypatch):
