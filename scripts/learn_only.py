@@ -15,6 +15,8 @@ from torchrl_groupstack.standin import make_scene, mean_returns, record_demo, wr
 from torchrl_groupstack.unity import read_demos
 
 NEED_UNITY = {"unity.mlagents", "unity.adapters.fast", "unity.adapters.ready", "standin.local"}
+# The loop imports these only for --ray, and then names the extra.
+NEED_RAY = {"learn.actors._ray", "learn.actors.cluster", "learn.actors.remote"}
 # The last releases that run beside mlagents-envs.
 HELD_BACK_TO = {"protobuf": (3, 20), "onnx": (1, 17), "tensorboard": (2, 20)}
 SETTINGS = """
@@ -29,11 +31,12 @@ default_settings:
 
 def modules_that_need_an_extra():
     for module in pkgutil.walk_packages(groupstack.__path__, f"{groupstack.__name__}."):
+        name = module.name.partition(".")[2]
         try:
-            if not module.name.endswith("__main__"):
+            if name not in NEED_RAY and not name.endswith("__main__"):
                 import_module(module.name)
         except MissingExtraError:
-            yield module.name.partition(".")[2]
+            yield name
 
 
 def main(folder):
