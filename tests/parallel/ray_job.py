@@ -8,17 +8,15 @@ from pathlib import Path
 os.environ |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
 os.environ["RAY_raylet_start_wait_time_s"] = "120"  # noqa: SIM112  For a busy machine.
 
-from unittest import mock
 
 import ray
 import torch
-from ray._private.accelerators import tpu
-from ray._private.node import Node
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
 from torchrl.collectors.distributed import RayCollector
 
 from tests.parallel.arena import Arena
+from torchrl_groupstack.learn.actors._ray import held_to_loopback
 from torchrl_groupstack.parallel import unity_factories
 
 BATCHES, NOISE, LOC = 16, 0.2, ("agents", "loc")
@@ -36,12 +34,7 @@ class Aim(torch.nn.Module):
 
 
 def collect(arena, ray_folder):
-    # Even with the dashboard and usage statistics off, Ray starts a process that asks cloud
-    # metadata servers where it runs. It also asks one about any TPU. A test must do neither.
-    with (
-        mock.patch.object(Node, "start_api_server"),
-        mock.patch.object(tpu, "_get_tpu_metadata", return_value=None),
-    ):
+    with held_to_loopback():
         ray.init(
             address="local",
             num_cpus=2,

@@ -10,6 +10,7 @@ from torchrl_groupstack.parallel.exits import call_on_exit, leave_with_parent
 from torchrl_groupstack.unity.players.channels import check_range
 from torchrl_groupstack.unity.players.player import PLAYER_OPTIONS, Player
 from torchrl_groupstack.unity.players.restarts import MAX_RESTARTS, Restarts
+from torchrl_groupstack.unity.players.sources import is_launched
 from torchrl_groupstack.unity.seated.env import UnityGroupEnv, check_options
 
 Source = str | os.PathLike | Sequence[str | os.PathLike] | None
@@ -71,8 +72,7 @@ def split_options(source: Source, **options: Any) -> tuple[Player, dict[str, Any
 
 
 def _check_source(source: object, options: dict[str, Any]) -> None:
-    words = source if isinstance(source, Sequence) and not isinstance(source, str) else [source]
-    if words and all(isinstance(word, str | os.PathLike) for word in words):
+    if is_launched(source):
         return
     if source is None and (options.get("file_name") or options.get("registered_name")):
         return

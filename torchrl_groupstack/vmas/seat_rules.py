@@ -19,7 +19,7 @@ from torchrl.data import Composite
 from torchrl.envs import EnvBase, ParallelEnv, SerialEnv, TransformedEnv
 
 from torchrl_groupstack._compat import episode_state, innermost
-from torchrl_groupstack._tensordict import entries, entries_at, is_node
+from torchrl_groupstack._tensordict import entries, entries_at, flat_entries
 from torchrl_groupstack._torchrl import before_workers_start, step_under_way
 from torchrl_groupstack.grouping.kinds import Path, leaves
 from torchrl_groupstack.stacking import quick
@@ -143,24 +143,20 @@ class _Step:
         asked = entries_at(step, group.acts_at).get("mask")
         if asked is not None:
             stands &= asked if repeated is None else asked | repeated
-        names = entries_at(step, group.acts_at).keys() - group.from_env - _NOT_THE_POLICYS
-        keys = [(*group.acts_at, name) for name in names]
+        own = entries_at(step, group.acts_at)
+        names = own.keys() - group.from_env - _NOT_THE_POLICYS
+        found = flat_entries({name: own[name] for name in names}, group.acts_at)
         if len(self._groups) == 1:
-            keys += [(name,) for name in entries(step) if name.endswith("log_prob")]
+            found |= flat_entries(
+                {k: v for k, v in entries(step).items() if k.endswith("log_prob")}
+            )
         written = {
             key: value.detach().clone()
-            for top in keys
-            for key, value in _leaves_under(top, entries_at(step, top[:-1])[top[-1]])
+            for key, value in found.items()
             if isinstance(value, Tensor) and value.shape[: stands.ndim] == stands.shape
         }
-        allowed = entries_at(step, group.acts_at).get("action_mask")
+        allowed = own.get("action_mask")
         return _Decisions(written, stands, None if allowed is None else allowed.clone())
-
-
-def _leaves_under(key: Path, value: Any) -> list[tuple[Path, Any]]:
-    if not is_node(value):
-        return [(key, value)]
-    return [it for name, each in entries(value).items() for it in _leaves_under((*key, name), each)]
 
 
 def _groups_of(env: EnvBase) -> list[_Group]:

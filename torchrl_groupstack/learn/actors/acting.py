@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from functools import lru_cache
 from typing import Any
 
 import torch
@@ -21,16 +20,14 @@ from torchrl_groupstack.learn.actors.messages import (
     Team,
     Weights,
 )
+from torchrl_groupstack.stacking import quick
 from torchrl_groupstack.training.networks.policy import Policy
 from torchrl_groupstack.training.specs import AgentSpec
 from torchrl_groupstack.unity.decisions.collector import DecisionCollector
 
 _EPISODE_BITS = 40  # An actor's number stands above these in a trajectory's id.
 
-
-@lru_cache(maxsize=64)
-def _filled(size: torch.Size, version: int) -> torch.Tensor:
-    return torch.full(size, version, dtype=torch.int32)
+_CPU = torch.device("cpu")
 
 
 class Actor:
@@ -135,7 +132,7 @@ class Actor:
                 self._watch(team, rows)
             weights = self.orders.weights[team]
             decision = self._policy(team, weights, spec).act(rows)
-            decision[VERSION] = _filled(rows.batch_size, weights.version)
+            decision[VERSION] = quick.full(rows.batch_size, weights.version, torch.int32, _CPU)
             return decision
 
         return act

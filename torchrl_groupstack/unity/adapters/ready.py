@@ -3,8 +3,9 @@
 from typing import Any
 
 from torchrl_groupstack.unity import mlagents
+from torchrl_groupstack.unity.adapters.blocking import BlockingGame
 from torchrl_groupstack.unity.adapters.fast import FastUnityEnvironment
-from torchrl_groupstack.unity.game import Actions, BehaviorSpec, Message, complete
+from torchrl_groupstack.unity.game import Message
 from torchrl_groupstack.unity.link.failures import closed
 from torchrl_groupstack.unity.link.pixel_order import (
     Ordered,
@@ -14,14 +15,11 @@ from torchrl_groupstack.unity.link.pixel_order import (
 )
 
 
-class ReadyGame:
-    """The env may have a `package_version`, and `uncompressed_sensors` by behaviour.
-
-    A `BaseEnv` steps in one call, so it does so in `receive`.
-    """
+class ReadyGame(BlockingGame):
+    """The env may have a `package_version`, and `uncompressed_sensors` by behaviour."""
 
     def __init__(self, unity: Any, order: PixelOrder) -> None:
-        self.specs: dict[str, BehaviorSpec] = {}
+        super().__init__()
         self._unity, self._order = unity, order
         self._is_fast = isinstance(unity, FastUnityEnvironment)
         if self._is_fast and order.given:
@@ -29,15 +27,6 @@ class ReadyGame:
         order.reported = getattr(unity, "package_version", None)
         self._uncompressed = mlagents.uncompressed_sensors(unity)
         self._images: dict[str, list[int]] = {}
-        self._actions: Actions | None = None
-        self._last: Message = {}
-        self._is_open = True
-
-    def send_reset(self) -> None:
-        self._actions = None
-
-    def send(self, actions: Actions) -> None:
-        self._actions = complete(actions, self.specs, self._last)
 
     def receive(self, timeout: float | None) -> Message:
         if not self._is_open:
@@ -57,10 +46,8 @@ class ReadyGame:
                         rows.obs = self._in_order(name, rows.obs)
         return self._last
 
-    def close(self) -> None:
-        was_open, self._is_open = self._is_open, False
-        if was_open:
-            mlagents.close(self._unity)
+    def _close_env(self) -> None:
+        mlagents.close(self._unity)
 
     def _add_behavior(self, name: str) -> None:
         self.specs[name] = spec = mlagents.spec_in(self._unity, name)

@@ -22,6 +22,7 @@ from torchrl.envs import (
 from torchrl_groupstack._compat import innermost
 from torchrl_groupstack.errors import LayoutError, OptionError
 from torchrl_groupstack.grouping.kinds import leaves
+from torchrl_groupstack.unity.adapters.blocking import BlockingGame
 from torchrl_groupstack.unity.game import (
     Actions,
     ActionSpec,
@@ -33,7 +34,6 @@ from torchrl_groupstack.unity.game import (
     ObservationSpec,
     SideChannels,
     TerminalSteps,
-    complete,
 )
 from torchrl_groupstack.unity.link.failures import closed
 from torchrl_groupstack.vmas import keys
@@ -45,10 +45,11 @@ log = logging.getLogger("torchrl_groupstack")
 _NO_BOUND = 1e30  # TorchRL writes a missing bound as the largest float.
 
 
-class TorchRLGame:
+class TorchRLGame(BlockingGame):
     """Steps the env in `receive`, and resets each copy of it as soon as that one is done."""
 
     def __init__(self, env: EnvBase, channels: SideChannels, seed: int | None) -> None:
+        super().__init__()
         self._channels, self._env = channels, _with_vmas_keys(env)
         if seed is not None:
             self._env.set_seed(seed)
@@ -57,15 +58,6 @@ class TorchRLGame:
             first_id = sum(len(group.ids) for group in self._groups.values())
             self._groups[name] = _Group(self._env, name, first_id)
         self.specs = {name: group.spec for name, group in self._groups.items()}
-        self._actions: Actions | None = None
-        self._last: Message = {}
-        self._is_open = True
-
-    def send_reset(self) -> None:
-        self._actions = None
-
-    def send(self, actions: Actions) -> None:
-        self._actions = complete(actions, self.specs, self._last)
 
     @torch.no_grad()
     def receive(self, timeout: float | None) -> Message:
@@ -87,10 +79,8 @@ class TorchRLGame:
         }
         return self._last
 
-    def close(self) -> None:
-        was_open, self._is_open = self._is_open, False
-        if was_open:
-            self._env.close(raise_if_closed=False)
+    def _close_env(self) -> None:
+        self._env.close(raise_if_closed=False)
 
     def _step(self, actions: Actions) -> dict[str, TerminalSteps]:
         for name, group in self._groups.items():

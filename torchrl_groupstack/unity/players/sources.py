@@ -66,8 +66,12 @@ def has_copies(source: Source, options: Mapping[str, Any]) -> bool:
     """Whether several players can be made from it."""
     if source is None:
         return any(options.get(key) is not None for key in ("file_name", "registered_name"))
-    is_launched = isinstance(source, str | os.PathLike) or _is_command(source)
-    return is_launched or isinstance(source, Scene) or _is_factory(source)
+    return is_launched(source) or isinstance(source, Scene) or _is_factory(source)
+
+
+def is_launched(source: Source) -> bool:
+    """Whether it is a build's path or a command."""
+    return isinstance(source, str | os.PathLike) or _is_command(source)
 
 
 def is_ready(source: Source) -> bool:
