@@ -78,6 +78,8 @@ def test_every_truncation(decoder):
         (field(2, field(2, b"\x2a\x05")), "specs cannot be read"),
         (field(2, field(2, bytes(2 << 20))), "specs take"),
         (around(field(1, b"\x3d\0\0")), "behaviour 'Probe.*lacks its last 2 bytes"),
+        (around(field(1, field(13, field(5, bytes(1 << 18))))), "description takes"),
+        (around(field(1, field(13, field(8, b"\xff")))), "a sensor cannot be read"),
         (around(field(1, field(13, field(4, field(1, b"12345"))))), "5 bytes long"),
         (around(field(1, field(13, field(1, bytes(100_000))))), "more than 8 numbers"),
         (around(field(1, field(13, b"") * 100_000)), "more than 1024 sensors"),

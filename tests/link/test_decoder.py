@@ -70,6 +70,24 @@ def test_traces(traces, name, slow_rows):
     assert not slow_rows
 
 
+def test_rows_as_unity_writes_them_take_the_quick_way(slow_rows):
+    def agent(number, **fields):
+        goal = vector([number], name="Goal", observation_type=1, dimension_properties=[1])
+        return row(number, vector(np.arange(40) * number), goal, vector([]), **fields)
+
+    agents = [
+        agent(0),
+        agent(-300, reward=0.5, action_mask=[0, 1, 0, 0, 1], group_id=200),
+        agent(7, done=True, max_step_reached=True, group_reward=-1),
+    ]
+    both = Both()
+    both.check(first(agents, branches=(2, 3)))
+    both.check(later(agents[::-1]))
+    assert not slow_rows
+    both.check(later([row(1, vector(np.arange(40), name="Own"), vector([1]), vector([]))]))
+    assert len(slow_rows) == 1
+
+
 INT32 = st.integers(-(2**31), 2**31 - 1) | st.integers(-2, 300)
 # Small enough that the mean, by which mlagents-envs looks for infinity, stays finite.
 FLOAT = st.just(0.0) | st.floats(-(2.0**100), 2.0**100, width=32)

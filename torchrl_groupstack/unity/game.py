@@ -147,6 +147,10 @@ def complete(actions: Actions, specs: Mapping[str, BehaviorSpec], last: Message)
     return answers
 
 
+def all_finite(values: Floats) -> bool:
+    return np.count_nonzero(np.isfinite(values)) == values.size  # Quicker than `all`.
+
+
 def _no_rows(spec: BehaviorSpec) -> dict[str, Any]:
     return {
         "obs": [np.zeros((0, *sensor.shape), np.float32) for sensor in spec.observation_specs],

@@ -19,6 +19,7 @@ from torchrl_groupstack.unity.game import (
     Floats,
     Ints,
     TerminalSteps,
+    all_finite,
 )
 from torchrl_groupstack.vmas.legal import is_allowed, made_legal
 
@@ -42,7 +43,7 @@ class RowReader:
         """Give each sensor's values, with images as CHW and of the `pixel_dtype`."""
         values: list[NDArray] = list(steps.obs)
         for position, value in enumerate((*values, steps.reward, steps.group_reward)):
-            if not _finite(value):
+            if not all_finite(value):
                 source = f"sensor {position}" if position < len(values) else "a reward"
                 raise DataError(
                     f"{self._who(steps, ~np.isfinite(value))} sent NaN or infinity in "
@@ -71,7 +72,7 @@ class RowReader:
 
     def _check_actions(self, steps: DecisionSteps, continuous: Floats, discrete: Ints) -> None:
         """Refuse actions that Unity would misread. `discrete` is int64."""
-        if continuous.size and not _finite(continuous):
+        if continuous.size and not all_finite(continuous):
             raise DataError(
                 f"{self._who(steps, ~np.isfinite(continuous))} was given NaN or infinity as "
                 "its action. The policy has diverged: lower the learning rate, clip the "
@@ -143,7 +144,3 @@ def random_actions(
         forbidden = steps.action_mask[branch] if steps.action_mask else 0
         actions.discrete[:, branch] = (rng.random((count, size)) - forbidden).argmax(axis=1)
     return actions
-
-
-def _finite(values: Floats) -> bool:
-    return np.count_nonzero(np.isfinite(values)) == values.size

@@ -1,9 +1,10 @@
 """One behaviour's rows, checked against its spec and gathered into arrays."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate, filterfalse, pairwise
 from operator import itemgetter
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from torchrl_groupstack.unity.game import (
     ObservationSpec,
     Steps,
     TerminalSteps,
+    all_finite,
 )
 from torchrl_groupstack.unity.link import rows, template, wire
 from torchrl_groupstack.unity.link.images import Pixels, decode_pngs, spare_channels
@@ -39,18 +41,24 @@ class Allowance:
             )
 
 
+def each_row(data: memoryview) -> Iterator[memoryview]:
+    return (payload for key, payload in wire.fields(data) if key == rows.ROW)
+
+
 class BehaviorDecoder:
-    """Decodes the rows of one behaviour. `first` is the row that its spec was made from."""
+    """Decodes the rows of one behaviour, given its `BrainParameters` and its first row."""
 
     def __init__(
-        self, name: str, spec: BehaviorSpec, first: rows.Row, most_values: int, order: PixelOrder
+        self, parameters: Any, first: memoryview, most_values: int, order: PixelOrder
     ) -> None:
-        self.name, self.spec, self._order = name, spec, order
+        _, sensors = rows.read_row(first)
+        self.name, self._order = parameters.brain_name, order
+        self.spec = spec = BehaviorSpec([it.spec for it in sensors], rows.action_spec(parameters))
         shapes = [sensor.shape for sensor in spec.observation_specs]
         actions = (spec.action_spec.continuous_size, *spec.action_spec.discrete_branches)
         if any(size < 0 for sizes in (*shapes, actions) for size in sizes):
             raise DataError(
-                f"Behaviour {name!r} declares a negative size: sensors {shapes}, "
+                f"Behaviour {self.name!r} declares a negative size: sensors {shapes}, "
                 f"actions {actions}. Check its sensors and its Behavior Parameters."
             )
         edges = list(accumulate(actions[1:], initial=0))
@@ -59,11 +67,13 @@ class BehaviorDecoder:
         self._row_cost = _ROW_OVERHEAD + values + sum(actions) + len(actions)
         Allowance(most_values).spend(self._row_cost)
         self._template = None
-        if all(map(_holds_its_floats, first.sensors)):
-            self._template = template.Template(first.sensors, self._choices)
+        if all(not it.spec.is_bytes and _has_its_floats(it) for it in sensors):
+            self._template = template.Template(sensors, self._choices)
 
     def steps(self, data: memoryview, allowance: Allowance) -> Steps:
-        records = self._match(data, allowance) or self._read(data, allowance)
+        records = self._match(data, allowance)
+        if records is None:
+            records = [self._record(row, allowance) for row in each_row(data)]
         ended = list(filter(_is_done, records))
         asked = list(filterfalse(_is_done, records)) if ended else records
         return self._decisions(asked), self._terminals(ended)
@@ -77,39 +87,33 @@ class BehaviorDecoder:
         allowance.spend(len(records or ()) * self._row_cost)
         return records
 
-    def _read(self, data: memoryview, allowance: Allowance) -> list[tuple]:
-        records = []
-        for key, payload in wire.fields(data):
-            if key == rows.ROW:
-                allowance.spend(self._row_cost)
-                records.append(self._record(payload, allowance))
-        return records
-
     def _record(self, data: memoryview, allowance: Allowance) -> tuple:
+        allowance.spend(self._row_cost)
         try:
-            row = rows.read_row(data)
+            values, sensors = rows.read_row(data)
         except DataError as error:
             raise DataError(f"In a row of behaviour {self.name!r}: {error}") from None
-        specs = self.spec.observation_specs
-        if len(row.sensors) != len(specs):
-            problem = f"it has {len(row.sensors)} sensors, but the behaviour has {len(specs)}"
-            raise self._misfit(row, problem)
-        if row.mask and self._choices and not row.done and len(row.mask) != self._choices:
-            problem = f"its action mask has {len(row.mask)} entries for {self._choices} choices"
-            raise self._misfit(row, problem)
+        specs, masked = self.spec.observation_specs, len(values[rows.MASK])
+        if len(sensors) != len(specs):
+            problem = f"it has {len(sensors)} sensors, but the behaviour has {len(specs)}"
+            raise self._misfit(values, problem)
+        if masked and self._choices and not values[rows.DONE] and masked != self._choices:
+            problem = f"its action mask has {masked} entries for {self._choices} choices"
+            raise self._misfit(values, problem)
         observations = []
-        for index, (sensor, spec) in enumerate(zip(row.sensors, specs, strict=True)):
-            if sensor.mapping:  # A spare pixel takes one byte, and a value four.
-                allowance.spend(int(spare_channels(sensor.mapping) * math.prod(spec.shape) / 4))
+        for index, (sensor, spec) in enumerate(zip(sensors, specs, strict=True)):
+            # A spare pixel takes one byte, and a value four.
+            allowance.spend(int(spare_channels(sensor.mapping) * math.prod(spec.shape) / 4))
             try:
                 observations.append(_observation(sensor, spec))
             except DataError as error:
-                raise self._misfit(row, f"in sensor {index} ({spec.name!r}), {error}") from None
-        return template.record_of(row, observations)
+                raise self._misfit(values, f"in sensor {index} ({spec.name!r}), {error}") from None
+        return template.record_of(values, observations)
 
-    def _misfit(self, row: rows.Row, problem: str) -> DataError:
+    def _misfit(self, values: dict[int, bytes], problem: str) -> DataError:
+        agent = wire.int32(values[rows.AGENT_ID])
         return DataError(
-            f"Cannot read agent {wire.int32(row.agent_id)} of behaviour {self.name!r}: {problem}. "
+            f"Cannot read agent {agent} of behaviour {self.name!r}: {problem}. "
             "Give all of a behaviour's agents the same sensors and actions, and check that each "
             "custom sensor writes what its spec declares."
         )
@@ -137,13 +141,13 @@ class BehaviorDecoder:
         ids = _numbers(columns[template.AGENT_ID])
         rewards = _padded(columns[template.REWARD] + columns[template.GROUP_REWARD], 4).view(_FLOAT)
         reward, group_reward = rewards[: len(ids)], rewards[len(ids) :]
-        if not _finite(rewards):
+        if not all_finite(rewards):
             self._refuse_nan(reward, ids, "its reward")
             self._refuse_nan(group_reward, ids, "its group reward")
         obs = Ordered()
         for index, spec in enumerate(self.spec.observation_specs):
             obs.append(self._stack(columns[template.FIRST_SENSOR + index], spec))
-            if not _finite(obs[-1]):
+            if not all_finite(obs[-1]):
                 self._refuse_nan(obs[-1], ids, f"sensor {index} ({spec.name!r})")
         return {
             "obs": obs,
@@ -164,9 +168,7 @@ class BehaviorDecoder:
                 image[:] = self._floats(source, 1, spec)[0]
         return images
 
-    def _floats(
-        self, data: memoryview | bytearray, count: int, spec: ObservationSpec
-    ) -> np.ndarray:
+    def _floats(self, data: bytearray, count: int, spec: ObservationSpec) -> np.ndarray:
         values = np.frombuffer(data, _FLOAT).reshape(count, *spec.shape)
         return channels_first(values) if self._order.is_scrambled(spec) else values
 
@@ -179,17 +181,17 @@ class BehaviorDecoder:
             )
 
 
-def _holds_its_floats(sensor: rows.SensorData) -> bool:
-    return not sensor.compressed and len(sensor.floats) == 4 * math.prod(sensor.shape)
+def _has_its_floats(sensor: rows.Sensor) -> bool:
+    return len(sensor.floats) == 4 * math.prod(sensor.spec.shape)
 
 
-def _observation(sensor: rows.SensorData, spec: ObservationSpec) -> Pixels | memoryview | bytearray:
+def _observation(sensor: rows.Sensor, spec: ObservationSpec) -> Pixels | bytearray:
     """Give exactly as many pixels or floats as the spec has."""
-    if tuple(sensor.shape) != spec.shape:
-        raise DataError(f"the shape is {tuple(sensor.shape)}, but the behaviour's is {spec.shape}")
-    if sensor.compressed and len(spec.shape) == 3:
+    if sensor.spec.shape != spec.shape:
+        raise DataError(f"the shape is {sensor.spec.shape}, but the behaviour's is {spec.shape}")
+    if sensor.spec.is_bytes and len(spec.shape) == 3:
         return decode_pngs(sensor.pngs, sensor.mapping, spec)
-    if len(sensor.floats) != 4 * math.prod(spec.shape):
+    if not _has_its_floats(sensor):
         raise DataError(f"{len(sensor.floats) // 4} floats came for the shape {spec.shape}")
     return sensor.floats
 
@@ -203,7 +205,3 @@ def _numbers(column: Sequence[bytes]) -> np.ndarray:
     if not any(column):
         return np.zeros(len(column), np.int32)
     return np.fromiter(map(wire.int32, column), np.int32, len(column))
-
-
-def _finite(values: np.ndarray) -> bool:
-    return np.count_nonzero(np.isfinite(values)) == values.size

@@ -1,19 +1,10 @@
 """A whole message from the player (a `UnityMessageProto`): its specs, rows and side channels."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from torchrl_groupstack.errors import DataError
-from torchrl_groupstack.unity.game import (
-    ActionSpec,
-    BehaviorSpec,
-    Message,
-    ObservationSpec,
-    ObservationType,
-)
-from torchrl_groupstack.unity.link import rows, schema, wire
-from torchrl_groupstack.unity.link.behavior import Allowance, BehaviorDecoder
+from torchrl_groupstack.unity.game import BehaviorSpec, Message
+from torchrl_groupstack.unity.link import schema, wire
+from torchrl_groupstack.unity.link.behavior import Allowance, BehaviorDecoder, each_row
 from torchrl_groupstack.unity.link.pixel_order import PixelOrder
 from torchrl_groupstack.unity.link.wire import EMPTY, SIZED, VARINT, tag
 
@@ -24,13 +15,12 @@ _BEHAVIOR, _SIDE_CHANNEL = tag(2, SIZED), tag(3, SIZED)
 _KEY, _VALUE = tag(1, SIZED), tag(2, SIZED)
 
 _OK = 200
-_CONTINUOUS = 1
 _MOST_BEHAVIORS = 4096
 _MOST_SPEC_BYTES = 1 << 20
 
 
 class Envelope(NamedTuple):
-    """The parts of a message, not yet decoded. `running` is False in the player's farewell."""
+    """The parts of a message, not yet decoded. `running` is False in the player's last."""
 
     running: bool
     step: memoryview
@@ -47,10 +37,7 @@ class Output(NamedTuple):
 
 def open_envelope(message: bytes | memoryview) -> Envelope:
     header, output = wire.parts(memoryview(message), (_HEADER, _OUTPUT))
-    status = 0
-    for key, payload in wire.fields(header):
-        if key == _STATUS:
-            status = wire.int32(bytes(payload))
+    status = wire.int32(bytes(dict(wire.fields(header)).get(_STATUS, EMPTY)))
     return Envelope(status == _OK, *wire.parts(output, (_STEP, _INITIALIZATION)))
 
 
@@ -58,8 +45,7 @@ def read_initialization(data: memoryview) -> Any:
     """The handshake and the behaviours' parameters are rare and small, so protobuf reads them."""
     if len(data) > _MOST_SPEC_BYTES:
         raise wire.corrupt(f"its specs take {len(data):,} bytes")
-    with _blaming_the_specs():
-        return schema.InitializationOutput.FromString(bytes(data))
+    return schema.parse(schema.InitializationOutput, data, "its specs")
 
 
 class Decoder:
@@ -72,16 +58,14 @@ class Decoder:
 
     def decode(self, envelope: Envelope) -> Output:
         lists, side_channel = _read_step(envelope.step)
-        new_specs = {}
-        if envelope.initialization:
-            new_specs = self._learn(envelope.initialization, lists)
+        new_specs = self._learn(envelope.initialization, lists) if envelope.initialization else {}
         allowance = Allowance(self._most_values)
         steps = {
             name: behavior.steps(lists.pop(name, EMPTY), allowance)
             for name, behavior in self._behaviors.items()
         }
         for name, data in lists.items():
-            if _first_row(data):
+            if next(each_row(data), None) is not None:
                 raise wire.corrupt(f"it has rows of behaviour {name!r}, whose spec never came")
         return Output(new_specs, steps, side_channel)
 
@@ -89,11 +73,9 @@ class Decoder:
         specs = {}
         latest = {each.brain_name: each for each in read_initialization(data).brain_parameters}
         for name, parameters in latest.items():
-            if row := _first_row(lists.get(name, EMPTY)):
-                specs[name] = _spec(parameters, row)
-                self._behaviors[name] = BehaviorDecoder(
-                    name, specs[name], row, self._most_values, self._order
-                )
+            if (first := next(each_row(lists.get(name, EMPTY)), None)) is not None:
+                behavior = BehaviorDecoder(parameters, first, self._most_values, self._order)
+                self._behaviors[name], specs[name] = behavior, behavior.spec
         return specs
 
 
@@ -102,57 +84,13 @@ def _read_step(data: memoryview) -> tuple[dict[str, memoryview], bytes]:
     lists, side_channel = {}, EMPTY
     for key, payload in wire.fields(data):
         if key == _BEHAVIOR:
-            name, entries = _read_entry(payload)
-            lists[name] = entries
+            name, entries = wire.parts(payload, (_KEY, _VALUE))
+            try:
+                lists[str(name, "utf-8")] = entries
+            except UnicodeDecodeError:
+                raise wire.corrupt("a name is not UTF-8") from None
             if len(lists) > _MOST_BEHAVIORS:
                 raise wire.corrupt(f"it names more than {_MOST_BEHAVIORS} behaviours")
         elif key == _SIDE_CHANNEL:
             side_channel = payload
     return lists, bytes(side_channel)
-
-
-def _read_entry(data: memoryview) -> tuple[str, memoryview]:
-    name = ""
-    entries: memoryview | bytearray = EMPTY
-    for key, payload in wire.fields(data):
-        if key == _KEY:
-            name = wire.text(payload)
-        elif key == _VALUE:
-            entries = wire.merge(entries, payload)
-    return name, memoryview(entries)
-
-
-def _first_row(data: memoryview) -> rows.Row | None:
-    found = (rows.read_row(payload) for key, payload in wire.fields(data) if key == rows.ROW)
-    return next(found, None)
-
-
-def _spec(parameters: Any, row: rows.Row) -> BehaviorSpec:
-    with _blaming_the_specs():
-        return BehaviorSpec(list(map(_sensor_spec, row.sensors)), _action_spec(parameters))
-
-
-def _sensor_spec(sensor: rows.SensorData) -> ObservationSpec:
-    dimensions = tuple(sensor.dimensions) or (0,) * len(sensor.shape)
-    kind = ObservationType(sensor.kind)
-    return ObservationSpec(tuple(sensor.shape), dimensions, kind, sensor.name, sensor.compressed)
-
-
-def _action_spec(parameters: Any) -> ActionSpec:
-    given = parameters.action_spec
-    if given.num_continuous_actions or given.num_discrete_actions:
-        return ActionSpec(given.num_continuous_actions, tuple(given.discrete_branch_sizes))
-    sizes = tuple(parameters.vector_action_size_deprecated)  # From before hybrid actions.
-    if parameters.vector_action_space_type_deprecated == _CONTINUOUS:
-        return ActionSpec(sizes[0], ())
-    return ActionSpec(0, sizes)
-
-
-@contextmanager
-def _blaming_the_specs() -> Iterator[None]:
-    try:
-        yield
-    except DataError:
-        raise
-    except (*schema.UNREADABLE, ValueError, IndexError) as error:
-        raise wire.corrupt(f"its specs cannot be read ({error})") from error

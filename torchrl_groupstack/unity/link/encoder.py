@@ -4,7 +4,7 @@ import numpy as np
 
 from torchrl_groupstack.unity.game import Actions, ActionTuple
 from torchrl_groupstack.unity.link import schema
-from torchrl_groupstack.unity.link.wire import SIZED, VARINT, header, sized, tag, varint
+from torchrl_groupstack.unity.link.wire import SIZED, VARINT, header, sized, tag
 
 _INPUT = tag(3, SIZED)
 _STEP = tag(1, SIZED)
@@ -54,13 +54,10 @@ def _rows(action: ActionTuple) -> bytes:
         cells = _bytes_of(continuous, "<f4")
         return _table({_ALL_AS_FLOATS: cells, _CONTINUOUS: cells})
     both = np.concatenate((continuous, discrete), axis=1, dtype="<f4", casting="unsafe")
+    if np.count_nonzero(discrete >> 7):  # Some choices take several bytes, so rows are uneven.
+        return b"".join(map(_row, both.tolist(), continuous.tolist(), discrete.tolist()))
     floats = {_ALL_AS_FLOATS: _bytes_of(both, "<f4"), _CONTINUOUS: _bytes_of(continuous, "<f4")}
-    if not np.count_nonzero(discrete >> 7):  # Each choice is a varint of one byte.
-        return _table({**floats, _DISCRETE: _bytes_of(discrete, "u1")})
-    return b"".join(
-        _uneven_row({field: cells[index] for field, cells in floats.items()}, choices)
-        for index, choices in enumerate(discrete.tolist())
-    )
+    return _table({**floats, _DISCRETE: _bytes_of(discrete, "u1")})
 
 
 def _bytes_of(values: np.ndarray, dtype: str) -> np.ndarray:
@@ -83,6 +80,8 @@ def _table(columns: dict[int, np.ndarray]) -> bytes:
     return bytes(rows)
 
 
-def _uneven_row(floats: dict[int, np.ndarray], choices: list[int]) -> bytes:
-    body = b"".join(sized(field, cells.tobytes()) for field, cells in floats.items() if cells.size)
-    return sized(_ACTION, body + sized(_DISCRETE, b"".join(map(varint, choices))))
+def _row(both: list[float], continuous: list[float], discrete: list[int]) -> bytes:
+    action = schema.AgentAction(
+        vector_actions_deprecated=both, continuous_actions=continuous, discrete_actions=discrete
+    )
+    return sized(_ACTION, action.SerializeToString())

@@ -35,8 +35,8 @@ class Pixels(NamedTuple):
         """Fill `image` with floats in [0, 1], summed in the order that mlagents-envs sums them."""
         planes, targets = self.planes, image.transpose(self.axes)
         firsts = [each[0] for each in self.sources]
-        targets[:] = planes if firsts == list(range(len(planes))) else planes[firsts]
-        targets /= 255
+        chosen = planes if firsts == list(range(len(planes))) else planes[firsts]
+        np.divide(chosen, 255, out=targets, dtype=np.float32)
         for target, (_, *others) in zip(targets, self.sources, strict=True):
             if others:
                 for other in others:

@@ -7,6 +7,7 @@ would clash with mlagents-envs' own.
 from typing import Any
 
 from torchrl_groupstack._imports import needs_extra
+from torchrl_groupstack.unity.link.wire import corrupt
 
 with needs_extra("link"):
     from google.protobuf import descriptor_pb2, message, message_factory
@@ -109,4 +110,11 @@ DemonstrationMeta = CLASSES["DemonstrationMeta"]
 
 OK = UnityMessage(header={"status": 200}).SerializeToString()
 GOODBYE = UnityMessage(header={"status": 400}).SerializeToString()
-UNREADABLE = (message.DecodeError, UnicodeError)  # The second is the pure-Python runtime's.
+UNREADABLE = (message.DecodeError, UnicodeError, RecursionError)  # The last two in pure Python.
+
+
+def parse(kind: Any, data: bytes | memoryview, what: str) -> Any:
+    try:
+        return kind.FromString(bytes(data))
+    except UNREADABLE as error:
+        raise corrupt(f"{what} cannot be read ({error})") from error

@@ -25,7 +25,7 @@ _TRUE = rb"\x01"
 class Template:
     """Matches rows whose uncompressed sensors are described exactly as `sensors` are."""
 
-    def __init__(self, sensors: Sequence[rows.SensorData], choices: int) -> None:
+    def __init__(self, sensors: Sequence[rows.Sensor], choices: int) -> None:
         body = [
             _optional(bytes([rows.REWARD]), _FLOAT),
             _optional(bytes([rows.DONE]), _TRUE),
@@ -51,11 +51,10 @@ class Template:
         return records if list(declared) == list(matched) else None
 
 
-def record_of(row: rows.Row, observations: Sequence[object]) -> tuple:
+def record_of(values: dict[int, bytes], observations: Sequence[object]) -> tuple:
     """Give the record of a row that was read the long way."""
-    flags = (b"\x01" * row.done, b"\x01" * row.interrupted)
-    start = (b"", b"", row.reward, *flags, row.agent_id, bytes(row.mask))
-    return (*start, *observations, row.group_id, row.group_reward)
+    own = itemgetter(rows.REWARD, rows.DONE, rows.INTERRUPTED, rows.AGENT_ID, rows.MASK)(values)
+    return b"", b"", *own, *observations, values[rows.GROUP_ID], values[rows.GROUP_REWARD]
 
 
 def _optional(start: bytes, value: bytes) -> bytes:
@@ -63,18 +62,9 @@ def _optional(start: bytes, value: bytes) -> bytes:
     return b"(?:%b(%b)|)" % (re.escape(start), value)
 
 
-def _sensor(sensor: rows.SensorData) -> bytes:
+def _sensor(sensor: rows.Sensor) -> bytes:
     size = len(sensor.floats)
     run = wire.header(rows.FLOATS, size) if size else b""
-    before = _packed(rows.SHAPE, sensor.shape) + wire.header(rows.FLOAT_DATA, len(run) + size) + run
-    after = _packed(rows.DIMENSIONS, sensor.dimensions)
-    if sensor.kind:
-        after += bytes([rows.KIND]) + wire.varint(sensor.kind)
-    if sensor.name:
-        after += wire.sized(rows.NAME, sensor.name.encode())
-    before = wire.header(rows.SENSOR, len(before) + size + len(after)) + before
-    return b"%b(.{%d})%b" % (re.escape(before), size, re.escape(after))
-
-
-def _packed(field: int, numbers: Sequence[int]) -> bytes:
-    return wire.sized(field, b"".join(map(wire.varint, numbers))) if numbers else b""
+    before = sensor.before + wire.header(rows.FLOAT_DATA, len(run) + size) + run
+    before = wire.header(rows.SENSOR, len(before) + size + len(sensor.after)) + before
+    return b"%b(.{%d})%b" % (re.escape(before), size, re.escape(sensor.after))

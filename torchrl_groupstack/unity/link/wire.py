@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from typing import Any
 
 from torchrl_groupstack.errors import DataError
 
@@ -14,6 +15,7 @@ def tag(number: int, kind: int) -> int:
     return number << 3 | kind
 
 
+@lru_cache(maxsize=1 << 15)
 def varint(value: int) -> bytes:
     """Encode a number. A negative one takes ten bytes."""
     value &= (1 << 64) - 1
@@ -26,8 +28,8 @@ def varint(value: int) -> bytes:
 
 
 def header(field: int, size: int) -> bytes:
-    """What goes before a length-delimited payload. Unity's tags all fit in one byte."""
-    return bytes((field, size)) if size < 0x80 else bytes((field,)) + varint(size)
+    """What goes before a length-delimited payload."""
+    return varint(field) + varint(size)
 
 
 def sized(field: int, payload: bytes) -> bytes:
@@ -44,18 +46,11 @@ def read_varint(data: bytes | memoryview, at: int) -> tuple[int, int]:
     raise corrupt("a number is cut short or too long")
 
 
-def _signed(value: int) -> int:
-    return ((value & 0xFFFFFFFF) ^ 0x80000000) - 0x80000000
-
-
 @lru_cache(maxsize=1 << 15)  # The same ids and lengths come back on every step.
 def int32(encoded: bytes) -> int:
     """Decode one varint. No bytes stand for an omitted field, which is 0."""
-    return _signed(read_varint(encoded, 0)[0]) if encoded else 0
-
-
-def flag(encoded: memoryview) -> bool:
-    return read_varint(encoded, 0)[0] != 0
+    value = read_varint(encoded, 0)[0] & 0xFFFFFFFF if encoded else 0
+    return value - (1 << 32) if value >> 31 else value
 
 
 def varints(data: memoryview) -> Iterator[int]:
@@ -63,14 +58,6 @@ def varints(data: memoryview) -> Iterator[int]:
     while at < len(data):
         value, at = (data[at], at + 1) if data[at] < 0x80 else read_varint(data, at)
         yield value
-
-
-def extend_int32s(numbers: list[int], data: memoryview, most: int) -> None:
-    """Add a packed run or a single number to a repeated field, which may hold `most`."""
-    for value in varints(data):
-        if len(numbers) == most:
-            raise corrupt(f"a list holds more than {most} numbers")
-        numbers.append(_signed(value))
 
 
 def fields(data: memoryview) -> Iterator[tuple[int, memoryview]]:
@@ -103,29 +90,17 @@ def fields(data: memoryview) -> Iterator[tuple[int, memoryview]]:
         raise corrupt("a group of fields has no end")
 
 
-def merge(earlier: memoryview | bytearray, later: memoryview) -> memoryview | bytearray:
-    """A field that is sent in pieces means the pieces end to end. One piece is not copied."""
-    if not earlier:
-        return later
-    joined = earlier if isinstance(earlier, bytearray) else bytearray(earlier)
-    joined += later
-    return joined
-
-
 def parts(data: memoryview, wanted: Sequence[int]) -> list[memoryview]:
-    """Give the wanted fields of a message, which are themselves messages."""
-    found: dict[int, memoryview | bytearray] = dict.fromkeys(wanted, EMPTY)
+    """Give the wanted fields of a message. One that is sent in pieces is the pieces end to end."""
+    found: dict[int, Any] = dict.fromkeys(wanted, EMPTY)
     for field, payload in fields(data):
-        if field in found:
-            found[field] = merge(found[field], payload)
+        if found.get(field) is EMPTY:
+            found[field] = payload  # As Unity sends it, so nothing is copied.
+        elif field in found:
+            if isinstance(found[field], memoryview):
+                found[field] = bytearray(found[field])
+            found[field] += payload
     return [memoryview(part) for part in found.values()]
-
-
-def text(data: memoryview) -> str:
-    try:
-        return str(data, "utf-8")
-    except UnicodeDecodeError:
-        raise corrupt("a name is not UTF-8") from None
 
 
 def corrupt(reason: str) -> DataError:
