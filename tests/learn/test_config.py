@@ -255,6 +255,26 @@ def test_a_stored_start_that_beats_the_flags_is_named(tmp_path, caplog):
     assert "--force has no effect" in caplog.text
 
 
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--resume",
+        "--start-or-resume",
+        "--resume --scene=ball",
+        "--inference --scene=ball",
+        "--evaluate=1",
+    ],
+)
+def test_a_run_that_goes_on_with_no_file_keeps_its_settings(flags, tmp_path, capsys):
+    (tmp_path / "ppo/A").mkdir(parents=True)
+    (tmp_path / "ppo/A/checkpoint.pt").touch()
+    (tmp_path / "ppo/configuration.yaml").write_text(as_yaml(load_settings(INHERITED)))
+    found = printed(capsys, f"--results-dir={tmp_path}", *flags.split())
+    first = printed(capsys, INHERITED)
+    for section in ("behaviors", "environment_parameters"):
+        assert found[section] == first[section]
+
+
 def test_a_wrong_flag_is_not_blamed_on_the_file(capsys):
     assert main([str(INHERITED), "--num-envs=0"]) == 1
     assert "error: flags: env_settings.num_envs: should be greater" in capsys.readouterr().err

@@ -20,6 +20,7 @@ from torchrl_groupstack.learn.evaluation import scores
 from torchrl_groupstack.learn.run import absences
 from torchrl_groupstack.learn.run.files import results
 from torchrl_groupstack.standin import Behavior, Body, LocalEnvironment, Probe, Scene, Sensor, Team
+from torchrl_groupstack.standin.launching import player_command
 
 pytestmark = pytest.mark.usefixtures("recorder")
 
@@ -138,7 +139,7 @@ def test_an_agent_that_leaves_hands_its_quota_on_and_a_late_behaviour_is_awaited
 
 def test_a_player_that_crashes_is_replaced_and_its_open_episodes_are_played_again():
     trained(LocalEnvironment("mimic"), max_steps=50)
-    crashing = command.stand_in_command("mimic", {"areas": 2, "ticks": 10, "crash_after": 35})
+    crashing = player_command("mimic", {"areas": 2, "ticks": 10, "crash_after": 35})
     found = learn.evaluate("results/a", crashing, episodes=10)["Mimic"]
     assert (found.episodes, found.decisions) == (10, 10)
 

@@ -8,7 +8,7 @@ from tensordict import TensorDict
 
 from tests.learn.test_takeover import as_rows, restored, spec_of, stored  # noqa: F401
 from torchrl_groupstack.learn.config.loading import load_settings
-from torchrl_groupstack.learn.run.files.checkpoints import Checkpoints
+from torchrl_groupstack.learn.run.files.saving import Checkpoints
 from torchrl_groupstack.learn.run.trainee import Trainee
 from torchrl_groupstack.training.specs import AgentSpec
 

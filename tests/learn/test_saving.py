@@ -27,7 +27,7 @@ from torchrl_groupstack.learn.command import main
 from torchrl_groupstack.learn.config.loading import ConfigError, load_settings
 from torchrl_groupstack.learn.run import startup
 from torchrl_groupstack.learn.run import trainee as trainee_module
-from torchrl_groupstack.learn.run.files import checkpoints, results
+from torchrl_groupstack.learn.run.files import results, saving
 from torchrl_groupstack.learn.run.files.storage import file_name, is_finite
 from torchrl_groupstack.standin import Ledger, LocalEnvironment, launch, mean_returns, record_demo
 from torchrl_groupstack.unity.link.failures import PlayerStoppedError
@@ -238,7 +238,7 @@ def test_an_optimiser_that_overflows_stops_the_run(train, monkeypatch):
 @pytest.mark.parametrize("stop", [KeyboardInterrupt, PlayerStoppedError])
 def test_a_stop_does_not_hide_a_last_save_that_fails(stop, train, recorder, monkeypatch):
     monkeypatch.setattr(recorder, "learn", Mock(side_effect=stop))
-    monkeypatch.setattr(checkpoints, "write_checkpoint", Mock(side_effect=OSError))
+    monkeypatch.setattr(saving, "write_checkpoint", Mock(side_effect=OSError))
     with pytest.raises((DataError, stop)) as raised:
         train()
     assert "not all was written" in str(raised.value)
@@ -308,14 +308,14 @@ def test_a_signal_in_the_middle_of_an_update_and_another_during_the_save(
     number = getattr(signal, name)
     before = signal.signal(number, signal.SIG_DFL)  # A runner in the background ignores some.
     request.addfinalizer(lambda: signal.signal(number, before))
-    write = checkpoints.write_checkpoint
+    write = saving.write_checkpoint
 
     def impatient(*arguments):
         os.kill(os.getpid(), number)
         write(*arguments)
 
     monkeypatch.setattr(torch.optim.Adam, "step", lambda self: os.kill(os.getpid(), number))
-    monkeypatch.setattr(checkpoints, "write_checkpoint", impatient)
+    monkeypatch.setattr(saving, "write_checkpoint", impatient)
     monkeypatch.setattr(loop, "draw_curves", lambda trainees, path: None)
     monkeypatch.setattr(
         "torchrl_groupstack.learn.command._source", lambda _: LocalEnvironment("ball")

@@ -18,8 +18,8 @@ from torchrl_groupstack.learn import command, evaluate, loop
 from torchrl_groupstack.learn.actors.messages import Newcomer
 from torchrl_groupstack.learn.config.loading import ConfigError, load_settings, merged, read_yaml
 from torchrl_groupstack.learn.run.files import results
-from torchrl_groupstack.learn.run.files.checkpoints import Checkpoints
 from torchrl_groupstack.learn.run.files.restoring import check_network
+from torchrl_groupstack.learn.run.files.saving import Checkpoints
 from torchrl_groupstack.learn.run.files.weights import to_play
 from torchrl_groupstack.learn.run.trainee import Trainee
 from torchrl_groupstack.standin import mean_returns

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from difflib import get_close_matches
 from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,20 +13,17 @@ from typing import TYPE_CHECKING, Any
 from torchrl_groupstack._imports import needs_extra
 
 with needs_extra("learn"):
-    from torchrl_groupstack.learn.config import flags as known
-    from torchrl_groupstack.learn.config.loading import (
-        ConfigError,
-        load_settings,
-        stored_configuration,
-    )
-    from torchrl_groupstack.learn.config.settings import RunSettings
-    from torchrl_groupstack.learn.config.steering import LATEST, Steering, Summary, seconds
+    from torchrl_groupstack.learn.config.flags import KEYS, settings_for
+    from torchrl_groupstack.learn.config.settings import ConfigError, RunSettings, local_path
+    from torchrl_groupstack.learn.config.steering import LATEST, LOGGERS, Steering, Summary, seconds
 
 if TYPE_CHECKING:
     from torchrl_groupstack.learn.evaluation.scores import Evaluation
 
+# The command passes the `RunSettings` that it has read, and then no flag that they hold.
 Config = str | os.PathLike | Mapping[str, Any] | RunSettings | None
 PLAYER_OPTIONS = ("package_version", "reset_when_done", "side_channels")
+KEYWORDS = (*KEYS, *PLAYER_OPTIONS, "deterministic", "debug")
 
 
 @dataclass(frozen=True)
@@ -57,7 +55,6 @@ def train(
     on_summary: Callable[[Summary], object] | None = None,
     checkpoint: str | os.PathLike = LATEST,
     opponents: Mapping[Any, str | os.PathLike] | None = None,
-    start_or_resume: bool = False,
     time_limit: str | float | None = None,
     loggers: Collection[str] = (),
     ray: str | None = None,
@@ -66,7 +63,8 @@ def train(
     """Train as `groupstack-learn` does. However the run ends, it is saved and exported first.
 
     Args:
-        config: The YAML file, or a dict with the same keys.
+        config: The YAML file, or a dict with the same keys. With none, a run that is resumed or
+            played keeps its settings, and a new one has the defaults.
         source: A build's path, a stand-in `Scene`, or a function that makes a TorchRL env. The
             default is the file's `env_path`, or else the editor.
         overrides: Values by their dotted paths in the file, as `--set` takes them.
@@ -74,19 +72,17 @@ def train(
             Return True to stop the run.
         checkpoint: `"latest"`, `"best"` or a file, for `initialize_from` or `inference`.
         opponents: A fixed checkpoint for each of these Team Ids or behaviours.
-        start_or_resume: Resume if the run has a checkpoint, and else start it.
         time_limit: Stop after so many seconds, or after a time such as `"2h"`.
         loggers: Any of `"csv"` and `"wandb"`, beside TensorBoard.
         ray: Where the players run as Ray actors: `"HOST:PORT"`, `"auto"` or `"local"`.
-        **flags: The command's other flags, such as `run_id="a"` or `num_envs=4`.
+        **flags: The command's other flags, such as `run_id="a"`, `num_envs=4` or
+            `start_or_resume=True`. `groupstack-learn --help` explains them.
 
     Returns:
         The run's `folder`, whether it `finished`, and its `behaviors`. Each of those has a `step`,
         `reward`, `model`, `checkpoint`, `best_model` and `best_checkpoint`.
     """
-    steering = Steering(
-        checkpoint, opponents or {}, start_or_resume, seconds(time_limit), on_summary, ray
-    )
+    steering = Steering(checkpoint, opponents or {}, seconds(time_limit), on_summary, ray)
     settings, source, options = _resolve(config, source, overrides, flags)
     _check(settings, steering, loggers)
     with _training_stack():
@@ -111,7 +107,7 @@ def train(
 
 
 def evaluate(
-    run: str | os.PathLike | RunSettings,
+    run: str | os.PathLike,
     source: Any = None,
     *,
     episodes: int = 100,
@@ -139,17 +135,13 @@ def evaluate(
         For each behaviour, an object with the fields of `evaluation.json`, such as `episodes`,
         `mean`, `std` and `interval`.
     """
-    steering = Steering(checkpoint, opponents or {}, time_limit=seconds(time_limit))
+    steering = Steering(checkpoint, opponents or {}, seconds(time_limit))
     if not isinstance(episodes, Integral) or episodes < 1:
         raise ConfigError(f"Cannot evaluate {episodes!r} episodes. Give a whole number from 1.")
-    if isinstance(run, RunSettings):
-        config = run
-    else:
-        folder = known.path(os.fspath(run))
-        folder = folder if folder.name not in ("", "..") else folder.resolve()
-        flags |= {"results_dir": folder.parent, "run_id": folder.name, "inference": True}
-        config = stored_configuration(folder) if config is None else config
-    settings, source, options = _resolve(config, source, overrides, flags)
+    folder = Path(local_path(os.fspath(run)))
+    folder = folder if folder.name not in ("", "..") else folder.resolve()
+    own = {"results_dir": folder.parent, "run_id": folder.name, "evaluate": episodes}
+    settings, source, options = _resolve(config, source, overrides, flags, **own)
     with _training_stack():
         from torchrl_groupstack.learn import play
 
@@ -157,24 +149,23 @@ def evaluate(
 
 
 def _resolve(
-    config: Config, source: Any, edits: Mapping[str, Any] | None, flags: dict[str, Any]
+    config: Config, source: Any, edits: Mapping[str, Any] | None, flags: dict[str, Any], **own: Any
 ) -> tuple[RunSettings, Any, dict[str, Any]]:
     """The settings, what plays, and the players' options that have no key in the file."""
-    options = {name: flags.pop(name) for name in PLAYER_OPTIONS if name in flags}
+    for name in flags.keys() - KEYWORDS:
+        near = get_close_matches(name, KEYWORDS, n=1)
+        advice = f"Did you mean {near[0]!r}?" if near else "For a file's key, use overrides=."
+        raise ConfigError(f"There is no flag {name!r}. {advice}")
     if isinstance(source, str | os.PathLike):
-        flags["env"], source = source, None
-    if isinstance(config, RunSettings) and (flags or edits):
-        config = config.model_dump()
+        own["env"], source = source, None
     if not isinstance(config, RunSettings):
-        deterministic = flags.pop("deterministic", False)
-        config = load_settings(config, known.from_keywords(flags), deterministic, edits)
+        config = settings_for(config, flags | own, edits or {})
+    options = {name: flags[name] for name in PLAYER_OPTIONS if name in flags}
     return config, config.env_settings.env_path if source is None else source, options
 
 
 def _check(settings: RunSettings, steering: Steering, loggers: Collection[str]) -> None:
     run = settings.checkpoint_settings
-    if steering.start_or_resume and (run.force or run.inference):
-        raise ConfigError("--start-or-resume goes with neither --force nor --inference.")
     if steering.checkpoint != LATEST and not (run.inference or run.initialize_from):
         raise ConfigError(
             "--checkpoint needs --evaluate, --inference or --initialize-from. To train on from "
@@ -188,8 +179,8 @@ def _check(settings: RunSettings, steering: Steering, loggers: Collection[str]) 
             raise ConfigError("--inference plays on this machine. Leave out --ray.")
     if not (steering.on_summary is None or callable(steering.on_summary)):
         raise ConfigError("on_summary must be a function that takes a summary.")
-    if isinstance(loggers, str) or set(loggers) - set(known.LOGGERS):
-        raise ConfigError(f"loggers={loggers!r} must be a list of any of {known.LOGGERS}.")
+    if isinstance(loggers, str) or set(loggers) - set(LOGGERS):
+        raise ConfigError(f"loggers={loggers!r} must be a list of any of {LOGGERS}.")
 
 
 @contextmanager

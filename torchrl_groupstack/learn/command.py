@@ -10,12 +10,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torchrl_groupstack._imports import needs_extra
-from torchrl_groupstack.errors import GroupStackError
+from torchrl_groupstack.errors import GroupStackError, OptionError
 
 if TYPE_CHECKING:
     from torchrl_groupstack.learn.config.settings import RunSettings
-
-SAMPLE = Path(__file__).with_name("sample.yaml")
 
 log = logging.getLogger("torchrl_groupstack")
 
@@ -37,8 +35,7 @@ def main(arguments: list[str] | None = None) -> int:
         with needs_extra("learn"):
             import tqdm  # noqa: F401
 
-            from torchrl_groupstack.learn.config import flags
-            from torchrl_groupstack.learn.config import loading as config
+            from torchrl_groupstack.learn.config import flags, loading
     except GroupStackError as error:
         sys.exit(f"error: {error}")
 
@@ -50,13 +47,16 @@ def main(arguments: list[str] | None = None) -> int:
     try:
         for old in given.old or ():
             log.warning("%s %s.", old, "is now --resume" if old == "--load" else "has no effect")
-        settings = _settings(given)
+            if old == "--load":
+                given.resume = True
+        edits = {key: loading.read_value(text) for key, text in given.set}
+        settings = flags.settings_for(given.config, vars(given), edits)
         debug = settings.debug
         log.setLevel(logging.DEBUG if debug else logging.INFO)
         if given.print_config:
-            print(config.as_yaml(settings), end="")
+            print(loading.as_yaml(settings), end="")
         elif given.export:
-            _export(given.export, given.package_version, config.own_networks(settings))
+            _export(Path(given.export), given.package_version, loading.own_networks(settings))
         else:
             _run(settings, given)
     except KeyboardInterrupt as stop:
@@ -71,23 +71,6 @@ def main(arguments: list[str] | None = None) -> int:
     return 0
 
 
-def _settings(given: Namespace) -> "RunSettings":
-    from torchrl_groupstack.learn.config import flags, loading
-
-    overrides, path = flags.overrides(given), given.config
-    edits = {key: loading.read_value(text) for key, text in given.set}
-    if given.evaluate is not None:
-        run = overrides.setdefault("checkpoint_settings", {})
-        run["inference"] = True
-        if path is None:
-            own = {key: edits[key] for key in edits if key.startswith("checkpoint_settings.")}
-            named = loading.load_settings(None, overrides, edits=own).checkpoint_settings
-            run |= {"results_dir": named.results_dir, "run_id": named.run_id}  # It may have moved.
-            path = loading.stored_configuration(named.folder)
-    path = path or (SAMPLE if given.scene else None)
-    return loading.load_settings(path, overrides, given.deterministic, edits)
-
-
 def _export(checkpoint: Path, package_version: str | None, networks: set[str]) -> None:
     from torchrl_groupstack.learn.run.files import results
 
@@ -98,7 +81,6 @@ def _export(checkpoint: Path, package_version: str | None, networks: set[str]) -
 
 def _run(settings: "RunSettings", given: Namespace) -> None:
     from torchrl_groupstack.learn import api
-    from torchrl_groupstack.learn.config.settings import ConfigError
 
     # Read as torch loads. By default its idle threads spin, on cores that the game needs.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
@@ -106,14 +88,14 @@ def _run(settings: "RunSettings", given: Namespace) -> None:
     options: dict[str, Any] = {key: getattr(given, key) for key in shared}
     options["opponents"] = dict(given.opponent)
     if len(options["opponents"]) < len(given.opponent):
-        raise ConfigError("--opponent names a team twice. Name each behaviour: Goalie?team=1=FILE.")
+        raise OptionError("--opponent names a team twice. Name each behaviour: Goalie?team=1=FILE.")
     if given.evaluate is None:
-        options |= {"loggers": given.logger, "start_or_resume": given.start_or_resume}
-        api.train(settings, _source(given), ray=given.ray, **options)
-    elif given.start_or_resume or given.ray is not None:
-        raise ConfigError("--evaluate does not train. Leave out --start-or-resume and --ray.")
+        api.train(settings, _source(given), loggers=given.logger, ray=given.ray, **options)
+    elif given.ray is not None:
+        raise OptionError("--evaluate plays on this machine. Leave out --ray.")
     else:
-        evaluations = api.evaluate(settings, _source(given), episodes=given.evaluate, **options)
+        options |= {"config": settings, "episodes": given.evaluate}
+        evaluations = api.evaluate(settings.checkpoint_settings.folder, _source(given), **options)
         from torchrl_groupstack.learn.evaluation.scores import table
 
         print(table(evaluations))
@@ -121,21 +103,16 @@ def _run(settings: "RunSettings", given: Namespace) -> None:
 
 def _source(given: Namespace) -> Any:
     """What plays `--scene` or `--game`, if either is given."""
-    from torchrl_groupstack.learn.config.loading import ConfigError
-
-    if sum(map(bool, (given.scene, given.game, getattr(given, "env_settings.env_path")))) > 1:
-        raise ConfigError("Pass only one of --env, --scene and --game.")
+    if sum(map(bool, (given.scene, given.game, given.env))) > 1:
+        raise OptionError("Pass only one of --env, --scene and --game.")
     if given.scene_option and not given.scene:
-        raise ConfigError("--scene-option needs --scene. For a build, use --env-args.")
+        raise OptionError("--scene-option needs --scene. For a build, use --env-args.")
     if given.game:
         from torchrl_groupstack.unity.players.sources import load_game
 
         return load_game(given.game)
-    return stand_in_command(given.scene, dict(given.scene_option)) if given.scene else None
+    if given.scene:
+        from torchrl_groupstack.standin.launching import player_command
 
-
-def stand_in_command(scene: str, options: dict[str, Any]) -> list[str]:
-    """The command that starts a stand-in player. It would only log a wrong name or option."""
-    from torchrl_groupstack.standin.launching import player_command
-
-    return player_command(scene, options)
+        return player_command(given.scene, dict(given.scene_option))
+    return None

@@ -30,9 +30,8 @@ from torchrl_groupstack.learn.config.steering import LOCAL, Steering
 from torchrl_groupstack.learn.run import absences, startup
 from torchrl_groupstack.learn.run.curriculum import Curriculum
 from torchrl_groupstack.learn.run.files import results
-from torchrl_groupstack.learn.run.files.checkpoints import Checkpoints
 from torchrl_groupstack.learn.run.files.replacing import making_room
-from torchrl_groupstack.learn.run.files.saving import Saver
+from torchrl_groupstack.learn.run.files.saving import Checkpoints, Saver
 from torchrl_groupstack.learn.run.files.weights import FirstWeights, Opponents
 from torchrl_groupstack.learn.run.interrupts import Interrupts
 from torchrl_groupstack.learn.run.memory import MemoryBudget
@@ -40,7 +39,6 @@ from torchrl_groupstack.learn.run.reporting.health import Health
 from torchrl_groupstack.learn.run.reporting.loggers import Loggers, quiet_tensorboard, start_wandb
 from torchrl_groupstack.learn.run.reporting.reports import Progress, draw_curves
 from torchrl_groupstack.learn.run.selfplay import League
-from torchrl_groupstack.learn.run.stopping import Stopping
 from torchrl_groupstack.learn.run.trainee import Trainee
 from torchrl_groupstack.unity.link.failures import PlayerStoppedError
 from torchrl_groupstack.unity.stopwatch import ACTING, LEARNING, Stopwatch
@@ -77,7 +75,7 @@ def train(
     with run.interrupts as interrupts, quiet_tensorboard(), run.connect(source, options):
         try:
             try:
-                while not (run.finished or run.stopping.is_due()):
+                while not (run.finished or steering.is_due()):
                     run.step()
                     interrupts.check()
             finally:
@@ -111,18 +109,12 @@ class TrainingRun:
     ) -> None:
         self.settings = settings = settings.model_copy(deep=True)
         run, env = settings.checkpoint_settings, settings.env_settings
-        if steering.start_or_resume:
-            run.resume = bool(results.RunFolder(run.folder, resume=False).find("*/*.pt"))
-            run.initialize_from = None if run.resume else run.initialize_from
         self.loggers, self.resumes = loggers, run.resume
         self.folder = results.RunFolder(run.folder, run.resume)
-        startup.check_files(settings, self.folder)
-        startup.check_curricula(settings)
-        if "wandb" in loggers:
-            startup.check_wandb()
+        startup.check(settings, self.folder, loggers)
         self.weights = FirstWeights(settings, self.folder, steering.checkpoint)
         self.opponents = Opponents(steering.opponents, settings, self.folder)
-        self._stored_steps = self.folder.stored_steps() if run.resume else {}
+        self._stored_steps = self.weights.steps if run.resume else {}
         run.resume = run.force = False  # They are not for configuration.yaml.
         self.device = startup.choose_device(settings.torch_settings.device)
         self.memory = MemoryBudget(settings, self.device)
@@ -145,7 +137,7 @@ class TrainingRun:
         self._players_each = 1 if self._ray else env.num_envs
         self._actors_ahead = env.num_envs // self._players_each if overlaps else 0
         self.stopwatch = ActorsStopwatch() if overlaps else Stopwatch()
-        self.stopping = Stopping(steering)
+        self._steering = steering
         self.trainees: dict[str, Trainee] = {}
         self.reports: dict[str, Progress] = {}
         self.decisions: Counter[Team] = Counter()
@@ -318,7 +310,7 @@ class TrainingRun:
                 if due and not self.finished:  # `close` saves the last.
                     self.saver.save([name])
             if len(trainee.history) > summaries:
-                self.stopping.report(trainee)
+                self._steering.report(name, trainee.history[-1])
 
     def _next_orders(self, messages: int, has_news: bool) -> Orders:
         """Swap opponents, change teams and pass lessons, where it is time."""

@@ -23,7 +23,6 @@ from torchrl_groupstack.learn.run.curriculum import Curriculum
 from torchrl_groupstack.learn.run.files import results, weights
 from torchrl_groupstack.learn.run.interrupts import Interrupts
 from torchrl_groupstack.learn.run.reporting.reports import Progress
-from torchrl_groupstack.learn.run.stopping import Stopping
 from torchrl_groupstack.learn.run.trainee import MOST_ROWS, Trainee
 from torchrl_groupstack.unity.link.failures import PlayerStoppedError
 from torchrl_groupstack.unity.stopwatch import ACTING, Stopwatch
@@ -107,12 +106,12 @@ def watch(
     settings: RunSettings, source: Any, steering: Steering, **options: Any
 ) -> dict[str, Trainee]:
     """`--inference`: play and report until something stops it, and write nothing."""
-    game, stopping = Playback(settings, steering), Stopping(steering)
+    game = Playback(settings, steering)
     reports: dict[str, Progress] = {}
     connection = game.connect(source, options | {"mates": startup.needs_mates(settings)}, MOST_ROWS)
     with connection, ExitStack() as bars:
         try:
-            while not stopping.is_due():
+            while not steering.is_due():
                 for name, batch in game.step(frozenset(game.files.keys() - game.opponents.teams)):
                     trainee = game.trainees[name]
                     if name not in reports:
@@ -121,7 +120,7 @@ def watch(
                     reports[name].record(len(batch), trainee.absorb(batch).episodes, {})
                     if reports[name].due:
                         reports[name].summarize(game.curriculum.lessons)
-                        stopping.report(trainee)
+                        steering.report(name, trainee.history[-1])
         except PlayerStoppedError:
             if source is not None:
                 raise
@@ -193,7 +192,7 @@ class Tally:
 
     def is_complete(self) -> bool:
         game, chosen = self._game, self._chosen()
-        expected = game.weights.behaviors | {name for name, _ in game.files}
+        expected = game.weights.steps.keys() | {name for name, _ in game.files}
         is_awaited = game.opponents.unmet or any(not chosen.get(name) for name in expected)
         if (is_awaited and game.messages <= absences.PATIENCE) or not chosen:
             return False
@@ -205,7 +204,7 @@ class Tally:
 
     def evaluations(self) -> dict[str, scores.Evaluation]:
         game, chosen, found = self._game, self._chosen(), {}
-        for name in sorted(game.weights.behaviors | chosen.keys()):
+        for name in sorted(game.weights.steps.keys() | chosen.keys()):
             episodes = [each for each in chosen.get(name, ()) if each is not None]
             if len(episodes) < self._episodes:
                 log.warning("The game no longer shows %s, after %d episodes.", name, len(episodes))

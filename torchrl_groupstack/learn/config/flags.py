@@ -4,49 +4,77 @@ import argparse
 import json
 import re
 from collections.abc import Mapping
-from difflib import get_close_matches
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from torchrl_groupstack.learn.config.settings import ConfigError, RunSettings, local_path
-from torchrl_groupstack.learn.config.steering import LATEST
+from torchrl_groupstack.learn.config import loading
+from torchrl_groupstack.learn.config.settings import RunSettings, local_path
+from torchrl_groupstack.learn.config.steering import LATEST, LOGGERS
 
-# For each section of the file: the flag, what its value is called (None for a switch), and help.
-FLAGS: dict[str, list[tuple[str, str | None, str]]] = {
-    "checkpoint_settings": [
-        ("run-id", "NAME", "the run's folder under the results"),
-        ("results-dir", "FOLDER", "where runs are kept"),
-        ("resume", None, "go on with the run, from its steps and lessons"),
-        ("force", None, "move the run aside, and start anew"),
-        ("initialize-from", "RUN_ID", "start at step 0 from another run's weights"),
-        ("inference", None, "play the run's policies until stopped, and write nothing"),
-    ],
-    "env_settings": [
-        ("env", "PATH", "a Unity build; without it, press Play in the editor"),
-        ("num-envs", "N", "how many copies of the build to run"),
-        ("num-areas", "N", "for a game with a TrainingAreaReplicator"),
-        ("base-port", "PORT", "the first player's port; without it, free ones"),
-        ("seed", "N", "of the players and the networks; -1 draws one"),
-        ("timeout-wait", "SECONDS", "how long to wait for a build"),
-        ("max-lifetime-restarts", "N", "of each player; -1 is no limit"),
-        ("restarts-rate-limit-n", "N", "of each player in one period; -1 is no limit"),
-        ("restarts-rate-limit-period-s", "SECONDS", "that period"),
-    ],
-    "engine_settings": [
-        ("no-graphics", None, "do not render; not for a game with camera sensors"),
-        ("no-graphics-monitor", None, "render in the first player alone"),
-        ("time-scale", "X", "game seconds in a real second"),
-        ("width", "PIXELS", "of the window"),
-        ("height", "PIXELS", "of the window"),
-        ("quality-level", "N", "Unity's quality level"),
-        ("target-frame-rate", "N", "-1 is as fast as possible"),
-        ("capture-frame-rate", "N", "frames in a game second"),
-    ],
-    "torch_settings": [("torch-device", "DEVICE", "cpu, cuda or cuda:1; without it, any GPU")],
+SAMPLE = Path(__file__).parents[1] / "sample.yaml"
+
+# Each flag as it is typed, and its help. One with no value is a switch.
+FLAGS = {
+    "what plays (with none of the first three, press Play in the editor)": {
+        "--env PATH": "a Unity build",
+        "--scene NAME": "a stand-in scene, such as ball, which needs no Unity and no YAML file",
+        "--game MODULE:CALLABLE": "the TorchRL env or stand-in Scene that this function returns",
+        "--scene-option NAME=VALUE": "an argument of that scene, such as areas=4; repeatable",
+        "--env-args ...": "pass the rest of the line to the build",
+        "--package-version X.Y.Z": "of the game's ML-Agents package, in place of what it reports",
+        "--reset-when-done": "reset a game that stands still once all its agents have ended",
+    },
+    "the run": {
+        "--run-id NAME": "the run's folder, inside --results-dir",
+        "--results-dir FOLDER": "where runs are kept",
+        "--resume": "go on from the run's checkpoints, which may be those of mlagents-learn",
+        "--start-or-resume": "resume if the run has a checkpoint, and else start it",
+        "--force": "move a run of this id into .replaced/, and start anew",
+        "--initialize-from RUN_ID": "start at step 0 from the weights of another run that fit",
+        "--set KEY=VALUE": "change a key of the file, as in behaviors.A.max_steps=1e6; repeatable",
+        "--time-limit TIME": "save and stop after a time such as 2h, 1h30m, 45s or 1:30:00",
+        "--seed N": "of the players and the networks; -1 draws one, or keeps a resumed run's",
+        "--torch-device DEVICE": "cpu, cuda or cuda:1 (default: cuda if there is one)",
+        "--logger csv|wandb": "log there as well as to TensorBoard; repeatable",
+        "--debug": "log more, and show tracebacks",
+        "--print-config": "print the settings with every default filled in, and stop",
+    },
+    "using trained weights": {
+        "--inference": "play the run's policies until stopped, and write nothing",
+        "--evaluate N": "play N episodes of each behaviour, print a table, write evaluation.json",
+        "--checkpoint latest|best|FILE": "what --evaluate, --inference and --initialize-from load",
+        "--deterministic": "take the likeliest action, except while learning",
+        "--opponent TEAM=FILE": "a Team Id, behaviour or Name?team=1 plays this .pt; repeatable",
+        "--export FILE.pt": "write that checkpoint's model beside it as FILE.onnx, and stop",
+    },
+    "the players": {
+        "--num-envs N": "how many copies of the game to run",
+        "--num-areas N": "how many areas the game's TrainingAreaReplicator makes",
+        "--ray ADDRESS": "run the players on the Ray at HOST:PORT or auto; local starts one here",
+        "--base-port PORT": "the first player's port (default: free ones)",
+        "--timeout-wait SECONDS": "how long a build may take to start, or to answer",
+        "--max-lifetime-restarts N": "how often each crashed player is restarted; -1 is no limit",
+        "--restarts-rate-limit-n N": "how many of those may fall in one period; -1 is no limit",
+        "--restarts-rate-limit-period-s SECONDS": "the length of that period",
+    },
+    "the engine": {
+        "--no-graphics": "do not render, which is faster; not for a game with camera sensors",
+        "--no-graphics-monitor": "render in the first player alone",
+        "--time-scale X": "game seconds in a real second",
+        "--width PIXELS": "of the build's window",
+        "--height PIXELS": "of the build's window",
+        "--quality-level N": "the index of a level in the project's Quality settings",
+        "--target-frame-rate N": "frames in a real second; -1 is as many as possible",
+        "--capture-frame-rate N": "frames in a game second; 0 follows the real clock",
+    },
 }
-KEYS = {"env": "env_path", "torch-device": "device"}  # where a flag is not named as its key
-LOGGERS = ["tensorboard", "csv", "wandb"]
+
+# The section and the key of the file that each of these keywords beats.
+_DEFAULTS = RunSettings().model_dump()
+_SECTIONS = ("checkpoint_settings", "env_settings", "engine_settings", "torch_settings")
+KEYS = {key: (section, key) for section in _SECTIONS for key in _DEFAULTS[section]}
+KEYS["env"], KEYS["torch_device"] = KEYS.pop("env_path"), KEYS.pop("device")
+KEYS["start_or_resume"] = "checkpoint_settings", "start_or_resume"  # which is never stored
 
 
 def name_and_text(text: str) -> tuple[str, str]:
@@ -65,86 +93,56 @@ def name_and_value(text: str) -> tuple[str, Any]:
         return name, value
 
 
-def path(text: str) -> Path:
-    return Path(local_path(text))
-
-
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="groupstack-learn",
-        description="Train the agents of a Unity game from an ML-Agents configuration. "
-        "A flag beats the key of the same name in the file.",
+        usage="%(prog)s [config] [flags]",
+        description="Train the agents of a Unity game from an ML-Agents configuration. A flag "
+        "beats --set, which beats the file. With no file, a run keeps the settings that it had.",
     )
-    add = parser.add_argument
-    add("config", nargs="?", type=path, help="the YAML file that mlagents-learn takes")
-    add("--scene", help="train on a stand-in scene, such as ball, with no Unity")
-    add("--game", metavar="MODULE:CALLABLE", help="train on the TorchRL env or Scene that it makes")
-    repeatable = partial(add, action="append", default=[])
-    meaning = "for that scene, such as areas=4"
-    repeatable("--scene-option", type=name_and_value, metavar="NAME=VALUE", help=meaning)
-    repeatable("--logger", choices=LOGGERS, help="also log there; TensorBoard is always written")
-    meaning = "change a key, such as behaviors.A.max_steps=1e6"
-    repeatable("--set", type=name_and_text, metavar="KEY=VALUE", help=meaning)
-    meaning = "that team plays this fixed checkpoint"
-    repeatable("--opponent", type=name_and_text, metavar="TEAM=FILE", help=meaning)
-    add("--evaluate", type=int, metavar="N", help="play N episodes of each behaviour, and report")
-    takers = "which weights --evaluate, --inference and --initialize-from take"
-    add("--checkpoint", default=LATEST, metavar="latest|best|FILE", help=takers)
-    add("--start-or-resume", action="store_true", help="resume if the run has a checkpoint")
-    add("--time-limit", metavar="TIME", help="save and stop after, say, 2h or 1h30m")
-    where = "run each player as an actor of the Ray at HOST:PORT, auto, or local to start one"
-    add("--ray", metavar="ADDRESS", help=where)
-    add("--print-config", action="store_true", help="print the resolved settings, and stop")
-    add("--export", type=path, metavar="FILE.pt", help="write a checkpoint's model, and stop")
-    add("--package-version", metavar="X.Y.Z", help="of the game's ML-Agents, if not as it says")
-    add("--reset-when-done", action="store_true", help="for a game that waits once all have ended")
-    add("--deterministic", action="store_true", help="when not learning, take the likeliest action")
-    add("--debug", action="store_true", help="log more, and show tracebacks")
+    parser.add_argument("config", nargs="?", type=local_path, help="mlagents-learn's YAML file")
+    repeatable = {"action": "append", "default": []}
+    special: dict[str, dict[str, Any]] = {
+        "--scene-option": repeatable | {"type": name_and_value},
+        "--set": repeatable | {"type": name_and_text},
+        "--opponent": repeatable | {"type": name_and_text},
+        "--logger": repeatable | {"choices": LOGGERS},
+        "--env-args": {"nargs": argparse.REMAINDER},
+        "--evaluate": {"type": int},
+        "--export": {"type": local_path},
+        "--checkpoint": {"default": LATEST},
+    }
+    for title, flags in FLAGS.items():
+        group = parser.add_argument_group(title)
+        for typed, meaning in flags.items():
+            flag, _, value = typed.partition(" ")
+            section, key = KEYS.get(flag[2:].replace("-", "_"), ("", ""))
+            if value and section and _DEFAULTS[section][key] is not None:
+                meaning += f" (default: {_DEFAULTS[section][key]})"
+            how = {"metavar": value} if value else {"action": "store_true", "default": None}
+            group.add_argument(flag, help=meaning, **how, **special.get(flag, {}))
     for old in ("--load", "--train", "--torch", "--tensorflow"):
-        add(old, action="append_const", const=old, dest="old", help=argparse.SUPPRESS)
-
-    defaults = RunSettings()
-    for section, flags in FLAGS.items():
-        add = parser.add_argument_group(section).add_argument
-        for flag, value, meaning in flags:
-            key = KEYS.get(flag, flag.replace("-", "_"))
-            default = getattr(getattr(defaults, section), key)
-            if value and "without it" not in meaning and default is not None:
-                meaning += f" (default: {default})"
-            how: dict[str, Any] = {"metavar": value} if value else {"action": "store_true"}
-            add(f"--{flag}", dest=f"{section}.{key}", default=None, help=meaning, **how)
-        if section == "env_settings":
-            rest: dict[str, Any] = {"nargs": argparse.REMAINDER, "dest": "env_settings.env_args"}
-            add("--env-args", help="pass the rest of the line to the build", **rest)
+        parser.add_argument(
+            old, action="append_const", const=old, dest="old", help=argparse.SUPPRESS
+        )
     return parser
 
 
-def from_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
-    """Flags that were given as Python's keyword arguments, nested as in the file."""
-    places = {"env_args": ("env_settings", "env_args")}
-    for section, flags in FLAGS.items():
-        for flag, *_ in flags:
-            name = flag.replace("-", "_")
-            places[name] = section, KEYS.get(flag, name)
-    given: dict[str, Any] = {}
-    for name, value in keywords.items():
-        if name not in places:
-            near = get_close_matches(name, places, n=1)
-            advice = f"Did you mean {near[0]!r}?" if near else "For a file's key, use overrides=."
-            raise ConfigError(f"There is no flag {name!r}. {advice}")
-        if value is not None:
-            section, key = places[name]
-            given.setdefault(section, {})[key] = value
-    return given
-
-
-def overrides(flags: argparse.Namespace) -> dict[str, Any]:
-    """The flags that were given, nested as in the file."""
-    given: dict[str, Any] = {"debug": True} if flags.debug else {}
-    for name, value in vars(flags).items():
-        section, _, key = name.partition(".")
-        if key and value is not None:
-            given.setdefault(section, {})[key] = value
-    if "--load" in (flags.old or ()):
-        given.setdefault("checkpoint_settings", {})["resume"] = True
-    return given
+def settings_for(config: Any, flags: Mapping[str, Any], edits: Mapping[str, Any]) -> RunSettings:
+    """Read the settings, given the flags by their keywords. None is a flag that was not given."""
+    evaluates = flags.get("evaluate") is not None
+    overrides: dict[str, Any] = {"checkpoint_settings": {"inference": True}} if evaluates else {}
+    for keyword, (section, key) in KEYS.items():
+        if flags.get(keyword) is not None:
+            overrides.setdefault(section, {})[key] = flags[keyword]
+    # Under other settings, a run would lose its lessons, opponents and hyperparameters.
+    if config is None and (path := loading.stored_configuration(overrides, edits)):
+        stored = loading.read_stored(path, with_players=evaluates)
+        settings = loading.load_settings(stored, overrides, edits, name=str(path))
+    else:
+        config = SAMPLE if config is None and flags.get("scene") else config
+        settings = loading.load_settings(config, overrides, edits)
+    settings.debug |= bool(flags.get("debug"))
+    for _, behavior in loading.every_behavior(settings):
+        behavior.network_settings.deterministic |= bool(flags.get("deterministic"))
+    return settings

@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
+from itertools import chain
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -25,6 +26,7 @@ MAX_BYTES = 256 * 1024
 MAX_ALIASES = 1000
 MAX_VALUES = 20_000  # with every alias written out
 TRAINING_SECTIONS = ("default_settings", "behaviors", "environment_parameters")
+PLAYING_SECTIONS = ("env_settings", "engine_settings", "torch_settings")
 OLD_FORMAT_KEYS = {"trainer", "batch_size", "use_recurrent", "hidden_units", "max_steps"}
 
 log = logging.getLogger(__name__)
@@ -41,34 +43,26 @@ class TextLoader(yaml.SafeLoader):
         for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
 
-    def __init__(self, stream: bytes) -> None:
-        super().__init__(stream)
-        self.aliases = self.values = 0
-        self.sizes: dict[str, int] = {}
-        self.repeated: list[yaml.ScalarNode] = []
 
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        event, before = self.peek_event(), self.values
-        node = super().compose_node(parent, index)
-        if isinstance(event, yaml.AliasEvent):
-            self.aliases += 1
-            self.values += self.sizes.get(str(event.anchor), MAX_VALUES)  # else it holds itself
-        else:
-            self.values += 1
-            self.sizes[event.anchor] = self.values - before
-        if self.aliases > MAX_ALIASES or self.values > MAX_VALUES:
-            limits = f"{MAX_ALIASES:,} aliases, or {MAX_VALUES:,} values once they are written out"
-            raise yaml.MarkedYAMLError(None, None, f"more than {limits}", event.start_mark)
-        return node
-
-    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        node, seen = super().compose_mapping_node(anchor), set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
-                if key.value in seen:
-                    self.repeated.append(key)
-                seen.add(key.value)
-        return node
+def _parse(content: bytes, name: str) -> Any:
+    """Refuse aliases that multiply without bound, and warn of a key that is given twice."""
+    nodes = [yaml.compose(content, TextLoader)]
+    aliases = sum(isinstance(token, yaml.AliasToken) for token in yaml.scan(content))
+    for node in nodes:  # The list grows, until it holds the file with every alias written out.
+        if isinstance(node, yaml.SequenceNode):
+            nodes += node.value
+        elif isinstance(node, yaml.MappingNode):
+            nodes += chain.from_iterable(node.value)
+        if aliases > MAX_ALIASES or len(nodes) > MAX_VALUES:
+            raise ValueError(f"over {MAX_ALIASES:,} aliases, or {MAX_VALUES:,} values with theirs")
+    for mapping in dict.fromkeys(node for node in nodes if isinstance(node, yaml.MappingNode)):
+        seen = set()
+        for key, _ in mapping.value:
+            if str(key.value) in seen and key.value != "<<":
+                text = "%s, line %d: %r is given again, and this one counts."
+                log.warning(text, name, key.start_mark.line + 1, key.value)
+            seen.add(str(key.value))
+    return yaml.load(content, TextLoader)
 
 
 def read_yaml(path: str | os.PathLike) -> dict[str, Any]:
@@ -80,28 +74,25 @@ def read_yaml(path: str | os.PathLike) -> dict[str, Any]:
     if len(content) > MAX_BYTES:
         raise ConfigError(f"{path}: a configuration may have at most {MAX_BYTES // 1024} KiB.")
     try:
-        loader = TextLoader(content)
-        given = loader.get_single_data()
+        given = _parse(content, str(path))
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else "?"
-        hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
-        if "double-quoted" in str(error.context):
+        problem = ", ".join(filter(None, [error.context, error.problem]))
+        hint = " Indent with spaces, not tabs." if "'\\t'" in problem else ""
+        if "double-quoted" in problem:
             hint += " Put a path with backslashes between single quotes."
         if "\N{NO-BREAK SPACE}".encode() in content:
             hint += " The file has no-break spaces, as from a web page: retype them."
-        problem = ", ".join(filter(None, [error.context, error.problem]))
         raise ConfigError(f"{path}, line {line}: {problem}.{hint}") from error
     except yaml.reader.ReaderError as error:
         raise ConfigError(f"{path}: at byte {error.position}, not UTF-8 text.") from error
     except Exception as error:  # Deep nesting, or a tag such as `!!bool x`, raises anything.
         raise ConfigError(f"{path}: cannot be read as YAML ({error}).") from error
-    for key in loader.repeated:
-        line = key.start_mark.line + 1
-        log.warning("%s, line %d: %r is given again, and this one counts.", path, line, key.value)
     if not isinstance(given, dict):
         raise ConfigError(f"{path}: expected a 'behaviors:' section, but found none.")
     unknown = [given[key] for key in given.keys() - RunSettings.model_fields]
-    if "behaviors" not in given and any(map(_is_old_behavior, unknown)):
+    inside = {key for section in unknown if isinstance(section, dict) for key in section}
+    if inside & OLD_FORMAT_KEYS and "trainer_type" not in inside and "behaviors" not in given:
         raise ConfigError(
             f"{path}: this is the format of ML-Agents 0.16 and earlier, with no 'behaviors:' "
             "section. Unity's `python -m mlagents.trainers.upgrade_config OLD NEW` converts it."
@@ -114,29 +105,48 @@ def read_value(text: str) -> Any:
     if text not in ("null", "") and text[0] not in "[{":
         return text
     try:
-        return TextLoader(text.encode()).get_single_data()
+        return _parse(text.encode(), "--set")
     except Exception as error:  # as in `read_yaml`
         raise ConfigError(f"--set: {text!r} must look like [1, 2] or {{key: value}}.") from error
 
 
-def _is_old_behavior(section: Any) -> bool:
-    keys = set(section) if isinstance(section, dict) else set()
-    return bool(keys & OLD_FORMAT_KEYS) and "trainer_type" not in keys
+def stored_configuration(overrides: dict[str, Any], edits: Mapping[str, Any]) -> Path | None:
+    """The settings that a run last had, if the flags and edits resume or play one."""
+    own = {path: edits[path] for path in edits if str(path).startswith("checkpoint_settings")}
+    given = merged(edited({}, own), overrides)
+    try:
+        run = CheckpointSettings.model_validate(given.get("checkpoint_settings"))
+    except ValidationError:  # which `load_settings` reports
+        return None
+    if not (run.resume or (run.inference and run.initialize_from is None)):
+        return None
+    paths = (run.folder / CONTINUED / CONFIGURATION, run.folder / CONFIGURATION)
+    return next(filter(Path.exists, paths), None)
+
+
+def read_stored(path: Path, with_players: bool) -> dict[str, Any]:
+    """Read a run's own settings, but for the flags that it was last started with."""
+    sections = (*TRAINING_SECTIONS, *PLAYING_SECTIONS) if with_players else TRAINING_SECTIONS
+    stored = {key: value for key, value in read_yaml(path).items() if key in sections}
+    behaviors, defaults = stored.get("behaviors"), stored.get("default_settings")
+    if isinstance(behaviors, dict):  # Let `--set default_settings...` reach those that took them.
+        stored["behaviors"] = {name: own for name, own in behaviors.items() if own != defaults}
+    return stored
 
 
 def load_settings(
     config: str | os.PathLike | Mapping[str, Any] | None = None,
     overrides: dict[str, Any] | None = None,
-    deterministic: bool = False,
     edits: Mapping[str, Any] | None = None,
+    name: str = "settings",
 ) -> RunSettings:
-    """Read a configuration. With no file, a run keeps its settings, and a new one has defaults.
+    """Read a configuration. With none, every behaviour has the defaults.
 
     Args:
         config: The YAML file, or what one would hold.
         overrides: The flags' values, which beat the file's. They are nested as in the file.
-        deterministic: Whether to make every behaviour's policy deterministic.
         edits: Changes to the file, by their dotted paths.
+        name: What messages call a `config` that is no file.
 
     Examples:
         >>> settings = load_settings(None, {"default_settings": {"max_steps": "5e6"}})
@@ -145,16 +155,17 @@ def load_settings(
     """
     overrides, edits = overrides or {}, edits or {}
     if isinstance(config, Mapping):
-        path, written = "settings", dict(config)
+        path, written = name, dict(config)
     elif config:
         path, written = os.fspath(config), read_yaml(config)
     else:
-        path, written = _without_a_file(overrides, edits)
+        path, written = "flags", {"default_settings": {}}
     given = merged(edited(written, edits), overrides)
     try:
         settings = RunSettings.model_validate(_inherit(given))
     except ValidationError as error:
-        problems = (_describe(given, problem) for problem in error.errors()[:10])
+        causes = [each for each in error.errors() if each["type"] != "default_factory_not_called"]
+        problems = (_describe(given, cause) for cause in causes[:10])
         lines = (f"{_origin(at, path, overrides, edits)}: {at}: {text}" for at, text in problems)
         raise ConfigError("\n".join(lines)) from None
 
@@ -163,36 +174,11 @@ def load_settings(
         if _origin(place, path, overrides, edits) == "--set":
             raise ConfigError(f"--set: {place}: unknown key. {advice}")
         log.warning("%s: %s is unknown, and skipped. %s", path, place, advice)
-    for _, behavior in every_behavior(settings):
-        behavior.network_settings.deterministic |= deterministic
-    _choose_how_to_start(
-        settings.checkpoint_settings, overrides.get("checkpoint_settings", {}), path
-    )
+    run_flags = overrides.get("checkpoint_settings", {})
+    _choose_how_to_start(settings.checkpoint_settings, run_flags, path)
     for remark in _without_effect(settings):
         log.warning("%s: %s", path, remark)
     return settings
-
-
-def _without_a_file(overrides: dict[str, Any], edits: Mapping[str, Any]) -> tuple[str, dict]:
-    """Under the defaults, a resumed run would lose its lessons, opponents and hyperparameters."""
-    written: dict[str, Any] = {"default_settings": {}}
-    given = merged(edited(written, edits), overrides)
-    try:
-        run = CheckpointSettings.model_validate(given.get("checkpoint_settings"))
-    except ValidationError:  # which the caller reports
-        return "flags", written
-    goes_on = run.resume or (run.inference and run.initialize_from is None)
-    path = stored_configuration(run.folder) if goes_on else None
-    if path is None or overrides.keys() & TRAINING_SECTIONS:
-        return "flags", written
-    stored = read_yaml(path)
-    written = {key: stored.get(key) for key in TRAINING_SECTIONS}
-    if isinstance(
-        behaviors := written["behaviors"], dict
-    ):  # Let --set default_settings reach them.
-        defaults = written["default_settings"]
-        written["behaviors"] = {name: own for name, own in behaviors.items() if own != defaults}
-    return os.fspath(path), written
 
 
 def _choose_how_to_start(run: CheckpointSettings, flags: Mapping[str, Any], path: str) -> None:
@@ -200,11 +186,15 @@ def _choose_how_to_start(run: CheckpointSettings, flags: Mapping[str, Any], path
     if run.force and "force" not in flags:
         log.warning("%s: force has no effect in a file. Only --force replaces a run.", path)
         run.force = False
+    if run.start_or_resume and (run.force or run.inference):
+        raise ConfigError(
+            "--start-or-resume goes with neither --force nor a run that does not train."
+        )
     if run.inference and "inference" not in flags:
         log.warning("%s has inference: true, so nothing will be trained.", path)
     if run.inference and "initialize_from" not in flags and any(run.folder.glob("*/*.pt")):
         run.initialize_from = None  # It says where the run began, and the run is what is played.
-    if run.resume and run.initialize_from is not None:
+    if run.resume and run.initialize_from is not None and not run.start_or_resume:
         if "initialize_from" in flags and "resume" not in flags:
             log.warning("--initialize-from beats the file's resume.")
             run.resume = False
@@ -239,11 +229,6 @@ def own_networks(settings: RunSettings) -> set[str]:
     return {each.network for each in networks if each.network}
 
 
-def stored_configuration(run: Path) -> Path | None:
-    """The settings that a run last had."""
-    return next(filter(Path.exists, (run / CONTINUED / CONFIGURATION, run / CONFIGURATION)), None)
-
-
 def behavior_settings(settings: RunSettings, name: str) -> BehaviorSettings:
     """The settings of a behaviour that the game has shown. It is entered under `behaviors`."""
     if name not in settings.behaviors:
@@ -261,21 +246,22 @@ def as_yaml(settings: RunSettings) -> str:
 
 
 def _inherit(given: dict[str, Any]) -> dict[str, Any]:
-    """Lay each behaviour over `default_settings` with its defaults filled in, as Unity does."""
-    defaults, behaviors = _modern(given.get("default_settings")), given.get("behaviors") or {}
-    filled = RunSettings.model_validate({"default_settings": defaults}).default_settings
-    if not isinstance(behaviors, dict):
-        return given
-    _drop_unknown_keys(filled, [])  # so that each is reported once, and not for every behaviour
+    """Lay each behaviour over `default_settings` with its defaults filled in, as Unity does.
+
+    One of another trainer inherits only the hyperparameters that are written.
+    """
+    written, behaviors = given.get("default_settings"), given.get("behaviors") or {}
+    defaults = RunSettings.model_validate({"default_settings": written}).default_settings
+    if defaults is None or not isinstance(behaviors, dict):
+        return given | {"behaviors": behaviors}
+    _drop_unknown_keys(defaults, [])  # so that each is reported once, and not for every behaviour
     inherited = {}
     for name, own in behaviors.items():
-        own = _modern({} if own is None else own)
-        base = filled.model_dump() if filled else {}
-        trainer = own.get("trainer_type") if isinstance(own, dict) else None
-        if filled and trainer not in (None, filled.trainer_type):
-            base["hyperparameters"] = defaults.get("hyperparameters")  # only those written
-        inherited[name] = merged(base, own)
-    return given | {"default_settings": defaults, "behaviors": inherited}
+        base = defaults.model_dump()
+        if isinstance(own, dict) and own.get("trainer_type") not in (None, defaults.trainer_type):
+            base["hyperparameters"] = given["default_settings"].get("hyperparameters")
+        inherited[name] = base if own is None else merged(base, own)
+    return given | {"behaviors": inherited}
 
 
 def _drop_unknown_keys(value: Any, keys: list[Any]) -> list[tuple[list[Any], str, str]]:
@@ -289,13 +275,6 @@ def _drop_unknown_keys(value: Any, keys: list[Any]) -> list[tuple[list[Any], str
         for key, inner in enumerate(value) if isinstance(value, list) else dict(value).items():
             dropped += _drop_unknown_keys(inner, [*keys, key])
     return dropped
-
-
-def _modern(behavior: Any) -> Any:
-    if isinstance(behavior, dict) and "framework" in behavior:
-        log.warning("framework has no effect: training always uses PyTorch.")
-        return {key: value for key, value in behavior.items() if key != "framework"}
-    return behavior
 
 
 def _describe(given: dict[str, Any], problem: Any) -> tuple[str, str]:
@@ -342,6 +321,8 @@ def _as_written(keys: list[Any], section: Any) -> list[Any]:
 def _without_effect(settings: RunSettings) -> Iterator[str]:
     """Name each key that is accepted but changes nothing."""
     for place, behavior in every_behavior(settings):
+        if behavior.framework:
+            yield f"{place}.framework has no effect: training always uses PyTorch."
         for name, signal in behavior.reward_signals.given().items():
             network, where = signal.network_settings, f"{place}.reward_signals.{name}"
             if getattr(signal, "encoding_size", None) not in (None, network.hidden_units):

@@ -55,6 +55,12 @@ Amount = Annotated[float, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Schedule = Literal["constant", "linear"]
+Encoder = Literal["simple", "nature_cnn", "resnet", "match3", "fully_connected"]
+
+
+def _following(key: str) -> Any:
+    """A default that is the value of an earlier key."""
+    return Field(default_factory=lambda earlier: earlier[key])
 
 
 class Section(BaseModel):
@@ -65,17 +71,12 @@ class Section(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _check_keys(cls, given: Any) -> Any:
-        given = cls.expand({} if given is None else given)
-        for key in given if isinstance(given, dict) else ():
-            if key not in cls.model_fields and not issubclass(cls, LenientSection):
-                context = {"key": key, "advice": cls.advice(str(key))}
-                raise PydanticCustomError("unknown_key", "unknown key. {advice}", context)
-        return given
-
-    @classmethod
-    def expand(cls, given: Any) -> Any:
-        """Spell out a short form, or a default that depends on another key."""
-        return given
+        if isinstance(given, dict) and not issubclass(cls, LenientSection):
+            for key in given:
+                if key not in cls.model_fields:
+                    context = {"key": key, "advice": cls.advice(str(key))}
+                    raise PydanticCustomError("unknown_key", "unknown key. {advice}", context)
+        return {} if given is None else given
 
     @classmethod
     def advice(cls, key: str) -> str:
@@ -106,9 +107,7 @@ class NetworkSettings(LenientSection):
     normalize: bool = False
     hidden_units: Size = 128
     num_layers: Count = 2
-    vis_encode_type: Literal["simple", "nature_cnn", "resnet", "match3", "fully_connected"] = (
-        "simple"
-    )
+    vis_encode_type: Encoder = "simple"
     memory: MemorySettings | None = None
     goal_conditioning_type: Literal["hyper", "none"] = "hyper"
     deterministic: bool = False
@@ -130,14 +129,8 @@ class POCASettings(Section):
     lambd: Share = 0.95
     num_epoch: Size = 3
     learning_rate_schedule: Schedule = "linear"
-    beta_schedule: Schedule = "linear"
-    epsilon_schedule: Schedule = "linear"
-
-    @model_validator(mode="after")
-    def _follow_the_learning_rate(self) -> "POCASettings":
-        for name in {"beta_schedule", "epsilon_schedule"} - self.model_fields_set:
-            setattr(self, name, self.learning_rate_schedule)
-        return self
+    beta_schedule: Schedule = _following("learning_rate_schedule")
+    epsilon_schedule: Schedule = _following("learning_rate_schedule")
 
 
 class PPOSettings(POCASettings):
@@ -154,13 +147,7 @@ class SACSettings(Section):
     steps_per_update: Positive = 1
     save_replay_buffer: bool = False
     init_entcoef: Positive = 1.0
-    reward_signal_steps_per_update: Positive = 1
-
-    @model_validator(mode="after")
-    def _follow_steps_per_update(self) -> "SACSettings":
-        if "reward_signal_steps_per_update" not in self.model_fields_set:
-            self.reward_signal_steps_per_update = self.steps_per_update
-        return self
+    reward_signal_steps_per_update: Positive = _following("steps_per_update")
 
 
 HYPERPARAMETERS: dict[str, type[Section]] = {
@@ -203,9 +190,10 @@ class RewardSignals(Section):
     rnd: RNDSettings | None = None
     gail: GAILSettings | None = None
 
+    @model_validator(mode="before")
     @classmethod
-    def expand(cls, given: Any) -> Any:
-        if given == {}:
+    def _spell_out(cls, given: Any) -> Any:
+        if given in (None, {}):
             raise ValueError("name at least one signal, such as extrinsic")
         # A name with nothing under it asks for that signal's defaults.
         return {k: v or {} for k, v in given.items()} if isinstance(given, dict) else given
@@ -230,24 +218,17 @@ class CloningSettings(LenientSection):
 
 class SelfPlaySettings(LenientSection):
     save_steps: Size = 20000
-    team_change: Size = 100000
+    team_change: Size = Field(default_factory=lambda earlier: 5 * earlier["save_steps"])
     swap_steps: Size = 2000
     window: Size = 10
     play_against_latest_model_ratio: Share = 0.5
     initial_elo: float = 1200.0
 
-    @model_validator(mode="after")
-    def _follow_save_steps(self) -> "SelfPlaySettings":
-        if "team_change" not in self.model_fields_set:
-            self.team_change = 5 * self.save_steps
-        return self
-
 
 class BehaviorSettings(Section):
     trainer_type: Literal["ppo", "poca", "sac"] = "ppo"
     recipe: Literal["groupstack", "unity"] = "groupstack"  # Unity's files have no such key.
-    # One of HYPERPARAMETERS, by trainer_type.
-    hyperparameters: Any = None
+    hyperparameters: Any = None  # one of HYPERPARAMETERS, by trainer_type
     network_settings: NetworkSettings = NetworkSettings()
     reward_signals: RewardSignals = RewardSignals.model_construct(extrinsic=SignalSettings())
     self_play: SelfPlaySettings | None = None
@@ -260,6 +241,7 @@ class BehaviorSettings(Section):
     even_checkpoints: bool = False
     init_path: PathText | None = None
     threaded: bool | None = None  # None is true for the editor alone
+    framework: Any = Field(default=None, exclude=True)  # of old files
 
     @field_validator("hyperparameters", mode="before")
     @classmethod
@@ -329,11 +311,11 @@ SAMPLERS: dict[str, type[Section]] = {
 
 class SamplerSettings(LenientSection):
     sampler_type: Literal["constant", "uniform", "gaussian", "multirangeuniform"]
-    # One of SAMPLERS, by sampler_type.
-    sampler_parameters: Any
+    sampler_parameters: Any  # one of SAMPLERS, by sampler_type
 
+    @model_validator(mode="before")
     @classmethod
-    def expand(cls, given: Any) -> Any:
+    def _spell_out(cls, given: Any) -> Any:
         if isinstance(given, dict):
             return given
         value = {"true": 1, "false": 0}.get(str(given).lower(), given)  # as Unity reads a switch
@@ -414,6 +396,13 @@ class CheckpointSettings(Section):
     train_model: bool = False
     inference: bool = False
     results_dir: PathText = "results"
+    start_or_resume: bool = Field(default=False, exclude=True)
+
+    @model_validator(mode="after")
+    def _resume_if_possible(self) -> "CheckpointSettings":
+        if self.start_or_resume:
+            self.resume = any(self.folder.glob("*/*.pt"))
+        return self
 
     @property
     def folder(self) -> Path:
@@ -441,14 +430,12 @@ class RunSettings(Section):
     def _as_curricula(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        curricula = {}
+        curricula, sampler = {}, SamplerSettings.model_fields
         for name, value in given.items():
-            is_sampler = not isinstance(value, dict) or (
-                "curriculum" not in value and value.keys() & SamplerSettings.model_fields
-            )
-            curricula[name] = (
-                {"curriculum": [{"name": name, "value": value}]} if is_sampler else value
-            )
+            if isinstance(value, dict) and ("curriculum" in value or not value.keys() & sampler):
+                curricula[name] = value
+            else:  # A number or a sampler is one lesson.
+                curricula[name] = {"curriculum": [{"name": name, "value": value}]}
         return curricula
 
 

@@ -1,5 +1,6 @@
 """The options of one call, which have no key in the file."""
 
+import logging
 import os
 import re
 import time
@@ -11,7 +12,10 @@ from torchrl_groupstack.learn.config.settings import ConfigError
 
 LATEST, BEST = "latest", "best"
 LOCAL = "local"  # the address that starts a Ray here
+LOGGERS = ["tensorboard", "csv", "wandb"]
 UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -29,21 +33,36 @@ class Summary:
     statistics: dict[str, float]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Steering:
     """See `learn.train`. `time_limit` is in seconds, and counts from when this is made."""
 
     checkpoint: str | os.PathLike = LATEST
     opponents: Mapping[Any, str | os.PathLike] = field(default_factory=dict)
-    start_or_resume: bool = False
     time_limit: float = float("inf")
     on_summary: Callable[[Summary], object] | None = None
     ray: str | None = None
     start: float = field(default_factory=time.monotonic)
+    _was_stopped: bool = False
 
     @property
     def is_out_of_time(self) -> bool:
         return time.monotonic() - self.start >= self.time_limit
+
+    def report(self, behavior: str, summary: Mapping[str, float]) -> None:
+        """Hand a summary to `on_summary`, unless it has asked to stop already."""
+        if self.on_summary and not self._was_stopped:
+            statistics = dict(summary)
+            step, reward = statistics.pop("step"), statistics.get("Environment/Cumulative Reward")
+            answer = self.on_summary(Summary(behavior, int(step), reward, statistics))
+            self._was_stopped = bool(answer)
+
+    def is_due(self) -> bool:
+        """Whether the caller wants the run to end now."""
+        if self.is_out_of_time:
+            log.info("The time limit has come.")
+            return True
+        return self._was_stopped
 
 
 def seconds(duration: str | float | None) -> float:

@@ -2,7 +2,7 @@
 
 import logging
 import random
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
@@ -10,22 +10,20 @@ from typing import Any
 
 import torch
 
-from torchrl_groupstack.learn.config.loading import (
-    CONFIGURATION,
+from torchrl_groupstack.learn.config.loading import CONFIGURATION, every_behavior, read_yaml
+from torchrl_groupstack.learn.config.settings import (
+    CompletionCriteria,
     ConfigError,
-    every_behavior,
-    read_yaml,
+    EnvSettings,
+    RunSettings,
 )
-from torchrl_groupstack.learn.config.settings import CompletionCriteria, EnvSettings, RunSettings
 from torchrl_groupstack.learn.run.files import results
-from torchrl_groupstack.unity.players.sources import has_copies, is_ready
-
-BUILD = str | Path | list  # a source that we launch
+from torchrl_groupstack.unity.players.sources import has_copies, is_launched, is_ready
 
 log = logging.getLogger(__name__)
 
 
-def check_files(settings: RunSettings, folder: results.RunFolder) -> None:
+def check(settings: RunSettings, folder: results.RunFolder, loggers: Collection[str]) -> None:
     """Refuse a run that would overwrite another, or that would miss a file an hour from now."""
     run = settings.checkpoint_settings
     if run.resume and not folder.stored():
@@ -52,9 +50,12 @@ def check_files(settings: RunSettings, folder: results.RunFolder) -> None:
             if section and not Path(section.demo_path).exists():
                 missing = Path(section.demo_path).absolute()
                 raise ConfigError(f"{place}.{key}.demo_path: there is no {missing}.")
+    if "wandb" in loggers and find_spec("wandb") is None:
+        raise ConfigError('--logger wandb needs the wandb extra: pip install ".[wandb]"')
+    _check_curricula(settings)
 
 
-def check_curricula(settings: RunSettings) -> None:
+def _check_curricula(settings: RunSettings) -> None:
     for name, parameter in (settings.environment_parameters or {}).items():
         for lesson in parameter.curriculum[:-1]:
             if (criteria := lesson.completion_criteria) is None:
@@ -68,11 +69,6 @@ def check_curricula(settings: RunSettings) -> None:
                 )
             if criteria.measure == "elo" and behavior.self_play is None:
                 raise ConfigError(f"{start} the Elo of {criteria.behavior!r}. Give it self_play.")
-
-
-def check_wandb() -> None:
-    if find_spec("wandb") is None:
-        raise ConfigError('--logger wandb needs the wandb extra: pip install ".[wandb]"')
 
 
 def choose_seed(folder: results.RunFolder, resume: bool) -> int:
@@ -100,7 +96,7 @@ def choose_device(name: str | None) -> torch.device:
 def is_headless(settings: RunSettings, source: Any) -> bool:
     """Whether any player runs without graphics."""
     engine = settings.engine_settings
-    return isinstance(source, BUILD) and (engine.no_graphics or engine.no_graphics_monitor)
+    return is_launched(source) and (engine.no_graphics or engine.no_graphics_monitor)
 
 
 def overlaps(settings: RunSettings, source: Any) -> bool:
@@ -139,7 +135,7 @@ def player_options(settings: RunSettings, source: Any, logs: Path | None) -> dic
         return {}
     no_window = {key: engine.pop(key) for key in ("no_graphics", "no_graphics_monitor")}
     options = {"seed": env.seed, "num_areas": env.num_areas, "players": env.num_envs}
-    if not isinstance(source, BUILD):
+    if not is_launched(source):
         # Unity's trainer writes its defaults, such as this port, into any file.
         port = None if env.base_port == 5005 else env.base_port
         given = no_window | {"env_args": env.env_args, "base_port": port}

@@ -10,7 +10,7 @@ from filelock import FileLock, Timeout
 from pydantic import BaseModel
 
 from torchrl_groupstack.errors import DataError
-from torchrl_groupstack.learn.config.loading import CONTINUED
+from torchrl_groupstack.learn.config.loading import CONTINUED, ConfigError
 from torchrl_groupstack.learn.run.files.storage import file_name, read_checkpoint, read_tensors
 from torchrl_groupstack.learn.takeover import conversion, records
 from torchrl_groupstack.training.export.model import export_policy
@@ -20,6 +20,7 @@ from torchrl_groupstack.training.networks.policy import Policy
 FORMAT = 2  # of checkpoints, and of the status
 CHECKPOINT, BEST, REPLAY = "checkpoint.pt", "best.pt", "replay.pt"
 LOGS, LOCK, CURVE, EVALUATION = "run_logs", ".lock", "curve.png", "evaluation.json"
+LESSON_TAG = "Environment/Lesson Number/"
 EVENTS = "events.out.tfevents.*"
 # What shows that a folder holds a run, of ours or of mlagents-learn.
 WEIGHTS = ("*.onnx", "*/*.pt", "*/*.onnx")
@@ -91,7 +92,7 @@ class RunFolder:
         self.logs.mkdir(parents=True, exist_ok=True)
         with ExitStack() as held:
             try:
-                held.enter_context(FileLock(self.root / LOGS / LOCK).acquire(timeout=0))
+                held.enter_context(FileLock(self.root / LOGS / LOCK, timeout=0))
             except Timeout:
                 raise DataError(
                     f"Another run is training in {self.path}. Stop it, or choose another --run-id."
@@ -115,11 +116,6 @@ class RunFolder:
             if path.resolve().is_relative_to(source.resolve()):
                 return target / path.resolve().relative_to(source.resolve())
         return path
-
-    def stored_steps(self) -> dict[str, int]:
-        """How far each behaviour has come. It refuses a checkpoint that cannot be resumed."""
-        checkpoints = (load(path, mmap=True) for path in self.stored(CHECKPOINT))
-        return {each["behavior"]: each["step"] for each in checkpoints}
 
     def write_status(self) -> None:
         write_atomically(self._status_path, self.status.model_dump_json(indent=2).encode())
@@ -146,23 +142,27 @@ def model_of(folder: Path) -> Path:
     return folder.with_name(f"{folder.name}.onnx")
 
 
-def load(path: Path, mmap: bool = False) -> dict[str, Any]:
-    """Read one behaviour's checkpoint, in today's format. `mmap` leaves the tensors on disk.
+def load(path: Path) -> dict[str, Any]:
+    """Read one behaviour's checkpoint, in today's format.
 
     One of mlagents-learn has no `parts`, and its `policy` no `spec`, until a trainee loads it.
     """
+    if path.suffix == ".onnx":
+        raise ConfigError(f"{path} is a model for Unity. Pass a checkpoint, which ends in .pt.")
     if records.is_mlagents_checkpoint(path):
         return conversion.summary(read_tensors(path), path)
     others = [*path.parent.glob("*-*.pt"), *path.parent.glob(BEST)]
     remedy = ""
     if others and path.name == CHECKPOINT:
         remedy = f"Copy {max(others, key=lambda other: other.stat().st_mtime).name} over it."
-    checkpoint = read_checkpoint(last_written(path), FORMAT, remedy, mmap)
+    checkpoint = read_checkpoint(last_written(path), FORMAT, remedy)
     if "parts" not in checkpoint:
         raise DataError(f"{path} is not a checkpoint of groupstack-learn.")
     if checkpoint["format"] == 1:  # Its `parts` may also hold the replay buffer.
-        losses = (tag for summary in checkpoint["history"] for tag in summary if "Losses/" in tag)
-        checkpoint |= {"trained": any(losses), "sensor_names": []}
+        logged = {tag: value for each in checkpoint["history"] for tag, value in each.items()}
+        lessons = {k.removeprefix(LESSON_TAG): int(n) for k, n in logged.items() if LESSON_TAG in k}
+        trained = any("Losses/" in tag for tag in logged)
+        checkpoint |= {"trained": trained, "lessons": lessons, "sensor_names": []}
     return checkpoint
 
 
@@ -181,8 +181,6 @@ def export(
     with torch.random.fork_rng(devices=[]):  # so that saving does not change a seeded run
         policy = Policy.from_arguments(checkpoint["policy"], networks)
     policy.load_state_dict(checkpoint["parts"]["policy"])
-    notes: dict[str, Any] = {
-        k: checkpoint[k] for k in ("run", "behavior", "step") if k in checkpoint
-    }
+    notes = {key: value for key, value in checkpoint.items() if key in ("run", "behavior", "step")}
     notes |= {name: f"{value:.6g}" for name, value in checkpoint.get("returns", {}).items()}
     export_policy(policy, path, package_version=package_version, metadata=notes)

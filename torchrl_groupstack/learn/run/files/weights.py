@@ -10,29 +10,21 @@ from typing import Any
 import torch
 
 from torchrl_groupstack.learn.actors.messages import Newcomer, Team
-from torchrl_groupstack.learn.config import steering
-from torchrl_groupstack.learn.config.loading import (
-    CONTINUED,
-    ConfigError,
-    every_behavior,
-    own_networks,
-)
+from torchrl_groupstack.learn.config.loading import CONTINUED, every_behavior, own_networks
 from torchrl_groupstack.learn.config.settings import (
     BehaviorSettings,
-    CheckpointSettings,
+    ConfigError,
     RunSettings,
     local_path,
 )
+from torchrl_groupstack.learn.config.steering import BEST, LATEST
 from torchrl_groupstack.learn.run.files import results
-from torchrl_groupstack.learn.run.files.checkpoints import Checkpoints
-from torchrl_groupstack.learn.run.files.restoring import check_network
+from torchrl_groupstack.learn.run.files.restoring import check_network, load_into
 from torchrl_groupstack.learn.run.files.results import RunFolder
 from torchrl_groupstack.learn.run.trainee import Trainee
 from torchrl_groupstack.learn.takeover.records import is_mlagents_checkpoint
 from torchrl_groupstack.training.networks.own import import_network
 from torchrl_groupstack.training.networks.policy import Policy
-
-LESSON_TAG = "Environment/Lesson Number/"
 
 log = logging.getLogger(__name__)
 
@@ -44,37 +36,44 @@ class FirstWeights:
 
     Attributes:
         files: Those that are known before the game shows its behaviours.
-        behaviors: The names that the run has checkpoints of.
+        steps: Of each behaviour that the run has a checkpoint of.
     """
 
     def __init__(
-        self, settings: RunSettings, folder: RunFolder, choice: str | os.PathLike = steering.LATEST
+        self, settings: RunSettings, folder: RunFolder, choice: str | os.PathLike = LATEST
     ) -> None:
         self._settings, self._folder = settings, folder
         run = settings.checkpoint_settings
         for name in own_networks(settings):
             import_network(name)
         is_resumed = run.resume and not run.inference
-        if is_resumed:
-            choice = steering.LATEST
-        self._run = _run_to_read(run, folder)
-        self._takes_init_path = self._run is not folder and choice == steering.LATEST
-        self._name = results.BEST if choice == steering.BEST else results.CHECKPOINT
-        self._file: Path | None = None
+        choice = LATEST if is_resumed else choice
+        self._run = None
+        if run.initialize_from is not None and not run.resume:
+            self._run = RunFolder(Path(run.results_dir, run.initialize_from), resume=True)
+            if not self._run.stored():
+                raise ConfigError(f"There is no run to initialize from in {self._run.path}.")
+        elif run.resume or (run.inference and folder.stored()):
+            self._run = folder
+        self._takes_init_path = self._run is not folder and choice == LATEST
+        self._name = results.BEST if choice == BEST else results.CHECKPOINT
+        self._file = None if choice in (LATEST, BEST) else self._find(local_path(os.fspath(choice)))
         self._owner: str | None = None  # of the file, where the run has several behaviours
-        if choice not in (steering.LATEST, steering.BEST):
-            self._file = self._find(local_path(os.fspath(choice)))
-            self._run = self._run or _run_of(self._file)
+        if self._file and not self._run:
+            self._run = _run_of(self._file)
 
         stored = self._stored(self._run) if self._run else []
         named = [self._file, *(self._init_path(*each) for each in every_behavior(settings))]
-        self.files = [*filter(None, named), *stored]
-        self.behaviors: set[str] = set()
+        self.files = list(dict.fromkeys([*filter(None, named), *stored]))
+        self.steps: dict[str, int] = {}
         for path in self.files:
-            checkpoint = _read_to_play(path, settings) if run.inference else _read(path)
+            checkpoint = _read_to_play(path, settings) if run.inference else results.load(path)
             if path in stored:
-                self.behaviors.add(checkpoint["behavior"])
-                self._check_stored(checkpoint, path, is_resumed)
+                name = checkpoint["behavior"]
+                self.steps[name] = checkpoint["step"]
+                _warn_if_overtaken(checkpoint, path)
+                if is_resumed and (own := settings.behaviors.get(name, settings.default_settings)):
+                    check_network(checkpoint, path, own.network_settings)
         if run.inference and self.files and not (self._run or self._file):
             log.warning("There is no run in %s, so init_path is played.", folder.path)
 
@@ -103,29 +102,17 @@ class FirstWeights:
                     raise ConfigError(f"{run.root} has no best.pt. Leave out --checkpoint.")
                 behaviors = every_behavior(self._settings)
                 if not (self._takes_init_path and any(each.init_path for _, each in behaviors)):
-                    _read(others[0].with_name(self._name))  # whose error has the remedy
+                    results.load(others[0].with_name(self._name))  # whose error has the remedy
             return stored
         if len(stored) < 2:
             return []
-        self._owner = owner = _read(self._file)["behavior"]
+        self._owner = owner = results.load(self._file)["behavior"]
         if (replaced := run.source_of(owner) / self._name) not in stored:
             raise ConfigError(
                 f"{self._file} is of {owner!r}, which {run.path} does not have. "
                 "Give it as a behaviour's init_path, or with --opponent."
             )
         return [path for path in stored if path != replaced]
-
-    def _check_stored(self, checkpoint: dict[str, Any], path: Path, is_resumed: bool) -> None:
-        name, settings = checkpoint["behavior"], self._settings
-        if is_resumed and (own := settings.behaviors.get(name, settings.default_settings)):
-            check_network(checkpoint, path, own.network_settings)
-        if path.parent.parent.name == CONTINUED and path.name == results.CHECKPOINT:
-            theirs = path.parents[2] / name / results.CHECKPOINT
-            if is_mlagents_checkpoint(theirs) and _read(theirs)["step"] > checkpoint["step"]:
-                text = (
-                    "mlagents-learn has since gone further than %s. To take its weights, rename %s."
-                )
-                log.warning(text, path, path.parent.parent)
 
     def _init_path(self, place: str, behavior: BehaviorSettings) -> Path | None:
         if not (behavior.init_path and self._takes_init_path):
@@ -191,12 +178,12 @@ class Opponents:
 
 def to_play(path: Path, newcomer: Newcomer, settings: RunSettings, device: torch.device) -> Trainee:
     """Load weights that will not learn, into the network that they were trained in."""
-    name, checkpoint = newcomer.behavior, _read(path)
+    name, checkpoint = newcomer.behavior, results.load(path)
     own = settings.behaviors.get(name) or settings.default_settings or BehaviorSettings()
     changes = {"spec": newcomer.spec.to_dict(), "deterministic": own.network_settings.deterministic}
     policy = Policy.from_arguments(checkpoint["policy"] | changes, own_networks(settings))
     trainee = Trainee(name, own, newcomer.spec, device, False, newcomer.sensor_names, policy)
-    Checkpoints(trainee, path.parent).restore(path, resume=False)
+    load_into(trainee, checkpoint, path, resume=False)
     step = f"{checkpoint['step']:,}"
     log.info("%s?team=%d plays %s, of step %s", name, newcomer.team, path, step)
     if checkpoint["behavior"] != name:
@@ -210,10 +197,7 @@ def lessons_of(path: Path) -> dict[str, int]:
     """Each parameter's lesson in the run that holds this checkpoint, or else when it was saved."""
     if (run := _run_of(path)) and run.status.lessons:
         return run.status.lessons
-    checkpoint = _read(path)
-    last = checkpoint["history"][-1] if checkpoint["history"] else {}  # for format 1
-    logged = {tag.removeprefix(LESSON_TAG): int(n) for tag, n in last.items() if LESSON_TAG in tag}
-    return checkpoint.get("lessons", logged)
+    return results.load(path).get("lessons", {})
 
 
 def no_run(folder: Path) -> ConfigError:
@@ -223,13 +207,13 @@ def no_run(folder: Path) -> ConfigError:
     return ConfigError(f"There is no run to play in {folder}. {advice}")
 
 
-def _run_to_read(run: CheckpointSettings, folder: RunFolder) -> RunFolder | None:
-    if run.initialize_from is not None:
-        other = RunFolder(Path(run.results_dir, run.initialize_from), resume=True)
-        if not other.stored():
-            raise ConfigError(f"There is no run to initialize from in {other.path}.")
-        return other
-    return folder if run.resume or (run.inference and folder.stored()) else None
+def _warn_if_overtaken(checkpoint: Mapping[str, Any], path: Path) -> None:
+    ours = path.parent.parent
+    if ours.name == CONTINUED and path.name == results.CHECKPOINT:
+        theirs = ours.parent / checkpoint["behavior"] / results.CHECKPOINT
+        if is_mlagents_checkpoint(theirs) and results.load(theirs)["step"] > checkpoint["step"]:
+            text = "mlagents-learn has since gone further than %s. To take its weights, rename %s."
+            log.warning(text, path, ours)
 
 
 def _run_of(checkpoint: Path) -> RunFolder | None:
@@ -238,13 +222,7 @@ def _run_of(checkpoint: Path) -> RunFolder | None:
 
 
 def _read_to_play(path: Path, settings: RunSettings) -> dict[str, Any]:
-    checkpoint = _read(path)
+    checkpoint = results.load(path)
     if checkpoint["policy"].get("network"):  # This refuses one that the settings do not name.
         Policy.from_arguments(checkpoint["policy"], own_networks(settings))
     return checkpoint
-
-
-def _read(path: Path) -> dict[str, Any]:
-    if path.suffix == ".onnx":
-        raise ConfigError(f"{path} is a model for Unity. Pass a checkpoint, which ends in .pt.")
-    return results.load(path)

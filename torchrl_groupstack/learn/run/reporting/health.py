@@ -11,9 +11,9 @@ from tensordict import TensorDictBase
 
 from torchrl_groupstack.learn.config.settings import RunSettings
 from torchrl_groupstack.learn.run.reporting.reports import GROUP_REWARD, REWARD
-from torchrl_groupstack.learn.run.startup import BUILD
 from torchrl_groupstack.learn.run.trainee import News, Trainee
 from torchrl_groupstack.training.networks.policy import Policy
+from torchrl_groupstack.unity.players.sources import is_launched
 from torchrl_groupstack.unity.stopwatch import GAME, Stopwatch
 
 PATIENCE = 50_000  # decisions of a behaviour
@@ -204,7 +204,7 @@ class PaceCheck:
 def how_to_speed_up(settings: RunSettings, source: Any) -> str:
     if source is None:
         return "Build it, and pass --env with --num-envs 4."
-    if not isinstance(source, BUILD):
+    if not is_launched(source):
         return "Give it more areas or a larger batch size; --num-envs would share one core."
     engine, players = settings.engine_settings, settings.env_settings.num_envs
     remedy = f"Raise --num-envs (now {players}) or --time-scale (now {engine.time_scale:g})"
