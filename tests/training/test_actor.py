@@ -12,7 +12,7 @@ from torchrl.envs import ExplorationType, set_exploration_type
 from torchrl.objectives import A2CLoss, ClipPPOLoss, DiscreteSACLoss
 
 from tests.training.mocks import ACTIONS, ALL_SENSORS, NoiseEnv, allowed, choices, shake
-from torchrl_groupstack.errors import DataError, LayoutError
+from torchrl_groupstack.errors import DataError, LayoutError, OptionError
 from torchrl_groupstack.training import (
     AgentSpec,
     Backbone,
@@ -257,7 +257,7 @@ def test_it_survives_a_pickle_as_multiprocess_collectors_need():
     ],
 )
 def test_bad_arguments_are_explained(arguments, message):
-    with pytest.raises(LayoutError, match=message):
+    with pytest.raises(OptionError, match=message):
         make_actor(NoiseEnv(), *arguments)
 
 

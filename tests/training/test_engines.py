@@ -9,7 +9,7 @@ import onnx
 import onnxruntime
 import pytest
 import torch
-from tensordict.nn import TensorDictModule
+from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
 from torch.distributions import Categorical
 from torchrl.data import Bounded
@@ -36,6 +36,7 @@ from torchrl_groupstack.vmas.branches import FlattenBranches
 
 pytestmark = pytest.mark.filterwarnings("error:This model is not for")
 close = torch.testing.assert_close
+PIXELS = ("team", "pixels")
 
 
 @pytest.fixture
@@ -296,6 +297,41 @@ def test_an_actor_trained_on_bytes_takes_unitys_fractions(divides, path):
     seats = decide(actor, step)
     feed = {"obs_0": seats["pixels"].numpy() / 255, "action_masks": seats["action_mask"].numpy()}
     assert_same_actions(run(path, feed), seats, "discrete")
+
+
+@pytest.mark.parametrize(
+    "transforms",
+    [
+        lambda: [DTypeCastTransform(torch.uint8, torch.float32, in_keys=[PIXELS])],
+        lambda: [DTypeCastTransform(torch.uint8, torch.float32)],
+        lambda: [ObservationNorm(0.0, scale, [PIXELS]) for scale in (0.1, 0.04)],
+    ],
+    ids=["one is cast", "both are cast", "one is scaled twice"],
+)
+def test_each_image_of_bytes_is_scaled_up_only_as_its_own_transforms_need(transforms, path):
+    env = NoiseEnv(sensors=[(1, 2, 3)] * 2)
+    seen, names = env.observation_spec.clone(), ["pixels", "pixels_1"]
+    for name in names:
+        seen["team", name] = Bounded(0, 255, (2, 3, 1, 2, 3), dtype=torch.uint8)
+    env.observation_spec, given = seen, seen.rand()
+    env = env.append_transform(Compose(*transforms()))
+    actor = shake(make_actor(env, "team"))
+    export_onnx(actor, env, "team", path)
+    feed = {f"obs_{i}": given["team", name].flatten(0, 1) / 255 for i, name in enumerate(names)}
+    found = run(path, {name: x.numpy() for name, x in feed.items()})
+    assert_same_actions(found, decide(actor, env.transform._call(given)))
+
+
+def test_an_actor_with_memory_may_follow_other_modules(path):
+    env, key = NoiseEnv(), ("team", "observation")
+    halves = TensorDictModule(lambda x: x / 2, [key], [key])
+    actor = TensorDictSequential(halves, shake(make_actor(env, "team", memory_size=4)))
+    export_onnx(actor, env, "team", path)
+    step = env.reset().set(("team", "memory"), torch.rand(2, 3, 4))
+    before = step["team"].flatten()
+    found = run(path, unity_inputs(before) | {"recurrent_in": before["memory"][:, None].numpy()})
+    assert_same_actions(found, decide(actor, step))
+    close(found["recurrent_out"][:, 0], actor(step)["next", "team", "memory"].flatten(0, 1))
 
 
 def test_flattened_branches_come_back_as_unitys(path):

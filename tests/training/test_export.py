@@ -27,7 +27,7 @@ from torchrl.modules import (
 )
 
 from tests.training.mocks import ACTIONS, ALL_SENSORS, NoiseEnv, allowed, choices, shake
-from torchrl_groupstack.errors import LayoutError, MissingExtraError
+from torchrl_groupstack.errors import ExportError, LayoutError, MissingExtraError
 from torchrl_groupstack.training import export_onnx, make_actor, update_normalization
 
 OBSERVATION = ("team", "observation")
@@ -315,7 +315,7 @@ class Doubles(Transform):
 )
 def test_transforms_that_unity_would_not_apply_are_refused(transform, message, path):
     env = NoiseEnv().append_transform(transform())
-    with pytest.raises(LayoutError, match=message):
+    with pytest.raises(ExportError, match=message):
         export_onnx(make_actor(env, "team"), env, "team", path)
 
 

@@ -11,7 +11,7 @@ from torch.nn.functional import layer_norm, silu
 from torchrl.data import Bounded
 
 from tests.training.mocks import ACTIONS, NoiseEnv, allowed, shake
-from torchrl_groupstack.errors import LayoutError
+from torchrl_groupstack.errors import OptionError
 from torchrl_groupstack.training.networks.backbone import Backbone
 from torchrl_groupstack.training.networks.distributions import one_hot
 from torchrl_groupstack.training.networks.encoders import SensorEncoder
@@ -138,7 +138,7 @@ def test_each_visual_encoder_has_unitys_size_and_reads_bytes_as_fractions(kind, 
     pixels = torch.randint(256, (2, 3, 3, side, side), dtype=torch.uint8)
     close(encoder({"pixels": pixels})[1], encoder({"pixels": pixels[1].float() / 255}))
     if kind != "fully_connected":
-        with pytest.raises(LayoutError, match=rf"at least {side} x {side}.*fully_connected"):
+        with pytest.raises(OptionError, match=rf"at least {side} x {side}.*fully_connected"):
             SensorEncoder(AgentSpec([(3, 99, side - 1)], 1), vis_encode_type=kind)
 
 
@@ -243,5 +243,5 @@ def test_normalisation_and_extra_inputs_reach_the_layers():
     ],
 )
 def test_bad_arguments_are_explained(build, message):
-    with pytest.raises(LayoutError, match=message):
+    with pytest.raises(OptionError, match=message):
         build()

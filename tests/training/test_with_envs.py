@@ -1,5 +1,7 @@
 """The training modules on real envs, with the stand-in's own ledger as the oracle."""
 
+from functools import partial
+
 import pytest
 import torch
 from mpe2 import simple_speaker_listener_v4
@@ -10,17 +12,20 @@ from torchrl.envs import (
     DoubleToFloat,
     MarlGroupMapType,
     ObservationNorm,
+    ParallelEnv,
     PettingZooWrapper,
     RewardScaling,
     RewardSum,
+    SerialEnv,
     StepCounter,
 )
 
 from tests.unity.plain import plain_env
 from torchrl_groupstack import as_vmas
-from torchrl_groupstack.errors import LayoutError
+from torchrl_groupstack.errors import ExportError, LayoutError
 from torchrl_groupstack.standin import LocalEnvironment
 from torchrl_groupstack.training import (
+    AgentSpec,
     DecisionGAE,
     MaskedPPOLoss,
     export_onnx,
@@ -128,3 +133,24 @@ def test_transforms_that_leave_the_policy_alone_may_come_before_the_stacking(tmp
     scaling = RewardScaling(0.0, 2.0, [("listener_0", "reward")])
     export_over(Compose(StepCounter(), DoubleToFloat(), scaling), tmp_path / "b.onnx")
     assert (tmp_path / "b.onnx").exists()
+
+
+@pytest.mark.parametrize("factories", ["one", "a list"])
+@pytest.mark.parametrize("batched", [SerialEnv, ParallelEnv])
+def test_work_inside_a_batched_envs_workers_is_refused_rather_than_lost(
+    batched, factories, tmp_path
+):
+    def stacked(*transforms):
+        def make():
+            return speaker_and_listener(True).append_transform(Compose(*transforms).clone())
+
+        workers = batched(2, make if factories == "one" else [make, partial(make)])
+        return as_vmas(workers, {"a": ["speaker_0"], "b": ["listener_0"]})
+
+    env = stacked(StepCounter(), ObservationNorm(1.0, 2.0, [("listener_0", "observation")]))
+    actor, path = make_actor(env, "b"), tmp_path / "b.onnx"
+    with pytest.raises(ExportError, match="ObservationNorm runs inside the workers"):
+        export_onnx(actor, env, "b", path)
+    with pytest.raises(ExportError, match="transforms change the sensors"):
+        export_onnx(actor, AgentSpec.from_env(env, "b"), "b", path)
+    export_onnx(actor, stacked(StepCounter(), DoubleToFloat()), "b", path)

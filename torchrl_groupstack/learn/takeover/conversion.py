@@ -174,7 +174,7 @@ def _spec(checkpoint: Mapping[str, Any], path: Path, game: AgentSpec) -> AgentSp
         if 2 in ranks.values():  # All the lists are pooled into one encoding.
             sizes.append(ENTITY_WIDTH)
         if is_alike and sum(sizes) == width:
-            return AgentSpec(shapes, actions, branches, goals, game.package_version)
+            return AgentSpec(shapes, actions, tuple(branches), goals, game.package_version)
     raise DataError(
         f"{path} was not trained on the game's sensors, {list(game.sensor_shapes)}, and only its "
         f"model can tell which it had. Put that .onnx file beside it, as {path.stem}.onnx."

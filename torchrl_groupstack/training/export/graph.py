@@ -4,50 +4,69 @@ Barracuda works out any `Shape` for a batch of 1, and cannot import a `Split`. R
 two batch sizes tells which of its sizes are the batch's, and which of its values never change.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import onnxruntime
-from onnx import ModelProto, NodeProto, ValueInfoProto, helper, numpy_helper
+from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, checker, helper, numpy_helper
 
-Arrays = Mapping[str, np.ndarray]
+from torchrl_groupstack.training.export.contract import Tensors, UnityModel, noise
+from torchrl_groupstack.vmas.keys import Shape
+
+Arrays = dict[str, np.ndarray]
 
 _RANDOM = ("Random", "Multinomial", "Bernoulli")
 _RESHAPES = ("Reshape", "Flatten", "Expand")
 
 
-def run(model: ModelProto, feeds: Sequence[Arrays]) -> list[dict[str, np.ndarray]]:
-    """Give the model's outputs by name, for each feed."""
+def run(model: ModelProto, feeds: Sequence[Tensors]) -> list[Arrays]:
+    """Give the model's inputs and outputs by name, for each feed."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     content = model.SerializeToString()
     session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
     names = [output.name for output in session.get_outputs()]
-    return [dict(zip(names, session.run(names, feed), strict=True)) for feed in feeds]
+    given = [{name: x.numpy() for name, x in feed.items()} for feed in feeds]
+    return [feed | dict(zip(names, session.run(names, feed), strict=True)) for feed in given]
 
 
-def make_portable(model: ModelProto, feeds: Sequence[Arrays]) -> None:
-    """Change the model in place, given inputs of two batch sizes."""
+def make_portable(model: ModelProto, policy: UnityModel) -> None:
+    """Change the policy's traced model in place, and add the constants that Unity reads."""
     graph = model.graph
-    rewriter = _Rewriter(model, _all_values(model, feeds))
+    # Tracing drops the inputs that nothing reads, and some of the shapes.
+    inputs, outputs = _declared(policy.inputs), _declared(policy.outputs)
+    rewriter = _Rewriter(model, _all_values(model, policy))
     nodes = [new for node in graph.node for new in rewriter.rewrite(node)]
-    needed, kept = {output.name for output in graph.output}, []
+    for name, values in policy.constants.items():
+        array = np.array(values, np.float32)
+        constant = rewriter.constant(f"{name}.value", array)
+        nodes.append(helper.make_node("Identity", [constant], [name], name))
+        outputs.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, array.shape))
+    needed, kept = {output.name for output in outputs}, []
     for node in reversed(nodes):
         if needed.intersection(node.output):
             needed.update(node.input)
             kept.append(node)
     weights = [weight for weight in graph.initializer if weight.name in needed]
-    graph.CopyFrom(helper.make_graph(kept[::-1], graph.name, graph.input, graph.output, weights))
+    graph.CopyFrom(helper.make_graph(kept[::-1], graph.name, inputs, outputs, weights))
+    checker.check_model(model)
 
 
-def _all_values(model: ModelProto, feeds: Sequence[Arrays]) -> list[Arrays]:
-    exposed = ModelProto()
-    exposed.CopyFrom(model)
-    names = {name for node in model.graph.node for name in node.output if name}
-    names -= {output.name for output in model.graph.output}
-    exposed.graph.output.extend(ValueInfoProto(name=name) for name in names)
-    return [{**feed, **found} for feed, found in zip(feeds, run(exposed, feeds), strict=True)]
+def _declared(shapes: dict[str, Shape]) -> list[ValueInfoProto]:
+    declared = []
+    for name, shape in shapes.items():
+        kind = TensorProto.INT64 if name.endswith("discrete_actions") else TensorProto.FLOAT
+        declared.append(helper.make_tensor_value_info(name, kind, ["batch", *shape]))
+    return declared
+
+
+def _all_values(model: ModelProto, policy: UnityModel) -> list[Arrays]:
+    nodes, weights = model.graph.node, model.graph.initializer
+    everything = [ValueInfoProto(name=name) for node in nodes for name in node.output if name]
+    graph = helper.make_graph(nodes, "all", _declared(policy.inputs), everything, weights)
+    exposed = ModelProto(graph=graph, opset_import=model.opset_import, ir_version=model.ir_version)
+    return run(exposed, [noise(policy.inputs, (rows,)) for rows in (2, 3)])
 
 
 class _Rewriter:
@@ -65,13 +84,13 @@ class _Rewriter:
         kind, result = node.op_type, node.output[0]
         if self._never_changes(node):
             for name in node.output:
-                self._constant(name, self.values[0][name])
+                self.constant(name, self.values[0][name])
         elif kind == "Split":
             yield from self._slices(node)
         elif kind in _RESHAPES and self._is_idle(node):
             self.aliases[result] = node.input[0]
         elif kind in ("Reshape", "Flatten") and (target := self._target(result)):
-            shape = self._constant(f"{result}.shape", np.array(target, np.int64))
+            shape = self.constant(f"{result}.shape", np.array(target, np.int64))
             yield helper.make_node("Reshape", [node.input[0], shape], [result], node.name)
         else:
             yield node
@@ -107,11 +126,11 @@ class _Rewriter:
             if self.opset < 10:
                 yield helper.make_node("Slice", [source], [name], f"{name}.slice", **limits)
             else:
-                given = [self._constant(f"{name}.{k}", np.array(v)) for k, v in limits.items()]
+                given = [self.constant(f"{name}.{k}", np.array(v)) for k, v in limits.items()]
                 yield helper.make_node("Slice", [source, *given], [name], f"{name}.slice")
             start = end
 
-    def _constant(self, name: str, value: np.ndarray) -> str:
+    def constant(self, name: str, value: np.ndarray) -> str:
         self.graph.initializer.append(numpy_helper.from_array(value, name))
         self.fixed.add(name)
         return name

@@ -6,18 +6,15 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from tensordict.nn import TensorDictModuleBase
-from torch import Tensor
 from torchrl.envs import EnvBase
 
 from torchrl_groupstack._imports import needs_extra
 from torchrl_groupstack.errors import ExportError, OptionError
 from torchrl_groupstack.training.export import engines
-from torchrl_groupstack.training.export.actors import view_actor
-from torchrl_groupstack.training.export.contract import UnityModel
-from torchrl_groupstack.training.export.views import PolicyView, View
+from torchrl_groupstack.training.export.actors import ActorView
+from torchrl_groupstack.training.export.contract import PolicyView, UnityModel, View, noise
 from torchrl_groupstack.training.files import write_atomically
 from torchrl_groupstack.training.networks.policy import Policy
 from torchrl_groupstack.training.specs import AgentSpec
@@ -25,6 +22,7 @@ from torchrl_groupstack.training.specs import AgentSpec
 _OPSETS = range(9, 16)  # Unity's inference engine documents 7 to 15, and its trainer writes 9.
 _MISMATCH = "The exported model does not match its actor"
 _KEEP_IT_PLAIN = "The network must not branch on its input, nor depend on the batch."
+_SURVIVE = "It must survive any input, including the zeros that Unity first runs it on."
 
 
 def export_onnx(
@@ -41,8 +39,8 @@ def export_onnx(
     """Write an actor as an ONNX model for the Model field of Unity's Behavior Parameters.
 
     Normalisation goes into the graph, whether it is the actor's own or an `ObservationNorm` or
-    `VecNormV2` on `env`. Transforms inside the workers of a `ParallelEnv` cannot be seen. The model
-    is run against the actor before it is written, and a failure leaves any old file as it was.
+    `VecNormV2` on `env`, outside the workers of any `SerialEnv` or `ParallelEnv`. The model is run
+    against the actor before it is written, and a failure leaves any old file as it was.
 
     Args:
         actor: one from `make_actor`, or TorchRL's modules over the group's sensors: a
@@ -78,6 +76,11 @@ def export_onnx(
     """
     if isinstance(actor, Policy):
         raise OptionError("A Policy carries its own specs: use export_policy(policy, path).")
+    if not isinstance(actor, TensorDictModuleBase):
+        raise OptionError(
+            f"Cannot export a {type(actor).__name__}. Pass the TorchRL module that you collect "
+            "with, such as a ProbabilisticActor, a QValueActor or an actor from make_actor."
+        )
     if isinstance(env, AgentSpec):
         _check_untransformed(env, "Pass that env in its place.")
     elif not isinstance(env, EnvBase):
@@ -88,9 +91,13 @@ def export_onnx(
     if opset not in _OPSETS:
         raise OptionError(f"opset must be from 9 to 15 for Unity to load the model, not {opset}.")
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
-        view, spec, joined = view_actor(actor, env, group)
-        engine = engines.choose_engine(engine, package_version or spec.package_version)
-        _write(_convert(view, spec, joined, engine, opset), path, metadata)
+        try:
+            view = ActorView(actor, env, group)
+        except ExportError as error:
+            who = "the actor" if group is None else f"the actor of {group!r}"
+            raise ExportError(f"Cannot export {who}: {error}") from error.__cause__
+        engine = engines.choose_engine(engine, package_version or view.spec.package_version)
+        write_atomically(path, _convert(view, engine, opset, metadata))
 
 
 def export_policy(
@@ -127,7 +134,7 @@ def export_policy(
     _check_untransformed(policy.spec, "Train the Policy without them.")
     engine = engines.choose_engine(engine, package_version or policy.spec.package_version)
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
-        _write(_convert(PolicyView(policy), policy.spec, False, engine, _OPSETS[0]), path, metadata)
+        write_atomically(path, _convert(PolicyView(policy), engine, _OPSETS[0], metadata))
 
 
 def _check_untransformed(spec: AgentSpec, remedy: str) -> None:
@@ -138,52 +145,37 @@ def _check_untransformed(spec: AgentSpec, remedy: str) -> None:
         )
 
 
-def _convert(view: View, spec: AgentSpec, joined: bool, engine: str | None, opset: int) -> Any:
+def _convert(
+    view: View, engine: str | None, opset: int, metadata: Mapping[str, object] | None
+) -> bytes:
     with needs_extra("onnx"):
         import onnx
 
         from torchrl_groupstack.training.export import graph
 
-    policy = UnityModel(view, spec, joined, transposed=engine == engines.BARRACUDA)
-    zeros = [torch.zeros_like(x) for x in policy.example(1)]
-    trials = [zeros, policy.example(1, seed=1), policy.example(7, seed=2)]
-    for inputs in trials:
-        if any(x.isnan().any() for x in policy.describe(inputs).values()):
-            raise ExportError(
-                "The actor gives NaN. It must survive any input, including the zeros that Unity "
-                "first runs it on. If its training diverged, export an earlier checkpoint."
-            )
+    policy = UnityModel(view, transposed=engine == engines.BARRACUDA)
+    zeros = {name: torch.zeros(1, *shape) for name, shape in policy.inputs.items()}
+    # Tracing freezes branches and sizes in silence, so these have other values and batch sizes.
+    trials = [zeros, noise(policy.inputs, (1,), seed=1), noise(policy.inputs, (7,), seed=2)]
+    if any(x.isnan().any() for inputs in trials for x in policy.describe(inputs).values()):
+        raise ExportError(
+            f"The actor gives NaN. {_SURVIVE} If training diverged, export an earlier checkpoint."
+        )
     model = onnx.load_from_string(_trace(policy, opset, engine))
-    _declare(model.graph, policy)
     try:
-        graph.make_portable(model, [_feed(policy, policy.example(rows)) for rows in (2, 3)])
-        _add_constants(model.graph, policy)
-        onnx.checker.check_model(model)
-        results = graph.run(model, [_feed(policy, inputs) for inputs in trials])
+        graph.make_portable(model, policy)
+        arrays = graph.run(model, trials)
     except Exception as error:  # onnxruntime's errors share no other base
         raise ExportError(f"{_MISMATCH}: {_cause(error)} {_KEEP_IT_PLAIN}") from error
-    _check_engine(model, spec, engine)
-    # Tracing freezes branches and sizes in silence, so these have other values and batch sizes.
-    for inputs, found in zip(trials, results, strict=True):
-        if not all(np.isfinite(values).all() for values in found.values()):
-            raise ExportError(
-                "The model gives NaN or infinity. It must survive any input, including the zeros "
-                "that Unity first runs it on."
-            )
-        if inputs is not zeros and not _agrees(found, inputs, policy):
-            raise ExportError(f"{_MISMATCH}. {_KEEP_IT_PLAIN}")
-    return model
-
-
-def _write(model: Any, path: str | os.PathLike[str], metadata: Mapping[str, object] | None) -> None:
-    from onnx import helper
-
-    helper.set_model_props(model, {str(key): str(note) for key, note in (metadata or {}).items()})
-    write_atomically(path, model.SerializeToString())
-
-
-def _feed(policy: UnityModel, inputs: list[Tensor]) -> dict[str, np.ndarray]:
-    return {name: x.numpy() for name, x in zip(policy.inputs, inputs, strict=True)}
+    _check_engine(model, view.spec, engine)
+    results = [{name: torch.tensor(x) for name, x in found.items()} for found in arrays]
+    if not all(x.isfinite().all() for found in results for x in found.values()):
+        raise ExportError(f"The model gives NaN or infinity. {_SURVIVE}")
+    if not all(map(policy.agrees, results[1:])):
+        raise ExportError(f"{_MISMATCH}. {_KEEP_IT_PLAIN}")
+    notes = {str(key): str(note) for key, note in (metadata or {}).items()}
+    onnx.helper.set_model_props(model, notes)
+    return model.SerializeToString()
 
 
 def _cause(error: Exception) -> str:
@@ -199,7 +191,7 @@ def _trace(policy: UnityModel, opset: int, engine: str | None) -> bytes:
             warnings.simplefilter("ignore")
             torch.onnx.export(
                 policy,
-                tuple(policy.example(2)),
+                tuple(noise(policy.inputs, (2,)).values()),
                 file,  # type: ignore[arg-type]
                 input_names=list(policy.inputs),
                 output_names=list(policy.outputs),
@@ -213,27 +205,6 @@ def _trace(policy: UnityModel, opset: int, engine: str | None) -> bytes:
         remedy = f"{newer if opset < newest else 'Replace'} that part of the network."
         raise ExportError(f"Cannot export with opset={opset}: {_cause(error)} {remedy}") from None
     return file.getvalue()
-
-
-def _declare(graph: Any, policy: UnityModel) -> None:
-    """Declare every input and shape, even those that tracing dropped."""
-    from onnx import TensorProto, helper
-
-    for declared, shapes in ((graph.input, policy.inputs), (graph.output, policy.outputs)):
-        del declared[:]
-        for name, shape in shapes.items():
-            kind = TensorProto.INT64 if name.endswith("discrete_actions") else TensorProto.FLOAT
-            declared.append(helper.make_tensor_value_info(name, kind, ["batch", *shape]))
-
-
-def _add_constants(graph: Any, policy: UnityModel) -> None:
-    from onnx import TensorProto, helper, numpy_helper
-
-    for name, values in policy.constants.items():
-        array = np.array(values, np.float32)
-        graph.initializer.append(numpy_helper.from_array(array, f"{name}.value"))
-        graph.node.append(helper.make_node("Identity", [f"{name}.value"], [name], name))
-        graph.output.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, array.shape))
 
 
 def _check_engine(model: Any, spec: AgentSpec, engine: str | None) -> None:
@@ -250,20 +221,3 @@ def _check_engine(model: Any, spec: AgentSpec, engine: str | None) -> None:
         )
     if reason:
         warnings.warn(f"This model is not for ML-Agents 2 and Barracuda: {reason}", stacklevel=4)
-
-
-def _agrees(arrays: dict[str, np.ndarray], inputs: list[Tensor], policy: UnityModel) -> bool:
-    found, wanted = {name: torch.tensor(x) for name, x in arrays.items()}, policy.describe(inputs)
-    pairs = []
-    if "loc" in wanted:
-        pairs.append((found["deterministic_continuous_actions"], policy.view.to_env(wanted["loc"])))
-    if "memory" in wanted:
-        pairs.append((found["recurrent_out"][:, 0], wanted["memory"]))
-    if "logits" in wanted:
-        choices = found["deterministic_discrete_actions"]
-        if policy.combinations is not None:
-            choices = policy.combinations.combination(choices)
-        # Rounding may break a near tie the other way, so compare the choices' logits.
-        for logits, choice in zip(policy.by_branch(wanted["logits"]), choices.T, strict=True):
-            pairs.append((logits.gather(1, choice.unsqueeze(1)), logits.amax(1, keepdim=True)))
-    return all(torch.allclose(theirs, ours, 1e-3, 1e-4) for theirs, ours in pairs)

@@ -4,14 +4,13 @@ from collections.abc import Iterator
 from copy import deepcopy
 from typing import Any
 
-import torch
 from tensordict.nn import (
     ProbabilisticTensorDictModule,
     ProbabilisticTensorDictSequential,
     TensorDictModuleBase,
     TensorDictSequential,
 )
-from torch import Tensor, nn
+from torch import nn
 from torchrl.modules import (
     AdditiveGaussianModule,
     DistributionalQValueModule,
@@ -22,24 +21,24 @@ from torchrl.modules import (
 )
 
 from torchrl_groupstack.errors import ExportError
+from torchrl_groupstack.training.groups.actor import Heads
 
 DRAWS = (ProbabilisticTensorDictModule, ProbabilisticTensorDictSequential)
 _EXPLORES = (AdditiveGaussianModule, EGreedyModule, OrnsteinUhlenbeckProcessModule)
 
 
-def acting_modules(actor: Any, group: str | None, who: str) -> TensorDictSequential:
+def acting_modules(actor: TensorDictModuleBase, group: str | None) -> TensorDictSequential:
     """Give a CPU copy, with no exploration and no other group's actor. The last module chooses."""
-    if not isinstance(actor, TensorDictModuleBase):
-        raise ExportError(
-            f"Cannot export a {type(actor).__name__}. Pass the TorchRL module that you collect "
-            "with, such as a ProbabilisticActor, a QValueActor or an actor from make_actor."
-        )
     modules = [module for module in _flattened(actor) if not isinstance(module, _EXPLORES)]
     if (group, "action") in actor.out_keys:
         others = {key[0] for key in actor.out_keys if key[1:] == ("action",)} - {group}
         modules = [module for module in modules if not _serves_only(others, module)]
-    _check_choice(modules, group, who)
-    return _for_any_number_of_seats(deepcopy(TensorDictSequential(*modules)).cpu())
+    _check_choice(modules, group)
+    copy = _for_any_number_of_seats(deepcopy(TensorDictSequential(*modules)).cpu())
+    heads = getattr(copy[-2], "module", None) if len(modules) > 1 else None
+    if isinstance(heads, Heads):
+        heads.masked = False  # The model applies Unity's mask to any logits, and once is enough.
+    return copy.eval().requires_grad_(False)
 
 
 def action_key(module: TensorDictModuleBase, group: str | None) -> Any:
@@ -67,24 +66,24 @@ def _serves_only(groups: set[str], module: TensorDictModuleBase) -> bool:
     return bool(owners) and owners <= groups
 
 
-def _check_choice(modules: list[TensorDictModuleBase], group: str | None, who: str) -> None:
+def _check_choice(modules: list[TensorDictModuleBase], group: str | None) -> None:
     if not modules:
-        raise ExportError(f"{who}: its actor only explores. Pass the network before it too.")
+        raise ExportError("it only explores. Pass the network before it too.")
     *body, last = modules
     if any(isinstance(module, (*DRAWS, QValueModule)) for module in body):
         raise ExportError(
-            f"{who}: its actor goes on to a {type(last).__name__} after it has chosen. Pass the "
-            "modules up to the one that draws the action, or that picks the best value."
+            f"it goes on to a {type(last).__name__} after it has chosen. Pass the modules up to "
+            "the one that draws the action, or that picks the best value."
         )
     if isinstance(last, DistributionalQValueModule):
         raise ExportError(
-            f"{who}: its values are distributions. Have its network give their means, and end "
-            "it in a QValueModule."
+            "its values are distributions. Have its network give their means, and end it in a "
+            "QValueModule."
         )
     if not isinstance(last, (*DRAWS, QValueModule)) and action_key(last, group) is None:
         raise ExportError(
-            f"{who}: its last module writes {list(last.out_keys)}, and no action. Pass the whole "
-            "actor, without its critic."
+            f"its last module writes {list(last.out_keys)}, and no action. Pass the whole actor, "
+            "without its critic."
         )
 
 
@@ -97,18 +96,9 @@ def _for_any_number_of_seats(module: Any) -> Any:
             weights = module.params.data[0].clone()
             del module.params
             module.params = weights
-        return _Concatenating(MultiAgentMLP.get_stateful_net(module))
+        return MultiAgentMLP.get_stateful_net(module)
     for name, child in list(module.named_children()):
         swapped = _for_any_number_of_seats(child)
         if swapped is not child:
             setattr(module, name, swapped)
     return module
-
-
-class _Concatenating(nn.Module):
-    def __init__(self, network: nn.Module) -> None:
-        super().__init__()
-        self.network = network
-
-    def forward(self, *inputs: Tensor) -> Tensor:
-        return self.network(inputs[0] if len(inputs) == 1 else torch.cat(inputs, -1))

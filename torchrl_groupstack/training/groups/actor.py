@@ -1,6 +1,7 @@
 """An actor for any group, or for flat rows, from the specs alone."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from tensordict import TensorDictBase, unravel_key
@@ -16,15 +17,20 @@ from torch.nn.functional import softplus
 from torchrl.data import Composite
 from torchrl.envs import EnvBase, ExplorationType
 from torchrl.envs.utils import exploration_type
-from torchrl.modules import recurrent_mode
+from torchrl.modules import IndependentNormal, recurrent_mode
 
 from torchrl_groupstack._torchrl import is_open
 from torchrl_groupstack.errors import DataError
-from torchrl_groupstack.training.groups.bounds import PartlyBoundedNormal
+from torchrl_groupstack.training.groups.distributions import (
+    Hybrid,
+    PartlyBoundedNormal,
+    SquashedNormal,
+)
 from torchrl_groupstack.training.groups.features import Features
 from torchrl_groupstack.training.groups.memory import MemoryPrimer, replay
-from torchrl_groupstack.training.networks.distributions import FORBIDDEN, Branches, Hybrid, normal
+from torchrl_groupstack.training.networks.distributions import FORBIDDEN, Branches
 from torchrl_groupstack.training.networks.layers import Memory
+from torchrl_groupstack.training.presence import keep_rows
 from torchrl_groupstack.training.specs import AgentSpec, GroupSpecs, key_in, read_specs
 
 _LEAST_SCALE = 0.01
@@ -43,46 +49,40 @@ class Heads(nn.Module):
         self.logits = _small_linear(size, sum(specs.branches))
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        if self.masked:
-            return self.decide(self.features(*inputs[:-1]), inputs[-1])
-        return self.decide(self.features(*inputs), None)
+        return self.decide(self.features(*inputs), inputs[-1])
 
-    def decide(self, features: Tensor, allowed: Tensor | None) -> tuple[Tensor, ...]:
+    def decide(self, features: Tensor, allowed: Tensor) -> tuple[Tensor, ...]:
+        """`allowed` is read only if there is an action mask."""
         outputs = []
         if self.loc is not None and self.scale is not None:
             outputs += [self.loc(features), softplus(self.scale(features)) + _LEAST_SCALE]
         if self.logits is not None:
             logits = self.logits(features)
-            outputs.append(logits if allowed is None else logits.masked_fill(~allowed, FORBIDDEN))
+            outputs.append(logits.masked_fill(~allowed, FORBIDDEN) if self.masked else logits)
         return tuple(outputs)
 
 
 class RecurrentHeads(TensorDictModuleBase):
     """Runs `Heads` with their memory: one step when acting, and through time under a loss."""
 
-    def __init__(self, heads: Heads, group: str | None, reads: list[str], writes: list) -> None:
+    def __init__(self, heads: Any, group: str | None, reads: list, writes: list) -> None:
         super().__init__()
-        assert heads.memory is not None
-        self.module, self.group, self.reads = heads, group, reads
-        self.memory_size = heads.memory.memory_size
-        self.after = unravel_key(("next", key_in(group, "memory")))
-        self.in_keys = [key_in(group, name) for name in (*reads, "memory")]
-        self.out_keys = [*writes, self.after]
+        self.module, self.group, self.memory_size = heads, group, heads.memory.memory_size
+        self.in_keys = [*reads, key_in(group, "memory")]
+        self.out_keys = [*writes, unravel_key(("next", self.in_keys[-1]))]
 
     def make_tensordict_primer(self) -> MemoryPrimer:
         return MemoryPrimer(self.group, self.memory_size)
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         heads, rows = self.module, _rows(tensordict, self.group)
-        inputs = [rows[name] for name in self.reads]
-        allowed = inputs.pop() if heads.masked else None
+        *writes, after_key = self.out_keys
+        inputs = [tensordict[key] for key in self.in_keys[:-1]]
         x, before, asked = heads.features(*inputs), self._before(rows), rows.get("mask", None)
-        if asked is None:
-            asked = torch.ones(x.shape[:-1], dtype=torch.bool, device=x.device)
-        assert heads.memory is not None
-        stored = tensordict.get(self.after, None) if recurrent_mode() else None
-        if stored is not None and tensordict.ndim:
+        if recurrent_mode() and tensordict.ndim and after_key in tensordict:
+            asked = x.new_ones(x.shape[:-1], dtype=torch.bool) if asked is None else asked
             time, last = tensordict.ndim - 1, asked.ndim - 1
+            stored = tensordict[after_key]
             lined_up = [part.movedim(time, last) for part in (x, before, stored, asked)]
             x = replay(heads.memory, *(part.flatten(0, last) for part in lined_up))
             x = x.unflatten(0, lined_up[-1].shape).movedim(last, time)
@@ -90,10 +90,8 @@ class RecurrentHeads(TensorDictModuleBase):
             x, after = heads.memory(x, before)
             if self.group is not None:  # so that the new group has the seat dimension
                 tensordict.setdefault(("next", self.group), rows.empty())
-            tensordict.set(self.after, after.where(asked.unsqueeze(-1), before))
-        for key, value in zip(self.out_keys, heads.decide(x, allowed), strict=False):
-            tensordict.set(key, value)
-        return tensordict
+            tensordict[after_key] = after if asked is None else keep_rows(after, asked, before)
+        return tensordict.update(dict(zip(writes, heads.decide(x, inputs[-1]), strict=True)))
 
     def _before(self, rows: TensorDictBase) -> Tensor:
         memory = rows.get("memory", None)
@@ -142,7 +140,7 @@ class Sampler(ProbabilisticTensorDictModule):
             default_interaction_type=ExplorationType.RANDOM,
         )
         self.group, self.branches, self.flat_choice = group, specs.branches, specs.flat_choice
-        self.continuous, self.n_agents = specs.continuous, specs.n_agents
+        self.continuous, self.n_agents, self.reads = specs.continuous, specs.n_agents, names
         self.register_buffer("bounds", specs.bounds, persistent=False)
 
     def get_dist(self, tensordict: TensorDictBase) -> Distribution:
@@ -156,9 +154,11 @@ class Sampler(ProbabilisticTensorDictModule):
 
     def _normal(self, seats: TensorDictBase) -> Distribution:
         loc, scale = seats.get("loc"), seats.get("scale")
-        if self.bounds is not None and is_open(self.bounds).any():
-            return PartlyBoundedNormal(loc, scale, *self.bounds)
-        return normal(loc, scale, self.bounds)
+        if self.bounds is None:
+            return IndependentNormal(loc, scale)
+        low, high = self.bounds
+        kind = PartlyBoundedNormal if is_open(self.bounds).any() else SquashedNormal
+        return kind(loc, scale, low=low, high=high)
 
     def forward(
         self,
@@ -225,10 +225,12 @@ def make_actor(
         env = AgentSpec.from_specs(env)
     specs = read_specs(env, group)
     sampler = Sampler(group, specs)
-    reads = [*specs.sensors, "action_mask"] if specs.has_action_mask else list(specs.sensors)
-    heads = Heads(Features(specs, group, network, hidden), specs, memory_size)
+    reads = [key_in(group, name) for name in specs.sensors]
+    if specs.has_action_mask:
+        reads.append(key_in(group, "action_mask"))
+    heads = Heads(Features(specs, network, hidden), specs, memory_size)
     if memory_size:
         module = RecurrentHeads(heads, group, reads, sampler.in_keys)
     else:
-        module = TensorDictModule(heads, [key_in(group, name) for name in reads], sampler.in_keys)
+        module = TensorDictModule(heads, reads, sampler.in_keys)
     return ProbabilisticTensorDictSequential(module, sampler).to(specs.device)

@@ -93,7 +93,7 @@ def make_critic(
     """
     specs = read_specs(env, group)
     flags = [name for name in PRESENCE_KEYS if name in specs.entries]
-    features = Features(specs, group, network, hidden, memory_size)
+    features = Features(specs, network, hidden, memory_size)
     reads = [*specs.sensors, "memory"] if memory_size else list(specs.sensors)
     if group is None:
         return TensorDictModule(_Value(features), reads, ["state_value"]).to(specs.device)

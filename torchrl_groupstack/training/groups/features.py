@@ -8,7 +8,7 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 from torchrl.modules import MLP
 
-from torchrl_groupstack.errors import LayoutError, OptionError
+from torchrl_groupstack.errors import OptionError
 from torchrl_groupstack.training.networks.backbone import Backbone
 from torchrl_groupstack.training.networks.encoders import as_floats, join
 from torchrl_groupstack.training.networks.normalizer import Normalizer
@@ -106,19 +106,18 @@ class Features(nn.Module):
     def __init__(
         self,
         specs: GroupSpecs,
-        group: str | None,
         network: nn.Module | None,
         hidden: Sequence[int],
         memory_size: int = 0,
     ) -> None:
         super().__init__()
-        self.normalizer = Normalizer(group, *specs.sensors.get("observation", (0,)))
+        self.normalizer = Normalizer(specs.group, *specs.sensors.get("observation", (0,)))
         if network is None:
             network = DefaultNetwork(list(specs.sensors.values()), hidden)
         elif isinstance(network, Backbone):
             network = ByKey(network, list(specs.sensors))
         self.network, self.ranks = network, [len(shape) for shape in specs.sensors.values()]
-        self.size = _output_size(network, specs, group)
+        self.size = _output_size(network, specs)
         self.recall = nn.Linear(self.size + memory_size, self.size) if memory_size else None
 
     def forward(self, *inputs: Tensor) -> Tensor:
@@ -132,7 +131,8 @@ class Features(nn.Module):
         return self.recall(torch.cat([features, inputs[-1]], -1)).tanh()
 
 
-def _output_size(network: nn.Module, specs: GroupSpecs, group: str | None) -> int:
+def _output_size(network: nn.Module, specs: GroupSpecs) -> int:
+    group = specs.group
     seats = () if group is None else (specs.n_agents,)
     whose = "The network" if group is None else f"The network of group {group!r}"
     rows = ", ".join(["*batch", *map(str, seats)])
@@ -151,14 +151,14 @@ def _output_size(network: nn.Module, specs: GroupSpecs, group: str | None) -> in
             network.eval()
             features, again = (network(*(x[[k, 2]].to(device) for x in three)) for k in (0, 1))
     except (RuntimeError, TypeError, ValueError, KeyError) as error:
-        raise LayoutError(f"{wanted}, but it raised: {error}") from error
+        raise OptionError(f"{wanted}, but it raised: {error}") from error
     finally:
         network.train(was_training)
     if not isinstance(features, Tensor) or features.shape[:-1] != (2, *seats):
         found = list(features.shape) if isinstance(features, Tensor) else type(features).__name__
-        raise LayoutError(f"{wanted}, but for a batch of 2 it returned {found}.")
+        raise OptionError(f"{wanted}, but for a batch of 2 it returned {found}.")
     if not torch.allclose(features[1], again[1], 1e-4, 1e-5, equal_nan=True):
-        raise LayoutError(
+        raise OptionError(
             f"{whose} gave two answers to one observation, so it is random, remembers earlier "
             "calls or reads across the batch. Take that part out of it. For memory, use the "
             "memory_size option, which keeps a state for each agent."

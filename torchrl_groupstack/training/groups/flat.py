@@ -43,7 +43,7 @@ def flat_keys(env: EnvBase) -> EnvBase:
         )
         raise LayoutError(f"Flat keys hold one agent, but an area's seats are {seats}. {remedy}")
     ((group, specs),) = groups.items()
-    outputs = [*specs.sensors, *sorted(specs.entries & {"action_mask", "mask"}), "reward"]
+    outputs = [*specs.sensors, *sorted({"action_mask", "mask"} & set(specs.entries)), "reward"]
     hybrid = isinstance(acts[group, "action"], Composite)
     actions = [("action", "continuous"), ("action", "discrete")] if hybrid else [("action",)]
     seat = (group, "seat")

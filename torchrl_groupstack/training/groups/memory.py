@@ -1,7 +1,7 @@
 """An agent's recurrent state: how an env keeps it, and how a loss learns through it."""
 
 import warnings
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from tensordict import TensorDictBase
@@ -17,28 +17,21 @@ from torchrl_groupstack.vmas.keys import SeatState
 _FEWEST_TO_WARN = 32  # decisions that continue an episode
 
 
-class _Seats(NamedTuple):
-    """What a step showed of a group. An env need not have ids or states."""
-
-    memory: Tensor
-    agent_id: Tensor | None
-    state: Tensor | None
-
-
 class MemoryPrimer(TensorDictPrimer):
     """Keeps `(group, "memory")` by agent, from zero, until that agent's ending.
 
     An agent that plays on through its area's reset keeps its memory, which a plain primer would
     clear. An ending's own step still shows the memory, for a critic to bootstrap from.
 
-    Unity also drops an exported model's memory at an ending. But if the agent's next decision comes
-    in a later tick, it starts from the memory that one all-zero observation leaves, not from zero.
+    ML-Agents 3 drops an exported model's memory at an ending, but then runs the model on an
+    all-zero observation and keeps the result. An agent whose next decision comes in a later tick
+    starts from that. One that decides in the same batch as its ending starts from zero.
     """
 
     def __init__(self, group: str | None, memory_size: int) -> None:
         super().__init__({key_in(group, "memory"): Unbounded(memory_size)})
         self.group, self.memory_size = group, memory_size
-        self._last: _Seats | None = None
+        self._carried: tuple[Tensor, Tensor] | None = None  # agents' ids, and their memories
 
     def transform_observation_spec(self, observation_spec: Composite) -> Composite:
         seen = self.parent.observation_spec
@@ -52,37 +45,35 @@ class MemoryPrimer(TensorDictPrimer):
         self.primers = added
         return observation_spec.update(added.clone())
 
-    def _read(self, step: TensorDictBase, memory: Tensor) -> _Seats:
-        names = ("agent_id", "seat_state")
-        return _Seats(memory, *(step.get(key_in(self.group, name), None) for name in names))
+    def _seats(self, step: TensorDictBase) -> list[Any]:
+        """Give the agents' ids and the seats' states. An env need not have either."""
+        return [step.get(key_in(self.group, name), None) for name in ("agent_id", "seat_state")]
 
     def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
         key = key_in(self.group, "memory")
-        # A random policy writes no memory.
-        memory = next_tensordict.get(key, None)
-        memory = tensordict.get(key) if memory is None else memory
-        before, after = self._read(tensordict, memory), self._read(next_tensordict, memory)
-        if before.state is not None:
-            memory = memory.where(before.state == SeatState.PLAYING, 0)
-        if before.agent_id is not None:
-            memory = memory.where(before.agent_id == after.agent_id, 0)
-        # Copies, since a collector may overwrite the step in place.
-        observed = after._replace(memory=memory)
-        self._last = _Seats(*(x if x is None else x.detach().clone() for x in observed))  # type: ignore[arg-type]
+        memory = next_tensordict.get(key, tensordict.get(key))  # A random policy writes none.
+        ids, states = self._seats(tensordict)
+        next_ids, next_states = self._seats(next_tensordict)
+        if states is not None:
+            memory = memory.where(states == SeatState.PLAYING, 0)
+        if ids is not None:
+            memory = memory.where(ids == next_ids, 0)
+        if next_ids is not None and next_states is not None:
+            lives = (next_states == SeatState.PLAYING) | (next_states == SeatState.CUT)
+            # A copy, since a collector may overwrite the step in place.
+            self._carried = next_ids.clone(), memory.detach().where(lives, 0)
         return next_tensordict.set(key, memory)
 
     def _reset(
         self, tensordict: TensorDictBase | None, tensordict_reset: TensorDictBase
     ) -> TensorDictBase:
-        key, last = key_in(self.group, "memory"), self._last
-        now = self._read(tensordict_reset, self.container.observation_spec[key].zero())
-        memory = now.memory
+        key = key_in(self.group, "memory")
         if tensordict is None or "_reset" not in tensordict:  # The whole game starts again.
-            self._last = None
-        elif last is not None and last.agent_id is not None and last.state is not None:
-            lives = (last.state == SeatState.PLAYING) | (last.state == SeatState.CUT)
-            memory = last.memory.where(lives & (last.agent_id == now.agent_id), 0)
-        return tensordict_reset.set(key, memory)
+            self._carried = None
+        if self._carried is None:
+            return tensordict_reset.set(key, self.container.observation_spec[key].zero())
+        ids, memory = self._carried
+        return tensordict_reset.set(key, memory.where(ids == self._seats(tensordict_reset)[0], 0))
 
 
 def replay(memory: Memory, x: Tensor, before: Tensor, after: Tensor, decided: Tensor) -> Tensor:

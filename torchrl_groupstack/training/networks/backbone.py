@@ -3,11 +3,12 @@
 from torch import Tensor, nn
 from torch.nn.functional import silu
 
-from torchrl_groupstack.errors import LayoutError
-from torchrl_groupstack.training.networks.encoders import Readings, SensorEncoder, join
+from torchrl_groupstack.errors import OptionError
+from torchrl_groupstack.training.networks.encoders import Readings, join
 from torchrl_groupstack.training.networks.layers import HyperLayer, Memory, hidden_layers
 from torchrl_groupstack.training.networks.own import make_encoder
 from torchrl_groupstack.training.specs import AgentSpec
+from torchrl_groupstack.vmas.keys import sensor_places
 
 
 class Backbone(nn.Module):
@@ -29,7 +30,7 @@ class Backbone(nn.Module):
             place of the encoders and, unless there are `extra_inputs`, of the hidden layers.
 
     Raises:
-        LayoutError: if an option is out of range, or does not fit the sensors.
+        OptionError: if an option is out of range, or does not fit the sensors.
 
     Examples:
         >>> import torch
@@ -55,15 +56,16 @@ class Backbone(nn.Module):
         super().__init__()
         self.encoder = make_encoder(spec, normalize, hidden_units, vis_encode_type, network)
         width = self.encoder.size + extra_inputs
-        self.hyper = None
-        if network and not extra_inputs:
-            self.layers, hidden_units = nn.Sequential(), width
-        elif not network and (goal_size := _goal_size(spec, self.encoder, goal_conditioning_type)):
-            plain = num_layers > 1
-            self.layers = (
-                hidden_layers(width, hidden_units, num_layers - 1) if plain else nn.Sequential()
-            )
-            self.hyper = HyperLayer(hidden_units if plain else width, hidden_units, goal_size)
+        self.goals = [] if network else _goals(spec, hidden_units, goal_conditioning_type)
+        self.layers, self.hyper = nn.Sequential(), None
+        if self.goals:
+            if num_layers > 1:
+                self.layers = hidden_layers(width, hidden_units, num_layers - 1)
+                width = hidden_units
+            goal_size = sum(columns.stop - columns.start for _, columns in self.goals)
+            self.hyper = HyperLayer(width, hidden_units, goal_size)
+        elif network and not extra_inputs:
+            hidden_units = width
         else:
             self.layers = hidden_layers(width, hidden_units, num_layers)
         self.memory = Memory(hidden_units, memory_size) if memory_size else None
@@ -72,10 +74,10 @@ class Backbone(nn.Module):
     def embed(self, sensors: Readings, extra: Tensor | None = None) -> Tensor:
         """Run everything before the memory."""
         parts = self.encoder.parts(sensors)
-        hidden = self.layers(join(parts if extra is None else [*parts, extra]))
+        hidden = self.layers(join([*parts.values()] if extra is None else [*parts.values(), extra]))
         if self.hyper is None:
             return hidden
-        goal = join([parts[part][..., columns] for part, columns in self.encoder.goals])
+        goal = join([parts[key][..., columns] for key, columns in self.goals])
         return silu(self.hyper(hidden, goal))
 
     def forward(
@@ -97,16 +99,21 @@ class Backbone(nn.Module):
         self.encoder.update_normalization(sensors)
 
 
-def _goal_size(spec: AgentSpec, encoder: SensorEncoder, conditioning: str) -> int:
+def _goals(spec: AgentSpec, image_size: int, conditioning: str) -> list[tuple[str, slice]]:
+    """Give each goal sensor's key among the encoder's parts, and its columns there."""
     if conditioning not in ("hyper", "none"):
-        raise LayoutError(
+        raise OptionError(
             f"goal_conditioning_type must be 'hyper' or 'none', not {conditioning!r}."
         )
     if conditioning == "none":
-        return 0
+        return []
     if any(len(spec.sensor_shapes[position]) == 2 for position in spec.goal_sensors):
-        raise LayoutError(
+        raise OptionError(
             "A variable-length sensor is marked as a goal, and cannot make a layer's weights. Set "
             "goal_conditioning_type to 'none', which reads it as an ordinary sensor."
         )
-    return sum(columns.stop - columns.start for _, columns in encoder.goals)
+    return [
+        (key, columns if key == "observation" else slice(0, image_size))
+        for position, (key, columns) in enumerate(sensor_places(spec.sensor_shapes))
+        if position in spec.goal_sensors and all(spec.sensor_shapes[position])
+    ]

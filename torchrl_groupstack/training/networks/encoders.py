@@ -6,7 +6,7 @@ from math import prod
 import torch
 from torch import Tensor, nn
 
-from torchrl_groupstack.errors import LayoutError
+from torchrl_groupstack.errors import OptionError
 from torchrl_groupstack.training.networks.layers import Attention, attention_dense, dense
 from torchrl_groupstack.training.networks.normalizer import Normalizer, bounded
 from torchrl_groupstack.training.specs import AgentSpec
@@ -58,7 +58,7 @@ class VisualEncoder(nn.Module):
         least, convolutions = _VISUAL[kind]
         if min(shape[1:]) < least:
             fitting = [name for name, (side, _) in _VISUAL.items() if side <= min(shape[1:])]
-            raise LayoutError(
+            raise OptionError(
                 f"vis_encode_type {kind!r} needs an image of at least {least} x {least}, but a "
                 f"sensor is {shape[1]} x {shape[2]}. Choose from {fitting}."
             )
@@ -106,12 +106,37 @@ def join(parts: list[Tensor], dim: int = -1) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
 
 
-class SensorEncoder(nn.Module):
-    """Encodes `observation`, then each image, then all entities together, into `[*, size]`.
+class Encoder(nn.Module):
+    """From one agent's sensors to `[*, size]`, with `observation` normalised if asked."""
 
-    Attributes:
-        goals: for each goal sensor, which of `parts` holds its encoding, and in which columns.
-    """
+    size: int
+
+    def __init__(self, spec: AgentSpec, normalize: bool) -> None:
+        super().__init__()
+        self.shapes = {key: shape for key, shape in spec.sensors.items() if all(shape)}
+        (self.vector_size,) = self.shapes.get("observation", (0,))
+        normalize = normalize and self.vector_size > 0
+        self.normalizer = Normalizer(None, self.vector_size) if normalize else None
+
+    def prepare(self, key: str, sensor: Tensor) -> Tensor:
+        if key == "observation" and self.normalizer is not None:
+            return self.normalizer(sensor)
+        return as_floats(sensor, len(self.shapes[key]))
+
+    def parts(self, sensors: Readings) -> dict[str, Tensor]:
+        """Give the pieces of the encoding, in order."""
+        raise NotImplementedError
+
+    def forward(self, sensors: Readings) -> Tensor:
+        return join(list(self.parts(sensors).values()))
+
+    def update_normalization(self, sensors: Readings) -> None:
+        if self.normalizer is not None:
+            self.normalizer.update(sensors["observation"].reshape(-1, self.vector_size))
+
+
+class SensorEncoder(Encoder):
+    """Encodes `observation`, then each image, each under its key, then all entities together."""
 
     def __init__(
         self,
@@ -120,58 +145,31 @@ class SensorEncoder(nn.Module):
         hidden_units: int = 128,
         vis_encode_type: str = "simple",
     ) -> None:
-        super().__init__()
+        super().__init__(spec, normalize)
         if vis_encode_type not in _VISUAL:
-            raise LayoutError(
+            raise OptionError(
                 f"vis_encode_type must be one of {list(_VISUAL)}, not {vis_encode_type!r}."
             )
         if hidden_units < 1:
-            raise LayoutError(f"hidden_units must be positive, not {hidden_units}.")
-        shapes = {key: shape for key, shape in spec.sensors.items() if all(shape)}
-        (self.vector_size,) = shapes.get("observation", (0,))
-        normalize = normalize and self.vector_size > 0
-        self.normalizer = Normalizer(None, self.vector_size) if normalize else None
-        images = {key: shape for key, shape in shapes.items() if len(shape) == 3}
-        self.images = nn.ModuleDict(
-            {key: VisualEncoder(s, hidden_units, vis_encode_type) for key, s in images.items()}
-        )
-        self.size = self.vector_size + hidden_units * len(images)
-        self.entity_keys = [key for key, shape in shapes.items() if len(shape) == 2]
+            raise OptionError(f"hidden_units must be positive, not {hidden_units}.")
+        self.images = nn.ModuleDict()
+        for key, shape in self.shapes.items():
+            if len(shape) == 3:
+                self.images[key] = VisualEncoder(shape, hidden_units, vis_encode_type)
+        self.size = self.vector_size + hidden_units * len(self.images)
+        self.lists = {key: shape for key, shape in self.shapes.items() if len(shape) == 2}
         self.entities = None
-        if self.entity_keys:
-            self.entities = EntityAttention([shapes[key] for key in self.entity_keys], self.size)
+        if self.lists:
+            self.entities = EntityAttention(list(self.lists.values()), self.size)
             self.size += ENTITY_WIDTH
-        self.goals = _goals(spec, self.vector_size, hidden_units)
 
-    def forward(self, sensors: Readings) -> Tensor:
-        return join(self.parts(sensors))
-
-    def parts(self, sensors: Readings) -> list[Tensor]:
-        parts = []
+    def parts(self, sensors: Readings) -> dict[str, Tensor]:
+        parts = {}
         if self.vector_size:
-            vector, normalizer = sensors["observation"], self.normalizer
-            parts.append(as_floats(vector, 1) if normalizer is None else normalizer(vector))
-        parts += [encode(sensors[key]) for key, encode in self.images.items()]
+            parts["observation"] = self.prepare("observation", sensors["observation"])
+        for key, encode in self.images.items():
+            parts[key] = encode(sensors[key])
         if self.entities is not None:
-            own = join(parts) if parts else None
-            parts.append(self.entities([sensors[key] for key in self.entity_keys], own))
+            own = join(list(parts.values())) if parts else None
+            parts["entities"] = self.entities([sensors[key] for key in self.lists], own)
         return parts
-
-    def update_normalization(self, sensors: Readings) -> None:
-        """Add rows to the running statistics, if `normalize` was set."""
-        if self.normalizer is not None:
-            self.normalizer.update(sensors["observation"].reshape(-1, self.vector_size))
-
-
-def _goals(spec: AgentSpec, vector_size: int, image_size: int) -> list[tuple[int, slice]]:
-    goals, column, image = [], 0, int(vector_size > 0)
-    for position, shape in enumerate(spec.sensor_shapes):
-        if len(shape) == 2 or not all(shape):
-            continue
-        if len(shape) == 1:
-            place, column = (0, slice(column, column + shape[0])), column + shape[0]
-        else:
-            place, image = (image, slice(0, image_size)), image + 1
-        if position in spec.goal_sensors:
-            goals.append(place)
-    return goals

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import layer_norm, linear
 
-from torchrl_groupstack.errors import LayoutError
+from torchrl_groupstack.errors import OptionError
 
 _HEADS = 4
 _IGNORED = -1e6  # the attention score of a row that is absent
@@ -80,7 +80,7 @@ class Attention(nn.Module):
     def __init__(self, width: int, widest_head: int | None = None) -> None:
         super().__init__()
         if width < _HEADS:
-            raise LayoutError(f"Attention has {_HEADS} heads, so it needs a width of {_HEADS}.")
+            raise OptionError(f"Attention has {_HEADS} heads, so it needs a width of {_HEADS}.")
         self.width, self.head = width, min(width // _HEADS, widest_head or width)
         inner = _HEADS * self.head
         self.query, self.key, self.value = (attention_dense(width, inner) for _ in range(3))
@@ -150,7 +150,7 @@ class Memory(nn.Module):
     def __init__(self, inputs: int, memory_size: int) -> None:
         super().__init__()
         if memory_size < 2 or memory_size % 2:
-            raise LayoutError(
+            raise OptionError(
                 f"memory_size must be even and positive, as it holds an LSTM's hidden state and "
                 f"its cell, but it is {memory_size}."
             )

@@ -7,7 +7,8 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from torchrl_groupstack.errors import DataError, LayoutError
+from torchrl_groupstack.errors import DataError, OptionError
+from torchrl_groupstack.training.specs import key_in
 
 log = logging.getLogger("torchrl_groupstack")
 
@@ -53,9 +54,6 @@ class Normalizer(nn.Module):
         self.register_buffer("variance", torch.ones(size))
         self.register_buffer("limit", torch.tensor(torch.finfo(torch.float32).max))
 
-    def key(self, name: str) -> tuple[str, ...]:
-        return (name,) if self.group is None else (self.group, name)
-
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
         """Once columns have been added to a sensor, each has a `count` of its own."""
         if (count := state.get(f"{prefix}count")) is not None and count.shape in ((), (self.size,)):
@@ -63,7 +61,7 @@ class Normalizer(nn.Module):
         super()._load_from_state_dict(state, prefix, *others)
 
     def forward(self, observation: Tensor) -> Tensor:
-        if not self.size:  # the group senses no vector, so this is another sensor
+        if not self.size:  # An empty sensor puts no operators into an exported model.
             return observation
         scaled = (observation - self.mean) / (self.variance + 1e-8).sqrt()
         limit = bounded(self.limit)
@@ -79,7 +77,7 @@ class Normalizer(nn.Module):
         if self.warns and not kept.all():
             self.warns = False
             log.warning(
-                f"The sensor {self.key('observation')} holds values such as "
+                f"The sensor {key_in(self.group, 'observation')!r} holds values such as "
                 f"{rows[~kept][0]:.3g}, in columns {_columns(~kept)}. They stay out of its "
                 f"statistics, and the network sees them as {_LIMIT:g} deviations from the mean."
             )
@@ -98,7 +96,7 @@ class Normalizer(nn.Module):
     def _measured(self, rows: Tensor) -> Tensor:
         if rows.isnan().any():
             raise DataError(
-                f"The sensor {self.key('observation')} holds NaN, in columns "
+                f"The sensor {key_in(self.group, 'observation')!r} holds NaN, in columns "
                 f"{_columns(rows.isnan())}. Mend the game or the transform that writes them. The "
                 "statistics are unchanged."
             )
@@ -141,7 +139,7 @@ def update_normalization(module: nn.Module, data: TensorDictBase) -> None:
         data: collected steps, of any batch size.
 
     Raises:
-        LayoutError: if `module` holds no such actor or critic.
+        OptionError: if `module` holds no such actor or critic.
         DataError: if the observations are missing, of another width, or NaN.
 
     Examples:
@@ -151,19 +149,14 @@ def update_normalization(module: nn.Module, data: TensorDictBase) -> None:
         >>> actor = make_actor(env, "agents")
         >>> update_normalization(actor, env.rollout(3, actor))
     """
-    if isinstance(module, TensorDictBase):
-        raise LayoutError(
-            "Found nothing to normalise in the steps, which come second: call "
-            "update_normalization(module, steps)."
-        )
     if not isinstance(module, nn.Module):
-        raise LayoutError(
-            f"update_normalization takes one module, not a {type(module).__name__}. Call it for "
-            "each actor and critic, or once for the loss that holds them."
+        raise OptionError(
+            f"Found nothing to normalise in a {type(module).__name__}. Pass one module and then "
+            "the steps: call this for each actor and critic, or once for the loss that holds them."
         )
     normalizers = [part for part in _parts(module) if isinstance(part, Normalizer)]
     if not normalizers:
-        raise LayoutError(
+        raise OptionError(
             f"Found nothing to normalise in a {type(module).__name__}. Build a Policy, Backbone or "
             "POCACritic with normalize=True, and skip this call if it has no vector sensor. Give "
             "another network to make_actor or make_critic, whose modules keep statistics."
@@ -174,8 +167,8 @@ def update_normalization(module: nn.Module, data: TensorDictBase) -> None:
 
 
 def _rows(normalizer: Normalizer, data: TensorDictBase) -> Tensor:
-    key = normalizer.key("observation")
-    observation, mask = data.get(key, None), data.get(normalizer.key("mask"), None)
+    key = key_in(normalizer.group, "observation")
+    observation, mask = data.get(key, None), data.get(key_in(normalizer.group, "mask"), None)
     if observation is None:
         raise DataError(
             f"The steps have no {key!r}, which the module reads. Their entries are "

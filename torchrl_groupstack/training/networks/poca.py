@@ -7,7 +7,7 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torch.nn.functional import silu
 
-from torchrl_groupstack.errors import DataError, LayoutError
+from torchrl_groupstack.errors import DataError, OptionError
 from torchrl_groupstack.training.networks.distributions import one_hot
 from torchrl_groupstack.training.networks.layers import (
     Attention,
@@ -32,7 +32,7 @@ class POCACritic(nn.Module):
 
     Args:
         spec: one agent's sensors and actions.
-        group: the group to judge, in data laid out as `[areas, seats]`. With None, the data are
+        group: the group to value, in data laid out as `[areas, seats]`. With None, the data are
             `DecisionCollector`'s rows, with `mates`.
         signals: how many rewards to value.
         normalize: as in `Backbone`, like the next three.
@@ -98,7 +98,7 @@ class POCACritic(nn.Module):
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         if self.memory is not None:
-            raise LayoutError(
+            raise OptionError(
                 "A POCACritic with memory needs each agent's rows in order. Call its embed, "
                 "memory and estimate in turn, or build it with memory_size=0."
             )

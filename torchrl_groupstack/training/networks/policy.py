@@ -7,7 +7,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from torchrl_groupstack.errors import LayoutError
+from torchrl_groupstack.errors import OptionError
 from torchrl_groupstack.training.networks.backbone import Backbone
 from torchrl_groupstack.training.networks.distributions import FORBIDDEN, ActionDistribution
 from torchrl_groupstack.training.networks.encoders import Readings
@@ -46,7 +46,7 @@ class Policy(nn.Module):
     ) -> None:
         super().__init__()
         if spec.bounds is not None:
-            raise LayoutError(
+            raise OptionError(
                 f"A Policy's continuous actions lie from -1 to 1, as Unity's do, but the bounds "
                 f"are {spec.bounds}. Use make_actor, which takes any bounds."
             )
@@ -55,7 +55,7 @@ class Policy(nn.Module):
         self.backbone = Backbone(spec, **settings)
         self.memory_size = self.backbone.memory_size
         # One layer gives the means, any deviations and the logits, since each call has a cost.
-        self._widths = [spec.continuous, spec.continuous * squash, sum(spec.branches)]
+        self._widths = [spec.continuous, spec.continuous if squash else 0, sum(spec.branches)]
         self.head = dense(self.backbone.size, sum(self._widths), gain=0.2)
         self.head.weight.detach()[sum(self._widths[:2]) :] /= 2
         free = spec.continuous and not squash
@@ -75,7 +75,7 @@ class Policy(nn.Module):
         Importing runs code, so a `network` that the arguments name must be among `networks`.
         """
         if (name := arguments.get("network")) and name not in list(networks):
-            raise LayoutError(
+            raise OptionError(
                 f"These weights are of the network {name!r}, which is imported only if you name "
                 "it too. If you trust it, pass a file that has it as network_settings.network."
             )

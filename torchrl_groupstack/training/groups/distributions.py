@@ -1,13 +1,62 @@
-"""A Gaussian for actions of which only some are bounded."""
+"""The distributions that an actor needs, and that TorchRL lacks."""
 
 import torch
+from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 from torch.distributions import Distribution, Normal, TanhTransform
 from torch.nn.functional import logsigmoid, softplus
+from torchrl.modules import TanhNormal
 
 from torchrl_groupstack._torchrl import is_open
+from torchrl_groupstack.vmas.keys import Shape
 
 _MARGIN = 1e-6  # keeps the inverse finite for an action on its bound
+
+
+class SquashedNormal(TanhNormal):
+    """A `TanhNormal` with a mode, and an entropy estimated from one sample."""
+
+    @property
+    def mode(self) -> Tensor:
+        return self.deterministic_sample
+
+    def entropy(self) -> Tensor:
+        # Not log_prob(sample): tanh saturates, and that estimate then grows with the saturation.
+        raw = self.base_dist.rsample()
+        stretch = TanhTransform().log_abs_det_jacobian(raw, raw.tanh())
+        return self.base_dist.entropy() + (stretch + ((self.high - self.low) / 2).log()).sum(-1)
+
+
+class Hybrid(Distribution):
+    """A continuous and a discrete part, scored together so that PPO clips their joint ratio."""
+
+    def __init__(self, continuous: Distribution, discrete: Distribution) -> None:
+        super().__init__(discrete.batch_shape, validate_args=False)
+        self.continuous, self.discrete = continuous, discrete
+
+    def sample(self, sample_shape: Shape = ()) -> TensorDictBase:  # type: ignore[override]
+        return TensorDict(
+            continuous=self.continuous.sample(torch.Size(sample_shape)),
+            discrete=self.discrete.sample(torch.Size(sample_shape)),
+            batch_size=(*sample_shape, *self.batch_shape),
+        )
+
+    @property
+    def mode(self) -> TensorDictBase:
+        return TensorDict(
+            continuous=self.continuous.mode,
+            discrete=self.discrete.mode,
+            batch_size=self.batch_shape,
+        )
+
+    deterministic_sample = mode
+
+    def log_prob(self, value: TensorDictBase) -> Tensor:
+        continuous = self.continuous.log_prob(value["continuous"])
+        return continuous + self.discrete.log_prob(value["discrete"])
+
+    def entropy(self) -> Tensor:
+        return self.continuous.entropy() + self.discrete.entropy()
 
 
 class PartlyBoundedNormal(Distribution):
