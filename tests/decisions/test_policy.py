@@ -69,7 +69,8 @@ def test_policies_explore_unless_told_otherwise(kind):
 
 
 @pytest.mark.parametrize("declared", [False, True])
-def test_state_follows_the_agent_and_starts_at_zero(declared):
+@pytest.mark.parametrize("mates", [False, True])
+def test_state_follows_the_agent_and_starts_at_zero(declared, mates):
     def policy(behavior, team, specs):
         if declared:
             specs["sum"] = Unbounded(1)
@@ -81,7 +82,7 @@ def test_state_follows_the_agent_and_starts_at_zero(declared):
         return TensorDict({"action": torch.zeros(len(data), 2), ("next", "sum"): total}, len(data))
 
     unity, sums = LocalEnvironment(MIXED, shuffle=True), {}
-    batches = play(DecisionCollector(unity, policy, decisions_per_batch=13), 100)
+    batches = play(DecisionCollector(unity, policy, decisions_per_batch=13, mates=mates), 100)
     for it in unity.ledger.transitions:
         sums[it.next_serial] = sums.setdefault(it.serial, 0) + it.serial
     batch = torch.cat([batch for _, batch in batches])

@@ -44,7 +44,7 @@ class Actor:
         self._table, self._device = table, device
         self.module = partial(_act_at_random, table) if module is None else module
         self._inputs = [*table.seen, IS_INIT, AGENT_ID, GROUP_ID]
-        self._taken = {key[0] for key in table.columns if key[0] != "action"}.union(_OURS)
+        self._taken = {*(key[0] for key in table.columns), *_OURS} - {"action", "next"}
         self._state: list[Key] = []
         for key, spec in leaves(specs):
             if key not in table.columns:
