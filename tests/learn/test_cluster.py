@@ -172,7 +172,7 @@ def test_a_call_that_ray_repeats_loses_no_report(monkeypatch):
 
     monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
     options = {"mates": {None: False}, "device": torch.device("cpu"), "is_headless": False}
-    with closing(Worker(partial(Actor, make_scene("ball"), **options), seed=0)) as worker:
+    with closing(Worker(partial(Actor, source=make_scene("ball"), **options), seed=0)) as worker:
         assert worker.exchange(0, Orders(), {}, None) is None  # as after a restart
         call = next(call for call in count(1) if worker.exchange(call, Orders(), {}, 7))
         (report,) = worker.exchange(call, Orders(), {}, None)

@@ -301,12 +301,12 @@ def test_inference_plays_the_stored_policy_and_writes_nothing(train, tmp_path, m
     files = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
     game, step = LocalEnvironment("ball"), play.Playback.step
 
-    def until_ctrl_c(run, recorded):
+    def until_ctrl_c(run):
         if len(game.ledger.transitions) > 1500:  # well past max_steps
             played = run.trainees["3DBall"]
             assert torch.equal(played.policy.head.bias, trained.policy.head.bias)
             raise KeyboardInterrupt
-        return step(run, recorded)
+        return step(run)
 
     monkeypatch.setattr(play.Playback, "step", until_ctrl_c)
     with pytest.raises(KeyboardInterrupt):

@@ -100,12 +100,11 @@ def test_elo_moves_by_decided_matches_and_not_against_the_latest_self(ratio, gai
     league.join("A", 0, lineage)
     league.join("A", 1, lineage)
     undecided = [{"interrupted": True}, {"with_group": False}]
-    league.rate(lineage, [EpisodeTally(last_reward=3, **how) for how in [*undecided, {}]])
+    league.rate(lineage, [EpisodeTally(last_reward=3, **how) for how in [*undecided, {}]], 0)
     assert (lineage.elo, lineage.snapshots[0].elo) == (1200 + gain, 1200 - gain)
     lineage.elo = lineage.snapshots[0].elo + 400  # which expects to win 10 matches of 11
     start = lineage.elo
-    league.rate(lineage, [EpisodeTally(last_reward=-1)])
+    league.rate(lineage, [EpisodeTally(last_reward=-1)], 0)
     assert lineage.elo - start == pytest.approx(-10 / 11 if gain else 0)
-    drawn = league.pop_drawn()
-    assert drawn["A", 0] is None
-    assert torch.equal(drawn["A", 1]["head.weight"], policy.head.weight)
+    assert list(league.frozen) == [("A", 1)]
+    assert torch.equal(league.frozen["A", 1].state["head.weight"], policy.head.weight)

@@ -19,7 +19,6 @@ from torchrl_groupstack.learn import command
 from torchrl_groupstack.learn.config import steering
 from torchrl_groupstack.learn.config.loading import ConfigError, load_settings
 from torchrl_groupstack.learn.learners.trajectories import EpisodeTally
-from torchrl_groupstack.learn.run import measures
 from torchrl_groupstack.learn.run.curriculum import Curriculum
 from torchrl_groupstack.learn.run.files import results
 from torchrl_groupstack.standin import Behavior, Body, LocalEnvironment, Scene, Sensor, make_scene
@@ -261,7 +260,7 @@ class Crews(Scene):
     ],
 )
 def test_a_lesson_follows_the_group_or_a_statistic(criteria, lesson, caplog, monkeypatch):
-    monkeypatch.setattr(measures, "PATIENCE", 50)
+    monkeypatch.setattr("torchrl_groupstack.learn.run.curriculum.PATIENCE", 50)
     behavior = SMALL | {"max_steps": 900, "hyperparameters": {"buffer_size": 20}}
     seen = []
     learn.train(

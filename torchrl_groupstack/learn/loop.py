@@ -8,21 +8,14 @@ from functools import partial
 from typing import Any
 
 import torch
+from tensordict import TensorDictBase
 from torchrl.record.loggers import WandbLogger
 
 from torchrl_groupstack._imports import needs_extra
 from torchrl_groupstack.errors import DataError
 from torchrl_groupstack.learn import play
 from torchrl_groupstack.learn.actors.acting import Actor
-from torchrl_groupstack.learn.actors.messages import (
-    Actors,
-    Newcomer,
-    Orders,
-    Report,
-    Stage,
-    Team,
-    Weights,
-)
+from torchrl_groupstack.learn.actors.messages import Actors, Newcomer, Orders, Report, Stage, Team
 from torchrl_groupstack.learn.actors.threaded import ActorsStopwatch, ThreadedActor
 from torchrl_groupstack.learn.config.loading import ConfigError, behavior_settings
 from torchrl_groupstack.learn.config.settings import RunSettings
@@ -35,7 +28,7 @@ from torchrl_groupstack.learn.run.files.saving import Checkpoints, Saver
 from torchrl_groupstack.learn.run.files.weights import FirstWeights, Opponents
 from torchrl_groupstack.learn.run.interrupts import Interrupts
 from torchrl_groupstack.learn.run.memory import MemoryBudget
-from torchrl_groupstack.learn.run.reporting.health import Health
+from torchrl_groupstack.learn.run.reporting.health import Health, PaceCheck, how_to_speed_up
 from torchrl_groupstack.learn.run.reporting.loggers import Loggers, quiet_tensorboard, start_wandb
 from torchrl_groupstack.learn.run.reporting.reports import Progress, draw_curves
 from torchrl_groupstack.learn.run.selfplay import League
@@ -69,10 +62,8 @@ def train(
     steering = steering or Steering()
     if settings.checkpoint_settings.inference:
         return play.watch(settings, source, steering, **options)
-    overlaps = bool(steering.ray) or startup.overlaps(settings, source)
-    run = TrainingRun(settings, loggers, steering, overlaps)
-    stop, failed = None, False
-    with run.interrupts as interrupts, quiet_tensorboard(), run.connect(source, options):
+    run, stop = TrainingRun(settings, source, loggers, steering), None
+    with run.interrupts as interrupts, quiet_tensorboard(), run.connect(options):
         try:
             try:
                 while not (run.finished or steering.is_due()):
@@ -83,10 +74,9 @@ def train(
         except (KeyboardInterrupt, PlayerStoppedError) as asked:
             stop = asked  # which must not hide a save that fails
         except BaseException:
-            failed = True
+            run.close(failed=True)
             raise
-        finally:
-            saved = run.close(failed)
+        saved = run.close(failed=False)
     if not saved:
         raise DataError(f"Training ended, but not all was written to {run.folder.path}.")
     if isinstance(stop, PlayerStoppedError) and source is None:
@@ -101,11 +91,11 @@ def train(
 class TrainingRun:
     """The state of the loop. A behaviour joins when the game first shows it.
 
-    If acting `overlaps` learning, a report may be of an earlier stage than the latest orders.
+    If acting overlaps learning, a report may be of an earlier stage than the latest orders.
     """
 
     def __init__(
-        self, settings: RunSettings, loggers: Collection[str], steering: Steering, overlaps: bool
+        self, settings: RunSettings, source: Any, loggers: Collection[str], steering: Steering
     ) -> None:
         self.settings = settings = settings.model_copy(deep=True)
         run, env = settings.checkpoint_settings, settings.env_settings
@@ -132,29 +122,26 @@ class TrainingRun:
         self.league = League(env.seed, status.learning_team, has_fixed=bool(fixed))
         self.absences = absences.Absences(status.longest_absences)
         self.saver = Saver(self.folder, settings)
-        self.interrupts, self._overlaps, self._ray = Interrupts(), overlaps, steering.ray
-        # On Ray each player has an actor of its own.
-        self._players_each = 1 if self._ray else env.num_envs
-        self._actors_ahead = env.num_envs // self._players_each if overlaps else 0
-        self.stopwatch = ActorsStopwatch() if overlaps else Stopwatch()
-        self._steering = steering
+        self.interrupts = Interrupts()
+        self._steering, self._ray = steering, steering.ray
+        self._source = startup.for_ray(source) if self._ray else source
+        self._overlaps = bool(self._ray) or startup.overlaps(settings, source)
+        self.stopwatch = ActorsStopwatch() if self._overlaps else Stopwatch()
+        self._pace_check = PaceCheck(self.stopwatch, how_to_speed_up(settings, source))
         self.trainees: dict[str, Trainee] = {}
         self.reports: dict[str, Progress] = {}
-        self.decisions: Counter[Team] = Counter()
+        self._health: dict[str, Health] = {}
         self._met: dict[Team, Newcomer] = {}
-        self._teams: list[Team] = []  # but for the fixed opponents
-        self._frozen: dict[Team, Weights] = {}  # of those that do not play the latest
+        self._fixed: dict[Team, Trainee] = {}  # the opponents among those
         self._orders = Orders(parameters=self.curriculum.values(), stage=self._stage())
         self._wandb: WandbLogger | None = None
-        self._started = False
+        self._has_played = False
 
     @contextmanager
-    def connect(self, source: Any, options: dict[str, Any]) -> Iterator[None]:
+    def connect(self, options: dict[str, Any]) -> Iterator[None]:
         """Take the run's folder, and start the players."""
-        source = startup.for_ray(source) if self._ray else source
         logs = self.folder.logs if self._ray in (None, LOCAL) else None  # Other nodes lack it.
-        options = startup.player_options(self.settings, source, logs) | options
-        self._health = Health(self.settings, source, self.stopwatch)
+        options = startup.player_options(self.settings, self._source, logs) | options
         with ExitStack() as held:
             held.enter_context(self.folder.claim())
             if not self.resumes:
@@ -162,7 +149,7 @@ class TrainingRun:
             if "wandb" in self.loggers:  # It may ask for a key, so no game waits.
                 self._wandb = start_wandb(self.settings, self.folder)
                 held.callback(self._finish_wandb, self._wandb)
-            self.actors = held.enter_context(closing(self._start_actors(source, options, held)))
+            self.actors = held.enter_context(closing(self._start_actors(options, held)))
             yield
 
     def step(self) -> None:
@@ -171,18 +158,17 @@ class TrainingRun:
         uninterrupted = self.interrupts.delayed() if self._overlaps else nullcontext()
         with uninterrupted, self.stopwatch.timing(ACTING):
             reports = self.actors.exchange(self._orders)
-        before, messages = self.absences.messages, sum(each.messages for each in reports)
+        decisions: Counter[Team] = Counter()
         for report in reports:
             self._take(report)
-        self.absences.count({team: self.decisions[team] for team in self._teams}, messages)
-        self._orders = self._next_orders(
-            messages, any(it.newcomers or it.batches for it in reports)
-        )
+            decisions.update(report.decisions)
+        before, messages = self.absences.messages, sum(each.messages for each in reports)
+        self.absences.count((team[0] for team in decisions if team not in self._fixed), messages)
         if before < absences.PATIENCE <= self.absences.messages:
             self._check_opponents()
-        if not self._started and self.decisions:
-            self._started = True
-            self.saver.start()
+        resets = self._advance(decisions, messages)
+        if self._stage() != self._orders.stage or any(it.newcomers or it.batches for it in reports):
+            self._orders = self._next_orders(resets)
         if self.saver.due:
             with self.interrupts.delayed():
                 self.saver.save_by_the_clock()
@@ -211,10 +197,10 @@ class TrainingRun:
         saver.failures.clear()
         for report in self.reports.values():
             self._summarize(report)
-        played = bool(trainees and self.decisions)
+        has_run = bool(trainees and self._has_played) or self.finished
         # A start that failed, say at the second behaviour, leaves no run in the next one's way.
         has_work = self.folder.status.saved or any(each.trained for each in trainees.values())
-        saves = (played or self.finished) and (has_work or not failed)
+        saves = has_run and (has_work or not failed)
         if saves:
             saver.save(trainees)
             with saver.surviving("the curve"):
@@ -222,15 +208,15 @@ class TrainingRun:
         for name, report in self.reports.items():
             with saver.surviving(f"the last statistics of {name}"):
                 report.close()
-        if not failed and (played or self.finished):
+        if has_run and not failed:
             named = {*self.settings.behaviors, *(it.behavior for it in self.curriculum.criteria)}
             for name in named - {*trainees} - self._fixed_behaviors():
                 log.warning("The game never showed the behaviour %r.", name)
         if saves and not saver.failures:
-            self._say_goodbye(played)
+            self._say_goodbye()
         return not saver.failures
 
-    def _say_goodbye(self, played: bool) -> None:
+    def _say_goodbye(self) -> None:
         models = ", ".join(results.model_of(self.folder.of(name)).name for name in self.trainees)
         log.info("Wrote %s, checkpoints and curve.png in %s", models, self.folder.path)
         for name, trainee in self.trainees.items():
@@ -238,7 +224,7 @@ class TrainingRun:
                 log.warning("%s has had no update, so its model is as it started.", name)
         if not self.finished:
             log.info("To go on, give the same command with --resume.")
-        elif not played:
+        elif not self._has_played:
             log.warning("Every behaviour had its max_steps already. Raise them to go on.")
 
     def _unfinished(self) -> set[str]:
@@ -248,22 +234,22 @@ class TrainingRun:
         return {n for n in steps if (its := own.get(n, default)) and steps[n] < its.max_steps}
 
     def _fixed_behaviors(self) -> set[str]:
-        return {name for name, _ in self.opponents.teams} - self.trainees.keys()
+        return {name for name, _ in self._fixed} - self.trainees.keys()
 
     def _check_opponents(self) -> None:
-        self.opponents.check_met([*self._teams, *self.opponents.teams])
-        if self.opponents.teams and not self.trainees:
+        self.opponents.check_met(self._met)
+        if self._fixed and not self.trainees:
             raise ConfigError("Every team is an --opponent, so none learns. Add --evaluate N.")
 
-    def _start_actors(self, source: Any, options: dict[str, Any], held: ExitStack) -> Actors:
+    def _start_actors(self, options: dict[str, Any], held: ExitStack) -> Actors:
+        source, env = self._source, self.settings.env_settings
         is_headless = startup.is_headless(self.settings, source)
         mates = startup.needs_mates(self.settings, self.curriculum.criteria)
-        start = partial(Actor, source, mates=mates, is_headless=is_headless, **options)
+        start = partial(Actor, source=source, mates=mates, is_headless=is_headless, **options)
         if self._ray:
             with needs_extra("ray"):
                 from torchrl_groupstack.learn.actors import cluster, remote
 
-            env = self.settings.env_settings
             held.enter_context(cluster.joined(self._ray, env.num_envs))
             cluster.check_nodes(source)
             start = partial(start, device=torch.device("cpu"), players=1)
@@ -275,66 +261,67 @@ class TrainingRun:
     def _take(self, played: Report) -> None:
         for newcomer in played.newcomers:
             self._meet(newcomer)
-        self.decisions.update(played.decisions)
-        if played.seconds and isinstance(self.stopwatch, ActorsStopwatch):
-            self.stopwatch.add(played.seconds)
-        if played.batches:
-            self._absorb(played)
-
-    def _absorb(self, played: Report) -> None:
-        is_late = played.stage.lesson < self.curriculum.passed
-        if not is_late:
-            self.curriculum.record_game(played.statistics)
-        for report in self.reports.values():
-            if not report.trainee.finished:
-                report.record_game(played.statistics)
+        if played.decisions and not self._has_played:
+            self._has_played = True
+            self.saver.start()
+        if isinstance(self.stopwatch, ActorsStopwatch):
+            self.stopwatch.reported.update(played.seconds)
+        if played.statistics:
+            if played.stage.lesson == self.curriculum.passed:
+                self.curriculum.record_game(played.statistics)
+            for name, trainee in self.trainees.items():
+                if not trainee.finished:
+                    self.reports[name].of_the_game.append(played.statistics)
         for name, batch in played.batches:
-            trainee, report = self.trainees[name], self.reports[name]
-            if trainee.finished:
-                continue
-            interval, before = trainee.settings.checkpoint_interval, trainee.step
-            with self.stopwatch.timing(LEARNING):
-                news = trainee.absorb(batch, played.actor, is_late)
-            if lineage := trainee.lineage:
-                self.league.rate(lineage, news.episodes, played.stage.draw)
-            older = len(news.episodes) - len(news.of_the_lesson)
-            elo = lineage.elo if lineage else None
-            self.curriculum.record(name, news.of_the_lesson, older, elo)
-            summaries = len(trainee.history)
-            with self.interrupts.delayed():
-                self._health.check(trainee, batch, news, self.curriculum.passed)
-                report.record(len(batch), news.episodes, news.statistics)
-                if report.due or trainee.finished:
-                    self._summarize(report)
-                due = trainee.step // interval > before // interval or trainee.finished
-                if due and not self.finished:  # `close` saves the last.
-                    self.saver.save([name])
-            if len(trainee.history) > summaries:
-                self._steering.report(name, trainee.history[-1])
+            if not self.trainees[name].finished:
+                self._absorb(name, batch, played)
 
-    def _next_orders(self, messages: int, has_news: bool) -> Orders:
-        """Swap opponents, change teams and pass lessons, where it is time."""
-        trainees, league, before = self.trainees, self.league, self._orders
-        resets = league.advance(self.decisions, self._settle, messages)
-        self.folder.status.learning_team = league.team
-        progress = {n: each.step / max(1, each.settings.max_steps) for n, each in trainees.items()}
+    def _absorb(self, name: str, batch: TensorDictBase, played: Report) -> None:
+        trainee, report, lesson = self.trainees[name], self.reports[name], self.curriculum.passed
+        interval, before = trainee.settings.checkpoint_interval, trainee.step
+        with self.stopwatch.timing(LEARNING):
+            news = trainee.absorb(batch, played.actor, is_late=played.stage.lesson < lesson)
+        if lineage := trainee.lineage:
+            self.league.rate(lineage, news.episodes, played.stage.draw)
+        older = len(news.episodes) - len(news.of_the_lesson)
+        self.curriculum.record(name, news.of_the_lesson, older, lineage.elo if lineage else None)
+        has_rivals = len({team for _, team in self._met.keys() - self._fixed}) > 1
+        summaries = len(trainee.history)
+        with self.interrupts.delayed():
+            self._health[name].check(batch, news, lesson, has_rivals)
+            if news.statistics:
+                self._pace_check.check()
+            report.record(len(batch), news)
+            if report.due or trainee.finished:
+                self._summarize(report)
+            due = trainee.step // interval > before // interval or trainee.finished
+            if due and not self.finished:  # `close` saves the last.
+                self.saver.save([name])
+        if len(trainee.history) > summaries:
+            self._steering.report(name, trainee.history[-1])
+
+    def _advance(self, decisions: Counter[Team], messages: int) -> bool:
+        """Swap opponents, change teams and pass lessons, where it is time. True resets the game."""
+        has_new_team = self.league.advance(decisions, self._settle, messages)
+        self.folder.status.learning_team = self.league.team
+        progress = {n: it.step / max(1, it.settings.max_steps) for n, it in self.trainees.items()}
         if passed := self.curriculum.advance(progress, self._settle):
-            resets |= any(criteria.require_reset for criteria in passed.values())
-            for trainee in trainees.values():
-                trainee.begin_lesson(self.curriculum.passed, self._players_each)
-        if not (has_news or passed or league.draws > before.stage.draw):
-            return before
-        for team, state in league.pop_drawn().items():
-            self._frozen.pop(team, None)
-            if state is not None:
-                self._frozen[team] = trainees[team[0]].weights()._replace(state=state)
-        learning = (team for team in self._teams if league.learns(*team))
+            players_each = 1 if self._ray else self.settings.env_settings.num_envs
+            for trainee in self.trainees.values():
+                trainee.begin_lesson(self.curriculum.passed, players_each)
+        return has_new_team or any(criteria.require_reset for criteria in passed)
+
+    def _next_orders(self, resets: bool) -> Orders:
+        frozen = self.league.frozen | {team: it.weights() for team, it in self._fixed.items()}
+        learning = {team: self.trainees[team[0]] for team in self._met if team not in frozen}
+        # Only on Ray does each player have an actor of its own.
+        ahead = self.settings.env_settings.num_envs if self._ray else int(self._overlaps)
         return Orders(
-            weights={team: trainees[team[0]].weights() for team in self._teams} | self._frozen,
-            recorded=frozenset(team for team in learning if not trainees[team[0]].finished),
-            paces={name: each.pace(self._actors_ahead) for name, each in trainees.items()},
-            parameters=self.curriculum.values() if passed else before.parameters,
-            resets=before.resets + resets,
+            weights=frozen | {team: trainee.weights() for team, trainee in learning.items()},
+            recorded=frozenset(team for team, trainee in learning.items() if not trainee.finished),
+            paces={name: trainee.pace(ahead) for name, trainee in self.trainees.items()},
+            parameters=self.curriculum.values(),
+            resets=self._orders.resets + resets,
             stage=self._stage(),
         )
 
@@ -357,10 +344,9 @@ class TrainingRun:
             return
         self._met[key] = newcomer
         if opponent := self.opponents.meet(newcomer, self.device):
-            self._frozen[key] = opponent.weights()
+            self._fixed[key] = opponent
             return
         trainee = self.trainees.get(name) or self._enrol(newcomer)
-        self._teams.append(key)
         if trainee.lineage:
             self.league.join(name, team, trainee.lineage)
 
@@ -384,6 +370,7 @@ class TrainingRun:
         with self.interrupts.delayed():
             loggers = Loggers(trainee, folder, "csv" in self.loggers, self._wandb)
             self.reports[name] = Progress(trainee, loggers, self.stopwatch)
+            self._health[name] = Health(trainee)
             self.trainees[name], self.saver.behaviors[name] = trainee, checkpoints
         return trainee
 

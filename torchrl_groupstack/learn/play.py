@@ -1,7 +1,7 @@
 """Playing stored weights without learning: for watching, or for an evaluation."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,8 +11,8 @@ from tensordict import TensorDictBase
 from tqdm import tqdm
 
 from torchrl_groupstack.errors import DataError
-from torchrl_groupstack.learn.actors.acting import Actor
-from torchrl_groupstack.learn.actors.messages import Batches, Newcomer, Orders, Pace, Team, Weights
+from torchrl_groupstack.learn.actors.acting import start_players
+from torchrl_groupstack.learn.actors.messages import Batches, Newcomer, Team
 from torchrl_groupstack.learn.config.loading import ConfigError, behavior_settings
 from torchrl_groupstack.learn.config.settings import RunSettings
 from torchrl_groupstack.learn.config.steering import Steering
@@ -24,6 +24,7 @@ from torchrl_groupstack.learn.run.files import results, weights
 from torchrl_groupstack.learn.run.interrupts import Interrupts
 from torchrl_groupstack.learn.run.reporting.reports import Progress
 from torchrl_groupstack.learn.run.trainee import MOST_ROWS, Trainee
+from torchrl_groupstack.unity.decisions.acting import Module
 from torchrl_groupstack.unity.link.failures import PlayerStoppedError
 from torchrl_groupstack.unity.stopwatch import ACTING, Stopwatch
 
@@ -48,8 +49,9 @@ class Playback:
         if not self.weights.files and len(self.opponents.files) < 2:
             raise weights.no_run(run.folder)
         first = [*self.weights.files, *self.opponents.files.values()][0]
-        self.curriculum = Curriculum(settings.environment_parameters, {})
-        self.curriculum.play(weights.lessons_of(first), first)
+        lessons = weights.lessons_of(first)
+        self.curriculum = Curriculum(settings.environment_parameters, lessons)
+        self.curriculum.announce(lessons, first)
         self.device = startup.choose_device(settings.torch_settings.device)
         if env.seed == -1:
             env.seed = startup.choose_seed(self.folder, resume=False)
@@ -58,38 +60,33 @@ class Playback:
         self.trainees: dict[str, Trainee] = {}
         self.files: dict[Team, Path] = {}
         self.messages = 0
-        self._playing: dict[Team, Weights] = {}
 
     @contextmanager
-    def connect(self, source: Any, options: dict[str, Any], rows: int) -> Iterator[None]:
-        """Start the players, for batches of so many `rows`. The `options` are `Actor`'s."""
+    def connect(
+        self, source: Any, meet: Callable[[Newcomer], Module], **options: Any
+    ) -> Iterator[None]:
+        """The arguments are those of `start_players`."""
         options = startup.player_options(self.settings, source, logs=None) | options
+        options |= {"stopwatch": self.stopwatch, "environment_parameters": self.curriculum.values()}
         options |= {"is_headless": startup.is_headless(self.settings, source)}
-        self._pace, self._parameters = Pace(rows), self.curriculum.values()
-        orders = Orders(parameters=self._parameters)
-        with self.interrupts:
-            actor = Actor(source, orders, device=self.device, stopwatch=self.stopwatch, **options)
-            with closing(actor) as self._actor:
-                yield
+        with self.interrupts, start_players(source, meet, device=self.device, **options) as players:
+            self._collector = players
+            yield
 
-    def step(self, recorded: frozenset[Team]) -> Batches:
+    def step(self) -> Batches:
         self.interrupts.check()
-        paces = {name: self._pace for name, _ in recorded}
-        orders = Orders(dict(self._playing), recorded, paces, self._parameters)
         with self.stopwatch.timing(ACTING):
-            (report,) = self._actor.exchange(orders)
-        for newcomer in report.newcomers:
-            self._playing[newcomer.behavior, newcomer.team] = self._meet(newcomer).weights()
+            batches = self._collector.step()
         self.messages += 1
         if self.messages == absences.PATIENCE:
             self.opponents.check_met(self.files)
-        return report.batches
+        return batches
 
-    def _meet(self, newcomer: Newcomer) -> Trainee:
+    def meet(self, newcomer: Newcomer) -> Module:
         name, team = newcomer.behavior, (newcomer.behavior, newcomer.team)
         if opponent := self.opponents.meet(newcomer, self.device):
             self.files[team] = self.opponents.teams[team]
-            return opponent
+            return opponent.policy.act
         behavior_settings(self.settings, name)
         if (path := self.weights.of(name)) is None:
             raise ConfigError(
@@ -99,7 +96,7 @@ class Playback:
         if name not in self.trainees:
             self.trainees[name] = weights.to_play(path, newcomer, self.settings, self.device)
         self.files[team] = path
-        return self.trainees[name]
+        return self.trainees[name].policy.act
 
 
 def watch(
@@ -108,16 +105,17 @@ def watch(
     """`--inference`: play and report until something stops it, and write nothing."""
     game = Playback(settings, steering)
     reports: dict[str, Progress] = {}
-    connection = game.connect(source, options | {"mates": startup.needs_mates(settings)}, MOST_ROWS)
-    with connection, ExitStack() as bars:
+    options |= {"mates": startup.needs_mates(settings), "decisions_per_batch": MOST_ROWS}
+    options |= {"record": lambda *team: team not in game.opponents.teams}
+    with game.connect(source, game.meet, **options), ExitStack() as bars:
         try:
             while not steering.is_due():
-                for name, batch in game.step(frozenset(game.files.keys() - game.opponents.teams)):
+                for name, batch in game.step():
                     trainee = game.trainees[name]
                     if name not in reports:
                         report = Progress(trainee, None, game.stopwatch)
                         reports[name] = bars.enter_context(closing(report))
-                    reports[name].record(len(batch), trainee.absorb(batch).episodes, {})
+                    reports[name].record(len(batch), trainee.absorb(batch))
                     if reports[name].due:
                         reports[name].summarize(game.curriculum.lessons)
                         steering.report(name, trainee.history[-1])
@@ -139,10 +137,11 @@ def evaluate(
     tally = Tally(game, episodes)
     bar = tqdm(desc="episodes", total=episodes, leave=False, disable=None)
     next_check = 10  # by when the agents that start with the game have all decided
-    options |= {"mates": {None: True}, "watch": tally.watch}
-    with game.connect(source, options, rows=1), bar:
+    options |= {"mates": {None: True}, "decisions_per_batch": 1, "record": tally.counts}
+    with game.connect(source, tally.meet, **options), bar:
         while True:
-            tally.record(game.step(tally.recorded()))
+            for name, batch in game.step():
+                tally.quotas[name].record(batch)
             if game.messages == next_check:
                 if tally.is_complete():
                     break
@@ -166,33 +165,32 @@ class Tally:
     """Each behaviour's quotas. They are of its own teams, or if all are fixed, of the lowest."""
 
     def __init__(self, game: Playback, episodes: int) -> None:
+        self.quotas: dict[str, Quotas] = {}
         self._game, self._episodes = game, episodes
-        self._teams: dict[str, list[Team]] = {}  # those that count
-        self._quotas: dict[str, Quotas] = {}
+        self._teams: dict[str, list[int]] = {}  # those that count
 
-    def recorded(self) -> frozenset[Team]:
-        """Allow for any newcomers, and give the teams that count."""
-        met, fixed = sorted(self._game.files), self._game.opponents.teams
-        for name in {name for name, _ in met}:
-            teams = [team for team in met if team[0] == name]
-            teams = [team for team in teams if team not in fixed] or teams[:1]
-            if name not in self._teams or self._teams[name][0] not in teams:
-                self._quotas[name] = Quotas(self._episodes, bool(self._game.opponents.files))
-            self._teams[name] = teams
-        return frozenset(team for teams in self._teams.values() for team in teams)
+    def counts(self, behavior: str, team: int) -> bool:
+        return team in self._teams[behavior]
 
-    def watch(self, team: Team, rows: TensorDictBase) -> None:
-        name, team_id = team
-        if team in self._teams[name]:
-            self._quotas[name].watch(team_id, rows, self._game.messages)
+    def meet(self, newcomer: Newcomer) -> Module:
+        game, name = self._game, newcomer.behavior
+        act = game.meet(newcomer)
+        met = sorted(team for behavior, team in game.files if behavior == name)
+        teams = [team for team in met if (name, team) not in game.opponents.teams] or met[:1]
+        if name not in self._teams or self._teams[name][0] not in teams:
+            self.quotas[name] = Quotas(self._episodes, bool(game.opponents.files))
+        self._teams[name] = teams
 
-    def record(self, batches: Batches) -> None:
-        for name, batch in batches:
-            self._quotas[name].record(batch)
+        def watch_and_act(rows: TensorDictBase) -> Any:
+            if self.counts(name, newcomer.team):
+                self.quotas[name].watch(newcomer.team, rows, game.messages)
+            return act(rows)
+
+        return watch_and_act
 
     def is_complete(self) -> bool:
         game, chosen = self._game, self._chosen()
-        expected = game.weights.steps.keys() | {name for name, _ in game.files}
+        expected = game.weights.steps.keys() | chosen.keys()
         is_awaited = game.opponents.unmet or any(not chosen.get(name) for name in expected)
         if (is_awaited and game.messages <= absences.PATIENCE) or not chosen:
             return False
@@ -209,10 +207,9 @@ class Tally:
             if len(episodes) < self._episodes:
                 log.warning("The game no longer shows %s, after %d episodes.", name, len(episodes))
             if episodes:
-                teams = self._teams[name]
                 found[name] = scores.Evaluation(
-                    checkpoint=str(game.files[teams[0]]),
-                    teams=[team_id for _, team_id in teams],
+                    checkpoint=str(game.files[name, self._teams[name][0]]),
+                    teams=self._teams[name],
                     lessons=game.curriculum.names(),
                     **scores.statistics_of(episodes, is_match=bool(game.opponents.files)),
                 )
@@ -221,4 +218,4 @@ class Tally:
         return found
 
     def _chosen(self) -> dict[str, list[Episode | None]]:
-        return {name: each.chosen(self._game.messages) for name, each in self._quotas.items()}
+        return {name: each.chosen(self._game.messages) for name, each in self.quotas.items()}

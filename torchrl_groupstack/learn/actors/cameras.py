@@ -3,11 +3,13 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 from tensordict import TensorDictBase
 
 from torchrl_groupstack.learn.config.loading import ConfigError
 from torchrl_groupstack.training.specs import AgentSpec
+from torchrl_groupstack.unity.decisions.acting import Module
 from torchrl_groupstack.unity.players.launcher import WORKER_BITS
 from torchrl_groupstack.vmas.keys import sensor_keys
 
@@ -25,6 +27,13 @@ class CameraCheck:
         self._shades: dict[tuple[str, int], float] = {}
         self._blank: Counter[tuple[str, int]] = Counter()
         self._working: set[tuple[str, int]] = set()
+
+    def before(self, act: Module) -> Module:
+        def check_and_act(rows: TensorDictBase) -> Any:
+            self.check(rows)
+            return act(rows)
+
+        return check_and_act
 
     def check(self, batch: TensorDictBase) -> None:
         for key, name in self._cameras.items():

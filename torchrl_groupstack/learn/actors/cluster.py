@@ -41,8 +41,7 @@ def joined(address: str, actors: int) -> Iterator[None]:
             if address not in (LOCAL, "auto"):  # Ray itself would keep trying for minutes.
                 host, _, port = address.rpartition(":")
                 socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
-            with _keeping_our_signals():
-                ray.init(address, **options)
+            _init_keeping_our_signals(address, options)
         except (OSError, RuntimeError, RayError) as error:
             raise ConfigError(f"Cannot use Ray at {address!r} ({error}). {_REMEDY}") from error
         yield
@@ -82,13 +81,12 @@ def _find_problem(source: Any) -> str | None:
     return None
 
 
-@contextmanager
-def _keeping_our_signals() -> Iterator[None]:
+def _init_keeping_our_signals(address: str, options: dict[str, Any]) -> None:
     """Ray takes SIGTERM, or on Windows SIGBREAK, and would exit without a save."""
     number = getattr(signal, "SIGBREAK", signal.SIGTERM)
     ours = signal.getsignal(number)
     try:
-        yield
+        ray.init(address, **options)
     finally:
         if signal.getsignal(number) is not ours:
             signal.signal(number, ours)

@@ -49,7 +49,7 @@ class Worker:
         if self._actor is None:
             torch.manual_seed(self._seed + 1 + (number or 0))
             self._actor = ThreadedActor(partial(self._start, worker_id=number, worker=True), orders)
-        self._call, self._reports = call, [*map(_packed, self._actor.exchange(orders))]
+        self._call, self._reports = call, list(map(_packed, self._actor.exchange(orders)))
         return self._reports
 
     def close(self) -> None:
@@ -57,13 +57,12 @@ class Worker:
             self._actor.close()
 
 
-@dataclass
+@dataclass(eq=False)
 class _Place:
     """One of `num_envs`, which the actors that Ray restarts there fill in turn."""
 
     worker: Any
-    number: int = -1
-    is_new: bool = True
+    number: int | None = None  # until its next call, for one that is new
     told: Mapping[Team, Weights] = field(default_factory=dict)
     asked_at: float = 0.0
     messages: int = 0
@@ -101,18 +100,17 @@ class RayActors:
     def close(self) -> None:
         """The players of an actor that does not answer are ended by their watchdogs."""
         with suppress(RayError):  # The cluster has gone.
-            _, silent = ray.wait(list(self._open), num_returns=len(self._open) or 1, timeout=2)
-            absent = {self._open[answer].number for answer in silent}
-            if calls := [p.worker.close.remote() for p in self._places if p.number not in absent]:
-                ray.wait(calls, num_returns=len(calls), timeout=_CLOSE_SECONDS)
+            _, silent = ray.wait(list(self._open), num_returns=len(self._open), timeout=2)
+            present = set(self._places) - {self._open[answer] for answer in silent}
+            calls = [place.worker.close.remote() for place in present]
+            ray.wait(calls, num_returns=len(calls), timeout=_CLOSE_SECONDS)
             for place in self._places:
                 ray.kill(place.worker)
 
     def _ask(self, place: _Place, orders: Orders) -> None:
         number, new_weights = None, {}
-        if place.is_new:
+        if place.number is None:
             number = place.number = next(self._numbers)
-            place.is_new, place.told = False, {}
         for team, weights in orders.weights.items():
             if team not in self._stored or self._stored[team][0] is not weights:
                 self._stored[team] = weights, ray.put(weights)
@@ -134,7 +132,7 @@ class RayActors:
             ) from error
         if reports is None:
             log.warning("Actor %d was lost, and Ray has restarted it.", place.number)
-            place.is_new = True
+            place.number, place.told = None, {}
         return reports or []
 
     def _unpacked(self, place: _Place, report: Report) -> Report:

@@ -27,7 +27,7 @@ class ThreadedActor:
     """Its error is raised by `exchange`, after its last report.
 
     Args:
-        start: Makes the actor, from the first `orders` and a `stopwatch`.
+        start: `Actor`, with its `device` and the players' options given.
         orders: The first.
         is_editor: Whether a person is watching.
     """
@@ -64,7 +64,7 @@ class ThreadedActor:
             self._is_closed = True
             self._changed.notify_all()
         if self._actor:
-            self._actor.interrupt()
+            self._actor.collector.interrupt()
         self._thread.join(_CLOSE_SECONDS)
         sys.setswitchinterval(self._switch_seconds)
         if self._thread.is_alive():
@@ -73,7 +73,8 @@ class ThreadedActor:
     def _run(self, start: Callable[..., Actor]) -> None:
         try:
             stopwatch = Stopwatch()
-            with closing(start(orders=self._orders, stopwatch=stopwatch)) as self._actor:
+            self._actor = start(self._orders, messages_per_report=_MESSAGES, stopwatch=stopwatch)
+            with closing(self._actor):
                 self._play(self._actor, stopwatch)
         except BaseException as error:
             with self._changed:
@@ -82,28 +83,20 @@ class ThreadedActor:
 
     def _play(self, actor: Actor, stopwatch: Stopwatch) -> None:
         reported = stopwatch.read()
-
-        def send(report: Report) -> None:
-            nonlocal reported
-            before, reported = reported, stopwatch.read()
-            seconds = {task: reported[task] - before[task] for task in TASKS}
-            with self._changed:
-                self._reports.append(report._replace(seconds=seconds))
-                for name, batch in report.batches:
-                    self._rows[name] += len(batch)
-                self._changed.notify_all()
-
         while True:
             with stopwatch.timing(LEARNING):
                 orders = self._wait_for_the_learner(actor)
             if self._is_closed:
                 return
             with stopwatch.timing(ACTING):
-                if orders.stage != actor.orders.stage:
-                    send(actor.flush())
-                batches = actor.step(orders)
-                if batches or actor.has_news(_MESSAGES):
-                    send(actor.report(batches))
+                reports = actor.exchange(orders)
+            for report in reports:
+                seconds, reported = stopwatch.read(since=reported), stopwatch.read()
+                with self._changed:
+                    self._reports.append(report._replace(seconds=seconds))
+                    for name, batch in report.batches:
+                        self._rows[name] += len(batch)
+                    self._changed.notify_all()
 
     def _wait_for_the_learner(self, actor: Actor) -> Orders:
         def may_play(times_ahead: int = 1) -> bool:
@@ -123,15 +116,12 @@ class ActorsStopwatch(Stopwatch):
 
     def __init__(self) -> None:
         super().__init__()
-        self._reported: Counter[str] = Counter()
+        self.reported: Counter[str] = Counter()  # their seconds since the last reading
         self._divided = dict.fromkeys(TASKS, 0.0)
 
-    def add(self, seconds: Mapping[str, float]) -> None:
-        self._reported.update(seconds)
-
     def read(self, since: Mapping[str, float] | None = None) -> dict[str, float]:
-        if total := self._reported.total():
+        if total := self.reported.total():
             elapsed = sum(super().read().values()) - sum(self._divided.values())
             for task in TASKS:
-                self._divided[task] += elapsed * self._reported.pop(task, 0) / total
+                self._divided[task] += elapsed * self.reported.pop(task, 0) / total
         return {task: self._divided[task] - (since[task] if since else 0) for task in TASKS}

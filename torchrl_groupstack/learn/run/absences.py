@@ -1,7 +1,7 @@
 """Behaviours that the game does not show: one may be yet to spawn, or gone for good."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable
 
 PATIENCE = 10_000  # messages, which at 10 decisions a second are 17 minutes of game time
 
@@ -17,15 +17,13 @@ class Absences:
         self._longest = longest
         self.messages = 0
         self._last_seen: Counter[str] = Counter()
-        self._decisions: Counter[tuple[str, int]] = Counter()
 
-    def count(self, decisions: Mapping[tuple[str, int], int], messages: int = 1) -> None:
-        """Count messages, after which each behaviour and team has made so many decisions."""
+    def count(self, deciding: Iterable[str], messages: int) -> None:
+        """Count messages, in which these behaviours decided."""
         self.messages += messages
-        for (name, team), total in decisions.items():
-            if total > self._decisions[name, team]:
-                self._longest[name] = max(self._longest.get(name, 0), self.of(name))
-                self._last_seen[name], self._decisions[name, team] = self.messages, total
+        for name in deciding:
+            self._longest[name] = max(self._longest.get(name, 0), self.of(name))
+            self._last_seen[name] = self.messages
 
     def of(self, behavior: str) -> int:
         return self.messages - self._last_seen[behavior]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from torchrl_groupstack.learn.actors.messages import Team
+from torchrl_groupstack.learn.actors.messages import Team, Weights
 from torchrl_groupstack.learn.config.settings import SelfPlaySettings
 from torchrl_groupstack.learn.learners.trajectories import EpisodeTally
 from torchrl_groupstack.learn.run import absences
@@ -34,9 +34,8 @@ class Lineage:
         self.elo = settings.initial_elo
         self.snapshots: deque[Snapshot] = deque(maxlen=settings.window)
         self.finished = False  # with learning
-        # Since the last snapshot and team change, in steps; since the last swap, in the
-        # decisions of this behaviour's opponents.
-        self.since_save = self.since_change = self.since_swap = 0
+        self.since_save = self.since_change = 0  # in steps
+        self.since_swap = 0  # in the decisions of its teams that do not learn
 
     def count(self, steps: int) -> None:
         self.since_save += steps
@@ -58,53 +57,42 @@ class Lineage:
         self.snapshots.extend(Snapshot(*snapshot) for snapshot in state["snapshots"])
 
 
+@dataclass
 class Side:
-    """The agents of one behaviour and team. While they do not learn, they play frozen weights."""
+    """The agents of one behaviour and team."""
 
-    def __init__(self, lineage: Lineage, team: int) -> None:
-        self.lineage, self.team = lineage, team
-        self.learns = False
-        self.rated: Lineage | Snapshot = lineage  # whose rating the frozen weights carry
-        self.decisions = 0
-        self.absent = 0  # messages since its last decision
+    lineage: Lineage
+    rated: Lineage | Snapshot  # what it has drawn to play while it does not learn
+    absent: int = 0  # messages since its last decision
 
     @property
     def can_learn(self) -> bool:
         return not self.lineage.finished and self.absent <= absences.PATIENCE
 
-    def count(self, decisions: int, messages: int) -> None:
-        """Count messages, after which it has made so many decisions."""
-        new, self.decisions = decisions - self.decisions, decisions
-        self.absent = 0 if new else self.absent + messages
-        if not self.learns:
-            self.lineage.since_swap += new
-
-    def draw(self, rng: random.Random) -> Mapping[str, Any] | None:
-        """Choose the weights that it plays next. None is the policy that learns."""
-        lineage = self.lineage
-        if rng.random() < lineage.settings.play_against_latest_model_ratio:
-            self.rated = lineage
-            return None if self.learns else copy_to_cpu(lineage.policy.state_dict())
-        self.rated = rng.choice(lineage.snapshots)
-        return None if self.learns else self.rated.weights
+    @property
+    def is_swap_due(self) -> bool:
+        return self.lineage.since_swap > self.lineage.settings.swap_steps
 
 
 class League:
     """The teams of all behaviours with `self_play`, which take turns to learn.
 
     A team with a fixed checkpoint is not among them. It is rated as a snapshot of the start.
+
+    Attributes:
+        team: The Team Id that learns.
+        frozen: What each of the others plays.
+        draws: How often opponents have been chosen anew.
     """
 
     def __init__(self, seed: int, resumed_team: int | None = None, has_fixed: bool = False) -> None:
-        self.sides: dict[Team, Side] = {}
-        self.team = resumed_team  # the one that learns
-        self.draws = 0
-        self._earlier: dict[int | None, list[Lineage | Snapshot]] = {}  # the opponents, by `draws`
+        self.team, self.draws = resumed_team, 0
+        self.frozen: dict[Team, Weights] = {}
+        self._sides: dict[Team, Side] = {}
+        self._earlier: dict[int, list[Lineage | Snapshot]] = {}  # the opponents, by `draws`
         self._rng = random.Random(seed)
-        self._drawn: dict[Team, Mapping[str, Any] | None] = {}
-        self._has_fixed = has_fixed
         self._fixed: list[Snapshot] = []
-        self._warned = has_fixed
+        self._has_fixed = self._warned = has_fixed
 
     def join(self, behavior: str, team: int, lineage: Lineage) -> None:
         if not lineage.snapshots:
@@ -113,26 +101,12 @@ class League:
             self._fixed, self.team = [Snapshot({}, lineage.elo)], team
         if self.team is None:
             self.team = team
-        side = self.sides[behavior, team] = Side(lineage, team)
-        side.learns = team == self.team
-        self._drawn[behavior, team] = side.draw(self._rng)
+        self._sides[behavior, team] = Side(lineage, lineage)
+        self._draw((behavior, team))
 
-    def pop_drawn(self) -> dict[Team, Mapping[str, Any] | None]:
-        """The teams that have drawn since the last call, with the weights that each drew."""
-        drawn, self._drawn = self._drawn, {}
-        return drawn
-
-    def learns(self, behavior: str, team: int) -> bool:
-        return team == self.team or (behavior, team) not in self.sides
-
-    def rate(
-        self, lineage: Lineage, episodes: Iterable[EpisodeTally], draws: int | None = None
-    ) -> None:
-        """Move the Elo ratings, once for each learning agent that saw its match decided.
-
-        The matches ended after so many `draws`, or else against the present opponents.
-        """
-        opponents = self._opponents() if draws in (None, self.draws) else self._earlier.get(draws)
+    def rate(self, lineage: Lineage, episodes: Iterable[EpisodeTally], draws: int) -> None:
+        """Move the Elo ratings, once for each learning agent whose match ended after `draws`."""
+        opponents = self._opponents() if draws == self.draws else self._earlier.get(draws)
         if not opponents:
             return
         for episode in episodes:
@@ -147,55 +121,59 @@ class League:
     def advance(
         self, decisions: Mapping[Team, int], settle: Callable[[], None], messages: int = 1
     ) -> bool:
-        """Swap opponents or change teams if it is time. True asks for the game to be reset.
+        """Count new decisions, and swap opponents if it is time. True if another team now learns.
 
         `settle` is called first, to rate what was played against the opponents who leave.
         """
-        if not self.sides:
-            return False
-        for team, side in self.sides.items():
-            side.count(decisions.get(team, 0), messages)
-        change = self._turn_is_over()
-        swaps = {
-            team: side
-            for team, side in self.sides.items()
-            if change or side.lineage.since_swap > side.lineage.settings.swap_steps
-        }
-        if swaps:
+        for team, side in self._sides.items():
+            side.absent = 0 if decisions.get(team) else side.absent + messages
+            if team in self.frozen:
+                side.lineage.since_swap += decisions.get(team, 0)
+        before, is_over = self.team, self._turn_is_over()
+        swapping = [team for team, side in self._sides.items() if is_over or side.is_swap_due]
+        if swapping:
             settle()
             self._earlier[self.draws] = self._opponents()
             self._earlier.pop(self.draws - _KEPT_DRAWS, None)
             self.draws += 1
-        changed = change and self._change_team()
-        for team, side in swaps.items():
-            side.lineage.since_swap = 0
-            self._drawn[team] = side.draw(self._rng)
-        return changed
+        if is_over:
+            self._change_team()
+        for team in swapping:
+            self._sides[team].lineage.since_swap = 0
+            self._draw(team)
+        return self.team != before
+
+    def _draw(self, team: Team) -> None:
+        side = self._sides[team]
+        lineage, policy = side.lineage, side.lineage.policy
+        if self._rng.random() < lineage.settings.play_against_latest_model_ratio:
+            side.rated, drawn = lineage, Snapshot(policy.state_dict(), lineage.elo)
+        else:
+            side.rated = drawn = self._rng.choice(lineage.snapshots)
+        if team[1] == self.team:
+            self.frozen.pop(team, None)
+        else:  # Its decisions are not recorded, so nothing reads the version.
+            self.frozen[team] = Weights(0, policy.arguments(), copy_to_cpu(drawn.weights))
 
     def _opponents(self) -> list[Lineage | Snapshot]:
-        return [*(side.rated for side in self.sides.values() if not side.learns), *self._fixed]
+        return [*(self._sides[team].rated for team in self.frozen), *self._fixed]
 
     def _turn_is_over(self) -> bool:
-        learning = [side for side in self.sides.values() if side.learns]
+        learning = [side for team, side in self._sides.items() if team not in self.frozen]
         if not learning:  # A resumed run's team gets a while to appear.
-            lineages = (side.lineage for side in self.sides.values())
-            return any(each.since_swap > each.settings.swap_steps for each in lineages)
+            return any(side.is_swap_due for side in self._sides.values())
         if not any(side.can_learn for side in learning):
-            return any(side.can_learn for side in self.sides.values())
-        lineages = (side.lineage for side in learning)
-        return any(each.since_change > each.settings.team_change for each in lineages)
+            return any(side.can_learn for side in self._sides.values())
+        return any(s.lineage.since_change > s.lineage.settings.team_change for s in learning)
 
-    def _change_team(self) -> bool:
-        before = self.team
-        teams = list(dict.fromkeys(side.team for side in self.sides.values()))
+    def _change_team(self) -> None:
+        teams = list(dict.fromkeys(team for _, team in self._sides))
         if len(teams) == 1 and not self._warned:
             log.warning("self_play has no opponent: give the other side its own Team Id in Unity.")
             self._warned = True
-        start = teams.index(before) + 1 if before in teams else 0
-        able = {side.team for side in self.sides.values() if side.can_learn}
-        self.team = next((t for t in teams[start:] + teams[:start] if t in able), before)
-        for side in self.sides.values():
-            side.learns, side.lineage.since_change = side.team == self.team, 0
-        if self.team != before:
-            log.debug("Team %s learns now.", self.team)
-        return self.team != before
+        start = teams.index(self.team) + 1 if self.team in teams else 0
+        able = {team for (_, team), side in self._sides.items() if side.can_learn}
+        self.team = next((t for t in teams[start:] + teams[:start] if t in able), self.team)
+        for side in self._sides.values():
+            side.lineage.since_change = 0
+        log.debug("Team %s learns now.", self.team)

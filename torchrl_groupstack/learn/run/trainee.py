@@ -12,6 +12,7 @@ from tensordict import TensorDictBase
 from torchrl_groupstack.errors import DataError, LayoutError
 from torchrl_groupstack.learn.actors.messages import VERSION, Pace, Weights
 from torchrl_groupstack.learn.config.settings import BehaviorSettings
+from torchrl_groupstack.learn.learners.buffer import Buffer
 from torchrl_groupstack.learn.learners.learner import Learner, Stateful, make_learner, make_policy
 from torchrl_groupstack.learn.learners.recipes import RECIPES, describe
 from torchrl_groupstack.learn.learners.trajectories import EpisodeTally, Trajectories
@@ -26,10 +27,8 @@ from torchrl_groupstack.training.specs import AgentSpec
 BACKUP_SECONDS = 10  # the most training that a NaN can cost
 # Rows in a batch of the collector. Fewer cost more for each row; more delay lessons and bars.
 FEWEST_ROWS, MOST_ROWS = 32, 512
-LAG, MOST_LAG = (
-    "Policy/Lag",
-    "Policy/Max Lag",
-)  # in updates, from a decision to the learning from it
+# In updates, from a decision to the learning from it.
+LAG, MOST_LAG = "Policy/Lag", "Policy/Max Lag"
 
 log = logging.getLogger(__name__)
 
@@ -108,26 +107,20 @@ class Trainee:
 
     def pace(self, actors: int) -> Pace:
         """So many actors that play during updates share one update's rows. 0 is the serial way."""
-        if not (actors and self.learner):
-            return Pace(self._rows_wanted())
-        size = self.recipe.update_size(self.learner.decisions_per_update, self.step)
-        # Many agents, or a long horizon, make an update larger than it asks to be.
-        share = max(size, self._last_rows) // actors
-        return Pace(min(max(share // 4, FEWEST_ROWS), MOST_ROWS), max(share, FEWEST_ROWS))
-
-    def _rows_wanted(self) -> int:
-        """How many rows to collect next, so as to overshoot no update, summary or end by much."""
-        if self.learner is None:
-            return MOST_ROWS
-        # The next message may end any episode, and so make all the rows that are held ready.
-        size = self.recipe.update_size(self.learner.decisions_per_update, self.step)
+        size = self._update_size()
+        if actors:
+            # Many agents, or a long horizon, make an update larger than it asks to be.
+            share = max(size, self._last_rows) // actors
+            return Pace(min(max(share // 4, FEWEST_ROWS), MOST_ROWS), max(share, FEWEST_ROWS))
+        # A batch should overshoot no update, summary or end by much. The next message may end any
+        # episode, and so make all the rows that are held ready.
         every = self.settings.summary_freq
         held, ready = self._trajectories.held, self._trajectories.ready
         to_update = max(size + 1 - held, min(FEWEST_ROWS, size // 16), 1)
         to_end = self.settings.max_steps - self.step - (held - ready)
         to_report = min(every - self.step % every, to_end)
         to_lesson = self._lesson_starts[0].unsure_rows or MOST_ROWS
-        return min(MOST_ROWS, to_update, max(FEWEST_ROWS, to_report), to_lesson)
+        return Pace(min(MOST_ROWS, to_update, max(FEWEST_ROWS, to_report), to_lesson))
 
     def absorb(self, batch: TensorDictBase, actor: int = 0, is_late: bool = False) -> News:
         """Count a batch, and learn if there is enough, or if it is the last.
@@ -142,10 +135,10 @@ class Trainee:
             self._lesson_starts[actor].mark(self._players)
         if self.trained and self.learner:
             self.best.record(of_the_lesson)
-        due = held.ready > (self.learner.decisions_per_update if self.learner else 0)
+        due = held.ready > 0
         if self.learner:
-            size = self.recipe.update_size(self.learner.decisions_per_update, self.step)
-            due |= held.release_all(size, self.recipe.shortest(self.settings))
+            due = held.ready > self.learner.decisions_per_update
+            due |= held.release_all(self._update_size(), self.recipe.shortest(self.settings))
         if due:
             held.release_silent()
         self.step += held.ready - before
@@ -198,7 +191,11 @@ class Trainee:
             raise DataError(f"The weights of {self.name!r} are NaN or infinite from the start.")
         return self._backup
 
-    def _learn(self, learner: Learner, rows: Any) -> dict[str, float]:
+    def _update_size(self) -> int:
+        assert self.learner, "One that only plays has no updates."
+        return self.recipe.update_size(self.learner.decisions_per_update, self.step)
+
+    def _learn(self, learner: Learner, rows: Buffer) -> dict[str, float]:
         # Before the update, these are still the weights that played the latest episodes.
         # If the game plays on during updates, they are one or two newer.
         is_best = self.best.is_beaten(self.lineage.elo if self.lineage and self.is_rated else None)

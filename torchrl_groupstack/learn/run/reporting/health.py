@@ -3,7 +3,6 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Iterator
 from statistics import fmean, stdev
 from typing import Any
 
@@ -26,51 +25,43 @@ log = logging.getLogger(__name__)
 
 
 class Health:
-    """All the checks of a run that learns. Each line comes at most once."""
-
-    def __init__(self, settings: RunSettings, source: Any, stopwatch: Stopwatch) -> None:
-        self._pace = PaceCheck(stopwatch, how_to_speed_up(settings, source))
-        self._outcomes: dict[str, OutcomeCheck] = {}
-        self._entropy: dict[tuple[str, int], EntropyCheck] = {}
-        self._teams: set[int] = set()
-
-    def check(self, trainee: Trainee, batch: TensorDictBase, news: News, lesson: int) -> None:
-        """Look at a batch that the trainee has absorbed. `lesson` counts those passed."""
-        name = trainee.name
-        if name not in self._outcomes:
-            self._outcomes[name] = OutcomeCheck(trainee)
-        if (name, lesson) not in self._entropy:  # Two lessons' returns cannot be compared.
-            self._entropy[name, lesson] = EntropyCheck(trainee)
-        self._teams.update(batch["team"].unique().tolist())
-        outcomes = self._outcomes[name]
-        lines = [*outcomes.check(batch, news)]
-        # Between rivals the return need not rise with skill, so only Elo can tell.
-        can_rise = outcomes.rewarded and (len(self._teams) == 1 or trainee.lineage is not None)
-        lines += self._entropy[name, lesson].check(batch, news, can_rise)
-        if news.statistics:
-            lines += self._pace.check()
-        for line in lines:
-            log.warning("%s", line)
-
-
-class OutcomeCheck:
-    """Watches a behaviour until it has had a reward and the end of an episode."""
+    """Watches one behaviour's rewards, endings and entropy. Each line comes at most once."""
 
     def __init__(self, trainee: Trainee) -> None:
         self._trainee, history = trainee, trainee.history
-        self.rewarded = any(each.get(REWARD) or each.get(GROUP_REWARD) for each in history)
+        self._rewarded = any(each.get(REWARD) or each.get(GROUP_REWARD) for each in history)
         extrinsic = trainee.settings.reward_signals.extrinsic
         self._awaits_reward = bool(extrinsic and extrinsic.strength)
         self._awaits_ending = not any(REWARD in each for each in history)
         self._decisions = self._episodes = 0
         self._ages: Counter[int] = Counter()  # the decisions of each open episode
 
-    def check(self, batch: TensorDictBase, news: News) -> Iterator[str]:
-        self.rewarded = self.rewarded or bool(batch["next", "reward"].any())
-        self._awaits_reward &= not self.rewarded
+        self._entropy, self._lesson = EntropyCheck(trainee), 0
+        self._has_collapsed = False
+
+    def check(self, batch: TensorDictBase, news: News, lesson: int, has_rivals: bool) -> None:
+        """Look at a batch that the trainee has absorbed. `lesson` counts those passed."""
+        self._rewarded = self._rewarded or bool(batch["next", "reward"].any())
+        self._awaits_reward &= not self._rewarded
         self._awaits_ending &= not news.episodes
-        if not (self._awaits_reward or self._awaits_ending):
-            return
+        if self._awaits_reward or self._awaits_ending:
+            self._check_outcomes(batch, news)
+        if lesson != self._lesson:  # Two lessons' returns cannot be compared.
+            self._entropy, self._lesson = EntropyCheck(self._trainee), lesson
+        # Between rivals the return need not rise with skill, so only Elo can tell.
+        can_rise = self._rewarded and (self._trainee.lineage is not None or not has_rivals)
+        if not self._has_collapsed and self._entropy.is_stuck(batch, news) and can_rise:
+            self._has_collapsed = True
+            settings = self._trainee.settings
+            options = settings.hyperparameters
+            bonus = "init_entcoef" if settings.trainer_type == "sac" else "beta"
+            log.warning(
+                f"The entropy of {self._trainee.name} has collapsed, and it plays no better than "
+                f"at first. Start again with a lower learning_rate (now {options.learning_rate:g}) "
+                f"or a higher {bonus} (now {getattr(options, bonus):g})."
+            )
+
+    def _check_outcomes(self, batch: TensorDictBase, news: News) -> None:
         trainee, ages = self._trainee, self._ages
         self._decisions += len(batch)
         self._episodes += len(news.episodes)
@@ -83,7 +74,7 @@ class OutcomeCheck:
         overdue = oldest >= LONGEST_EPISODE or (trainee.finished and self._decisions >= PATIENCE)
         if self._awaits_ending and overdue:
             self._awaits_ending = False
-            yield (
+            log.warning(
                 f"No episode of {trainee.name} has ended, and one has lasted {oldest:,} decisions. "
                 "Set the agent's Max Step or call EndEpisode(); if they are that long, raise "
                 "max_steps."
@@ -93,7 +84,7 @@ class OutcomeCheck:
         patience = min(PATIENCE, trainee.settings.max_steps / 2)
         if self._awaits_reward and (overdue or many_ended) and self._decisions >= patience:
             self._awaits_reward = False
-            yield (
+            log.warning(
                 f"{trainee.name} has had no reward in {self._decisions:,} decisions. Check that "
                 "the game calls AddReward(); if rewards are rare, add an easier lesson, or add or "
                 "strengthen reward_signals.curiosity."
@@ -107,16 +98,15 @@ class EntropyCheck:
     """
 
     def __init__(self, trainee: Trainee) -> None:
-        self._trainee = trainee
-        self._exploring, self._said = True, False
+        self._trainee, self._exploring = trainee, True
         self._early_ids: set[int] = set()  # by their start, since the first to end are not typical
         self._early_returns: list[float] = []
         self._varieties: list[float] = []  # This and the next are since the last verdict.
         self._returns: list[float] = []
 
-    def check(self, batch: TensorDictBase, news: News, can_rise: bool) -> Iterator[str]:
-        if self._said or not (self._exploring or self._early_ids):
-            return
+    def is_stuck(self, batch: TensorDictBase, news: News) -> bool:
+        if not (self._exploring or self._early_ids):
+            return False
         if (found := variety(batch, self._trainee.policy)) is not None:
             self._varieties.append(found)
             self._exploring &= found >= EXPLORING
@@ -127,31 +117,15 @@ class EntropyCheck:
             returns = self._early_returns if is_early else self._returns
             returns.append(episode.reward + episode.group_reward)
         if len(self._returns) < EPISODES or not news.statistics:
-            return
-        collapsed = bool(self._varieties) and fmean(self._varieties) < COLLAPSED
-        has_baseline = len(self._early_returns) >= FEWEST_EPISODES
-        if collapsed and can_rise and has_baseline and not self._has_improved():
-            self._said = True
-            yield self._describe()
+            return False
+        varieties, returns, early = self._varieties, self._returns, self._early_returns
         self._varieties, self._returns = [], []
-
-    def _has_improved(self) -> bool:
-        trainee, early = self._trainee, self._early_returns
-        if trainee.lineage and trainee.settings.self_play:
-            # The rating stands still where no match is decided, which says nothing.
-            return trainee.lineage.elo >= trainee.settings.self_play.initial_elo
-        return fmean(self._returns) > fmean(early) + stdev(early) / math.sqrt(len(early))
-
-    def _describe(self) -> str:
-        settings = self._trainee.settings
-        options, bonus = settings.hyperparameters, "beta"
-        if settings.trainer_type == "sac":
-            bonus = "init_entcoef"
-        return (
-            f"The entropy of {self._trainee.name} has collapsed, and it plays no better than at "
-            f"first. Start again with a lower learning_rate (now {options.learning_rate:g}) or a "
-            f"higher {bonus} (now {getattr(options, bonus):g})."
-        )
+        if not varieties or fmean(varieties) >= COLLAPSED or len(early) < FEWEST_EPISODES:
+            return False
+        # The rating stands still where no match is decided, which says nothing.
+        if lineage := self._trainee.lineage:
+            return lineage.elo < lineage.settings.initial_elo
+        return fmean(returns) <= fmean(early) + stdev(early) / math.sqrt(len(early))
 
 
 def variety(batch: TensorDictBase, policy: Policy) -> float | None:
@@ -187,7 +161,7 @@ class PaceCheck:
         self._start: dict[str, float] | None = None
         self._slow_stretches = 0
 
-    def check(self) -> Iterator[str]:
+    def check(self) -> None:
         if self._slow_stretches == SLOW_STRETCHES:
             return
         self._start = self._start or self._stopwatch.read()  # The launch does not count.
@@ -198,7 +172,8 @@ class PaceCheck:
         self._start = self._stopwatch.read()
         self._slow_stretches = self._slow_stretches + 1 if share >= SLOW_SHARE else 0
         if self._slow_stretches == SLOW_STRETCHES:
-            yield f"The game is the bottleneck: it takes {share:.0%} of the time. {self._remedy}"
+            text = "The game is the bottleneck: it takes %.0f%% of the time. %s"
+            log.warning(text, 100 * share, self._remedy)
 
 
 def how_to_speed_up(settings: RunSettings, source: Any) -> str:

@@ -10,11 +10,10 @@ from typing import Any
 
 from tqdm import tqdm
 
-from torchrl_groupstack.learn.learners.trajectories import EpisodeTally
 from torchrl_groupstack.learn.run.reporting.curves import Panel, draw
 from torchrl_groupstack.learn.run.reporting.loggers import Loggers
-from torchrl_groupstack.learn.run.trainee import MOST_LAG, Trainee
-from torchrl_groupstack.unity.statistics import Statistic
+from torchrl_groupstack.learn.run.trainee import MOST_LAG, News, Trainee
+from torchrl_groupstack.unity.statistics import Statistic, merge_statistics
 from torchrl_groupstack.unity.stopwatch import TASKS, Stopwatch
 
 REWARD = "Environment/Cumulative Reward"
@@ -44,7 +43,7 @@ class Progress:
         self._stopwatch, self._start, self._decisions = stopwatch, stopwatch.read(), 0
         self._summarized = trainee.step
         self._values: defaultdict[str, list[float]] = defaultdict(list)
-        self._game: dict[str, Statistic] = {}
+        self.of_the_game: list[Mapping[str, Statistic]] = []  # from its `StatsRecorder`
         self._recent = {tag: deque[float](maxlen=100) for tag in (REWARD, GROUP_REWARD)}
         self._bar = tqdm(
             desc=trainee.name,
@@ -62,12 +61,10 @@ class Progress:
         every = self.trainee.settings.summary_freq
         return self.trainee.step // every > self._summarized // every
 
-    def record(
-        self, decisions: int, episodes: list[EpisodeTally], statistics: Mapping[str, float]
-    ) -> None:
-        trainee, settings = self.trainee, self.trainee.settings
+    def record(self, decisions: int, absorbed: News) -> None:
+        trainee, settings, episodes = self.trainee, self.trainee.settings, absorbed.episodes
         self._decisions += decisions
-        news = {tag: [float(value)] for tag, value in statistics.items()}
+        news = {tag: [float(value)] for tag, value in absorbed.statistics.items()}
         news[REWARD] = [episode.reward for episode in episodes]
         news["Environment/Episode Length"] = [episode.decisions - 1 for episode in episodes]
         if extrinsic := settings.reward_signals.extrinsic:
@@ -86,14 +83,6 @@ class Progress:
             self._bar.set_postfix_str(_describe(shown | self._rating()), refresh=False)
             self._bar.update(min(trainee.step, self._bar.total or math.inf) - self._bar.n)
 
-    def record_game(self, statistics: Mapping[str, Statistic]) -> None:
-        for tag, new in statistics.items():
-            if tag not in self._game or new.kind == "latest":
-                self._game[tag] = Statistic(new.kind)
-            whole = self._game[tag]
-            whole.total, whole.count = whole.total + new.total, whole.count + new.count
-            whole.values += new.values
-
     def summarize(self, lessons: Mapping[str, int]) -> None:
         """Log the means since the last summary: at a multiple of `summary_freq`, or at the end."""
         trainee, step = self.trainee, self.trainee.step
@@ -107,11 +96,11 @@ class Progress:
         scalars |= {f"Environment/Lesson Number/{name}": n for name, n in lessons.items()}
         scalars |= self._rating()
         histograms: dict[str, Any] = {tag: self._values[tag] for tag in (REWARD, GROUP_REWARD)}
-        for tag, each in self._game.items():
-            scalars[tag] = each.values[0] if each.kind == "latest" else each.value
+        for tag, each in merge_statistics(self.of_the_game).items():
+            scalars[tag] = each.values[-1] if each.kind == "latest" else each.value
             if each.kind == "histogram":
                 histograms[tag] = each.values
-        self._summarized, self._values, self._game = trainee.step, defaultdict(list), {}
+        self._summarized, self._values, self.of_the_game = trainee.step, defaultdict(list), []
         trainee.history.append(scalars | {"step": step})
         log.info("%s: step %s. %s", trainee.name, f"{step:,}", _describe(scalars))
         if speed := self._pop_speed():  # It stays out of the history, which a seed reproduces.
