@@ -7,12 +7,12 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
-from mlagents_envs.communicator_objects.unity_message_pb2 import UnityMessageProto
 
 from tests.standin.rows import run, transitions
 from torchrl_groupstack.standin import Sensor, wire
-from torchrl_groupstack.standin.messages import Behavior, Command, Message, Rows
+from torchrl_groupstack.standin.messages import Behavior, Message
 from torchrl_groupstack.standin.replay import Playback
+from torchrl_groupstack.unity.mlagents import StockDecoder
 
 NAMES = ["solo", "teams", "dungeon", "rates", "switch"]
 LENGTH = 298
@@ -128,23 +128,12 @@ def test_our_pairing_of_rows_is_that_of_unitys_trainer(traces, name):
 @pytest.mark.parametrize("name", ["solo", "dungeon"])
 def test_the_encoder_writes_unitys_bytes(traces, name):
     replay = Playback(traces / f"{name}-1.trace")
+    decode, specs, announced = StockDecoder({}), {}, set()
     for _ in range(60):
-        recorded = replay.exchange(Command())
-        output = UnityMessageProto.FromString(recorded).unity_output
-        [(behavior_name, infos)] = output.rl_output.agentInfos.items()
-        sensors = (Sensor((6,), "VectorSensor_size6"),)
-        if brains := output.rl_initialization_output.brain_parameters:
-            actions = brains[0].action_spec
-            sizes = actions.num_continuous_actions, tuple(actions.discrete_branch_sizes)
-        behavior = Behavior(behavior_name, sensors, *sizes)
-        rows = [
-            Rows(
-                *(np.array([x]) for x in (i.id, i.group_id, i.reward, i.group_reward)),
-                [np.array([i.observations[0].float_data.data], np.float32)],
-                np.array([i.action_mask], bool),
-                i.done,
-                i.max_step_reached,
-            )
-            for i in infos.value
-        ]
-        assert wire.encode(Message({behavior: rows}, [behavior] * len(brains))) == recorded
+        recorded = replay.exchange({})
+        new, message, _ = decode(recorded)
+        specs.update(new)
+        [(behavior_name, steps)] = message.items()
+        sensors = [Sensor((6,), "VectorSensor_size6")]
+        behavior = Behavior(behavior_name, sensors, *specs[behavior_name].action_spec)
+        assert wire.encode(Message({behavior: steps}), announced) == recorded

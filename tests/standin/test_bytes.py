@@ -15,6 +15,7 @@ from mlagents_envs.side_channel.stats_side_channel import StatsAggregationMethod
 from PIL import Image
 
 from tests.standin.rows import play, run
+from torchrl_groupstack.errors import DataError
 from torchrl_groupstack.standin import LocalEnvironment, Probe, Sensor, Team, wire, write_build
 from torchrl_groupstack.standin.messages import Command
 from torchrl_groupstack.standin.runtime import Runtime
@@ -27,7 +28,7 @@ def probe(sensor):
 def written(sensor, **options):
     game = Runtime(probe(sensor), **options)
     game.start(0, 1)
-    message = UnityMessageProto.FromString(wire.encode(game.exchange(Command(reset=True))))
+    message = UnityMessageProto.FromString(wire.encode(game.exchange(Command(None)), set()))
     return message.unity_output.rl_output.agentInfos["Probe?team=0"].value[0].observations[0]
 
 
@@ -59,6 +60,27 @@ def test_a_grid_of_one_channel_fills_red_alone():
     assert pixels[..., 0].tolist() == np.rint(255 * sensor.pattern([1], 0)[0, 0]).tolist()
     assert not pixels[..., 1:].any()
     assert not observation.compressed_channel_mapping
+
+
+@pytest.mark.parametrize("value", [1.01, -0.01, 255])
+def test_a_pixel_that_no_png_holds_is_refused_and_not_wrapped_round(value, monkeypatch):
+    seen = [np.full((1, 3, 4, 5), value), np.zeros((1, 6))]
+    monkeypatch.setattr(Probe, "observe", lambda *_: seen)
+    with pytest.raises(DataError, match="'Eye' has values outside 0 to 1"):
+        written(Sensor((3, 4, 5), "Eye", png=True))
+
+
+@pytest.mark.parametrize("name", ["solo", "dungeon", "grid", "food", "sorter"])
+def test_the_bytes_are_those_that_protobuf_would_write(name):
+    game, announced = Runtime(name, max_step=7), set()
+    game.start(0, 1)
+    command = Command(None)
+    for _ in range(12):
+        message = game.exchange(command)
+        data = wire.encode(message, announced)
+        assert UnityMessageProto.FromString(data).SerializeToString() == data
+        [(behavior, (asking, _))] = message.steps.items()
+        command = Command({behavior.name: behavior.spec.action_spec.empty_action(len(asking))})
 
 
 def test_a_goal_sensor_is_marked():

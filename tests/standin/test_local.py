@@ -20,8 +20,8 @@ BALL = "3DBall?team=0"
 
 def check_against_bytes(scene):
     direct, encoded = LocalEnvironment(scene), LocalEnvironment(scene)
-    exchange = encoded.game.exchange
-    encoded.game.exchange = lambda command: wire.encode(exchange(command))
+    exchange, announced = encoded.game.exchange, set()
+    encoded.game.exchange = lambda command: wire.encode(exchange(command), announced)
     for ours, theirs in zip(play(direct, 40), play(encoded, 40), strict=True):
         assert [row[:-1] for row in ours] == [row[:-1] for row in theirs]
         for row, other in zip(ours, theirs, strict=True):

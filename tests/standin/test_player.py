@@ -1,10 +1,12 @@
 """The player as a process, against an unmodified mlagents-envs."""
 
+import json
 import os
 import subprocess
 import sys
 from contextlib import closing
 
+import numpy as np
 import pytest
 from mlagents_envs.environment import UnityEnvironment
 from mlagents_envs.exception import UnityEnvironmentException, UnityTimeOutException
@@ -23,6 +25,7 @@ from torchrl_groupstack.standin import (
     launch,
     write_build,
 )
+from torchrl_groupstack.standin.launching import player_command
 
 PLAYER = [sys.executable, "-m", "torchrl_groupstack.standin"]
 PATIENCE = 30
@@ -116,7 +119,7 @@ def test_the_player_exits_when_python_dies(start, free_port):
 
 
 @pytest.mark.skipif(os.name == "nt", reason="an orphan keeps its parent's id on Windows")
-def test_a_player_that_is_still_dialling_exits_with_its_parent(free_port):
+def test_a_player_that_is_still_connecting_exits_with_its_parent(free_port):
     code = f"from torchrl_groupstack.standin import launch; launch('ball', {free_port})"
     # The pipe stays open for as long as the player, which inherits it, lives.
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, timeout=PATIENCE)
@@ -182,6 +185,11 @@ grpc._channel.Channel._close = lambda self: print(threading.active_count())
 main(["--wait=0", "--mlagents-port={free_port}"])
 """
     assert subprocess.check_output([sys.executable, "-c", program], timeout=120).split() == [b"1"]
+
+
+def test_an_option_may_be_an_array():
+    command = player_command("waits", {"moves": np.array([3, 2]), "areas": np.int64(2)})
+    assert json.loads(command[-1]) == {"moves": [3, 2], "areas": 2}
 
 
 def test_bad_options_raise_before_any_process_starts(tmp_path, free_port):

@@ -1,4 +1,4 @@
-"""Real Unity's numbers reach mlagents-envs unchanged, by way of a player process."""
+"""The numbers in Unity's recordings, and in ours, reach mlagents-envs unchanged."""
 
 import numpy as np
 import pytest
@@ -10,9 +10,10 @@ from mlagents_envs.exception import UnityCommunicatorStoppedException
 
 from tests.standin.rows import play, read
 from torchrl_groupstack.errors import DataError, LayoutError
-from torchrl_groupstack.standin import LocalEnvironment, write_build
-from torchrl_groupstack.standin.messages import Command, Quit
+from torchrl_groupstack.standin import LocalEnvironment, record_demo, wire, write_build
 from torchrl_groupstack.standin.replay import Playback
+from torchrl_groupstack.unity.link import schema
+from torchrl_groupstack.unity.link.failures import PlayerStoppedError
 
 DEMOS = {
     "Expert3DBall": 549,
@@ -22,7 +23,45 @@ DEMOS = {
     "ExpertFood": 4000,
     "testdcvis": 38,
     "testhybridvis": 25,
+    "ours": 40,
 }
+
+
+@pytest.fixture
+def demo(request, tmp_path):
+    """Find one of Unity's demonstrations by name, or record ours."""
+
+    def find(name="ours"):
+        if name != "ours":
+            return request.getfixturevalue("recordings") / f"{name}.demo"
+        record_demo("solo", tmp_path / "ours.demo", "random", episodes=8, rates={}, max_step=20)
+        return tmp_path / "ours.demo"
+
+    return find
+
+
+@pytest.fixture
+def trace(request, tmp_path):
+    """Find one of Unity's traces by name, or write ours. Ours ends with a goodbye."""
+
+    def find(name="ours"):
+        if name != "ours":
+            return request.getfixturevalue("traces") / f"{name}-1.trace"
+        env, announced = LocalEnvironment("switch", areas=2), set()
+        exchange, turns = env.game.exchange, [wire.hello(), schema.OK, schema.OK, schema.OK]
+
+        def overhear(command):
+            message = exchange(command)
+            turns.extend([wire.encode(message, announced), schema.OK])
+            return message
+
+        env.game.exchange = overhear
+        play(env, 298)
+        data = b"".join(wire.varint(len(turn)) + turn for turn in [*turns, schema.GOODBYE])
+        (tmp_path / "ours.trace").write_bytes(data)
+        return tmp_path / "ours.trace"
+
+    return find
 
 
 def split(data, count, at=0):
@@ -57,17 +96,17 @@ def check_playback(path, expected, folder, port):
         env.close()
 
 
-@pytest.mark.parametrize("name", ["Expert3DBall", "ExpertBasic"])
-def test_a_demo_arrives_unchanged(recordings, name, tmp_path, free_port):
-    path = recordings / f"{name}.demo"
+@pytest.mark.parametrize("name", ["Expert3DBall", "ExpertBasic", "ours"])
+def test_a_demo_arrives_unchanged(demo, name, tmp_path, free_port):
+    path = demo(name)
     pairs = split(path.read_bytes(), 1 + DEMOS[name], at=33)[1:]
     expected = [[AgentInfoActionPairProto.FromString(pair).agent_info] for pair in pairs]
     check_playback(path, expected, tmp_path, free_port)
 
 
-@pytest.mark.parametrize("name", ["teams", "switch"])
-def test_a_trace_arrives_unchanged(traces, name, tmp_path, free_port):
-    path = traces / f"{name}-1.trace"
+@pytest.mark.parametrize("name", ["teams", "switch", "ours"])
+def test_a_trace_arrives_unchanged(trace, name, tmp_path, free_port):
+    path = trace(name)
     outputs = map(UnityMessageProto.FromString, split(path.read_bytes(), 600)[4::2])
     expected = [
         [
@@ -81,18 +120,18 @@ def test_a_trace_arrives_unchanged(traces, name, tmp_path, free_port):
 
 
 @pytest.mark.parametrize("name", DEMOS)
-def test_every_row_of_every_demo_is_sent_byte_for_byte(recordings, name):
-    path = recordings / f"{name}.demo"
+def test_every_row_of_every_demo_is_sent_byte_for_byte(demo, name):
+    path = demo(name)
     replay = Playback(path)
     for pair in split(path.read_bytes(), 1 + DEMOS[name], at=33)[1:]:
         [agent_info] = split(pair, 1, at=1)
-        assert agent_info in replay.exchange(Command())
-    with pytest.raises(Quit):
-        replay.exchange(Command())
+        assert agent_info in replay.exchange({})
+    with pytest.raises(PlayerStoppedError):
+        replay.exchange({})
 
 
-def test_only_a_reset_straight_after_a_reset_repeats_a_message(recordings):
-    env = LocalEnvironment(recordings / "ExpertBasic.demo")
+def test_only_a_reset_straight_after_a_reset_repeats_a_message(demo):
+    env = LocalEnvironment(demo())
     positions = []
     for command in (env.reset, env.reset, env.step, env.reset, env.reset, env.step):
         command()
@@ -100,28 +139,28 @@ def test_only_a_reset_straight_after_a_reset_repeats_a_message(recordings):
     assert positions == [0, 0, 1, 2, 2, 3]
 
 
-def test_loop_starts_again(recordings):
-    env = LocalEnvironment(recordings / "ExpertBasic.demo", loop=True)
-    first = play(env, DEMOS["ExpertBasic"])[0]
+def test_loop_starts_again(demo):
+    env = LocalEnvironment(demo(), loop=True)
+    first = play(env, DEMOS["ours"])[0]
     env.step()
     assert read(env) == first
 
 
 @pytest.mark.parametrize("size", [0, 20, 1000])
-@pytest.mark.parametrize("name", ["recordings/ExpertBasic.demo", "traces/solo-1.trace"])
-def test_a_cut_file_is_refused(recordings, traces, tmp_path, name, size):
-    source = recordings.parent / name
-    (tmp_path / source.name).write_bytes(source.read_bytes()[:size])
+@pytest.mark.parametrize("kind", ["demo", "trace"])
+def test_a_cut_file_is_refused(request, kind, size):
+    source = request.getfixturevalue(kind)()
+    source.write_bytes(source.read_bytes()[:size])
     with pytest.raises(DataError, match=f"Cannot replay .*{source.name}"):
-        LocalEnvironment(tmp_path / source.name)
+        LocalEnvironment(source)
 
 
-def test_a_missing_file_and_a_scenes_options_are_refused(recordings):
+def test_a_missing_file_and_a_scenes_options_are_refused(demo):
     with pytest.raises(DataError, match=r"Cannot replay absent\.demo"):
         LocalEnvironment("absent.demo")
     for options in ({"areas": 2}, {"shuffle": True}):
         with pytest.raises(LayoutError, match="A recording"):
-            LocalEnvironment(recordings / "ExpertBasic.demo", **options)
+            LocalEnvironment(demo(), **options)
 
 
 def demo_of(*rows):
@@ -140,7 +179,7 @@ OLD_ROW = b"\x0a\x04\x00\x00\x80\x3f" + b"\x3d\x00\x00\x80\x3f" + b"\x50\x07"
     ("data", "text"),
     [
         (b"", "is empty"),
-        (bytes(40), "holds no rows"),
+        (bytes(40), "counts no rows"),
         (demo_of(), "cut off"),
         (demo_of(OLD_ROW)[:-1], "cut off"),
         (demo_of(OLD_ROW), "before 2020"),

@@ -3,17 +3,17 @@
 from typing import TYPE_CHECKING
 
 from torchrl_groupstack._imports import lazy_names
+from torchrl_groupstack.standin.ledger import Ledger
+from torchrl_groupstack.standin.messages import Behavior, Body, Sensor
+from torchrl_groupstack.standin.scene import Scene
+from torchrl_groupstack.standin.scenes import LEARNABLE, PROBES, SCENES, make_scene
+from torchrl_groupstack.standin.scenes.probe import Probe, Team
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # These need extras.
     from torchrl_groupstack.standin.launching import launch, write_build
-    from torchrl_groupstack.standin.ledger import Ledger
     from torchrl_groupstack.standin.local import LocalEnvironment
-    from torchrl_groupstack.standin.messages import Behavior, Body, Sensor
     from torchrl_groupstack.standin.recorder import record_demo
     from torchrl_groupstack.standin.returns import mean_returns
-    from torchrl_groupstack.standin.scene import Scene
-    from torchrl_groupstack.standin.scenes import LEARNABLE, PROBES, SCENES, make_scene
-    from torchrl_groupstack.standin.scenes.probe import Probe, Team
 
 __all__ = [
     "LEARNABLE",
@@ -37,19 +37,8 @@ __all__ = [
 __getattr__ = lazy_names(
     __name__,
     {
-        "LEARNABLE": ".scenes",
-        "PROBES": ".scenes",
-        "SCENES": ".scenes",
-        "Behavior": ".messages",
-        "Body": ".messages",
-        "Ledger": ".ledger",
         "LocalEnvironment": ".local",
-        "Probe": ".scenes.probe",
-        "Scene": ".scene",
-        "Sensor": ".messages",
-        "Team": ".scenes.probe",
         "launch": ".launching",
-        "make_scene": ".scenes",
         "mean_returns": ".returns",
         "record_demo": ".recorder",
         "write_build": ".launching",

@@ -8,7 +8,6 @@ import pickle
 import sys
 
 from torchrl_groupstack.errors import GroupStackError
-from torchrl_groupstack.standin.messages import Crash
 
 EDITOR_PORT = 5004
 
@@ -64,7 +63,7 @@ def main(arguments: list[str]) -> int:
     except KeyboardInterrupt:
         return 130
     except Exception as error:
-        logging.error("%s", error, exc_info=not isinstance(error, GroupStackError | Crash))
+        logging.error("%s", error, exc_info=not isinstance(error, GroupStackError))
         return 1
     return 0
 

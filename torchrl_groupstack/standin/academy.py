@@ -2,14 +2,20 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from torchrl_groupstack.errors import DataError, LayoutError
+from torchrl_groupstack.standin import masks
 from torchrl_groupstack.standin.channels import PlayerChannels
 from torchrl_groupstack.standin.ledger import Bookkeeper, Decision, Ledger, Payment
-from torchrl_groupstack.standin.messages import Behavior, Body, Command, Message, Rows, Silence
+from torchrl_groupstack.standin.messages import Behavior, Body, Message
+from torchrl_groupstack.unity.game import Actions, DecisionSteps, TerminalSteps
+from torchrl_groupstack.unity.link.failures import PlayerSilentError
+
+if TYPE_CHECKING:
+    from torchrl_groupstack.standin.scene import Scene
 
 # A game that writes no row for this many ticks has fallen silent.
 PATIENCE = 10_000
@@ -17,43 +23,30 @@ PATIENCE = 10_000
 Bodies = np.ndarray | Sequence[int] | int
 
 
-class SceneHooks(Protocol):
-    """What the academy calls. `Scene` describes each."""
-
-    areas: int
-    updates_on_reset: bool
-
-    def bodies(self) -> list[Body]: ...
-    def observe(self, behavior: Behavior, bodies: np.ndarray) -> list[np.ndarray]: ...
-    def forbidden(self, behavior: Behavior, bodies: np.ndarray) -> np.ndarray | None: ...
-    def begin(self, bodies: np.ndarray) -> None: ...
-    def reset(self) -> None: ...
-    def update(self) -> None: ...
-
-
 class Academy:
     """Runs a scene from one exchange to the next. Scenes read its arrays and call its verbs."""
 
     def __init__(
         self,
-        scene: SceneHooks,
+        scene: "Scene",
         seed: int,
         channels: PlayerChannels,
         ledger: Ledger | None,
         shuffle: bool,
     ) -> None:
         self.scene, self.channels = scene, channels
-        self.rng, order = (np.random.default_rng([seed % 2**32, stream]) for stream in (0, 1))
-        self._shuffler = order if shuffle else None
-        self._books = None if ledger is None else Bookkeeper(ledger)
+        self.rng = np.random.default_rng([seed % 2**32, 0])
+        self._shuffler = np.random.default_rng([seed % 2**32, 1]) if shuffle else None
         self.tick = 0
         self.step = 0  # like tick, but a reset rewinds it
         self.messages = 0
         self._ids = self._serials = 0
-        self._rows: dict[Behavior, list[Rows]] = {}
-        self._asked: list[tuple[Behavior, np.ndarray, np.ndarray | None]] = []
-        self._announced: set[Behavior] = set()
+        # The rows of the next message, with an entry for each behaviour that has ever had one.
+        self._endings: dict[Behavior, list[TerminalSteps]] = {}
+        self._decisions: dict[Behavior, DecisionSteps] = {}
+        self._asked: list[tuple[Behavior, np.ndarray, np.ndarray]] = []
         self._populate()
+        self._books = None if ledger is None else Bookkeeper(ledger, len(self.everyone))
 
     def _populate(self) -> None:
         cast, areas = self.scene.bodies(), self.scene.areas
@@ -84,24 +77,25 @@ class Academy:
         self.enable(present)
         self.register(present)
 
-    def exchange(self, command: Command) -> Message:
-        """Take Python's answer to the last message, and run ticks until there is another."""
-        if command.reset:
+    def exchange(self, actions: Actions | None) -> Message:
+        """Take Python's actions, or with none reset, and run ticks until there is a message."""
+        if actions is None:
             self._reset()
         else:
-            self._receive(command)
+            self._receive(actions)
         self._asked = []
         for _ in range(PATIENCE):
             if self.tick:
                 self._act()
             self._collect()
-            if self._rows:
+            if self._decisions or any(self._endings.values()):
                 return self._send()
-        raise Silence(f"No agent wrote a row in {PATIENCE} ticks.")
+        raise PlayerSilentError(f"No agent wrote a row in {PATIENCE} ticks.")
 
     def add_reward(self, bodies: Bodies, amounts: np.ndarray | float) -> None:
         """Pay agents one amount, or one each. With a mask, there may be one for every body."""
-        is_mask, bodies = np.asarray(bodies).dtype == bool, self._numbers(bodies)
+        is_mask = np.asarray(bodies).dtype == bool
+        bodies = self._numbers(bodies)
         if is_mask and np.shape(amounts) == self.everyone.shape:
             amounts = np.asarray(amounts)[bodies]
         if np.shape(amounts) not in ((), (1,), bodies.shape):
@@ -111,8 +105,7 @@ class Academy:
             )
         np.add.at(self._reward, bodies, amounts)
         if self._books:
-            each = np.broadcast_to(amounts, len(bodies)).tolist()
-            self._books.earn(bodies.tolist(), each, shared=False)
+            np.add.at(self._books.reward, bodies, amounts)
 
     def add_group_reward(self, bodies: Bodies, amount: float) -> None:
         """Pay each group that these bodies belong to, once. Its dead members get nothing."""
@@ -122,17 +115,14 @@ class Academy:
         if np.ndim(amount):
             raise DataError("add_group_reward() pays one amount. Call it once for each.")
         for group_id in sorted(groups - {0}):
-            self._pay_group(group_id, amount)
-
-    def _pay_group(self, group_id: int, amount: float) -> None:
-        members = np.flatnonzero(self.group_id == group_id)
-        self._group_reward[members] += amount
-        if self._books:
-            self._books.earn(members.tolist(), [float(amount)] * len(members), shared=True)
-            dead = (self.home_group == group_id) & ~self.enabled & (self.agent_id >= 0)
-            absent = tuple(self.agent_id[dead].tolist())
-            payment = Payment(self.messages, self.tick, group_id, float(amount), absent)
-            self._books.ledger.payments.append(payment)
+            members = np.flatnonzero(self.group_id == group_id)
+            self._group_reward[members] += amount
+            if self._books:
+                self._books.group_reward[members] += amount
+                dead = (self.home_group == group_id) & ~self.enabled & (self.agent_id >= 0)
+                absent = tuple(self.agent_id[dead].tolist())
+                payment = Payment(self.messages, self.tick, group_id, float(amount), absent)
+                self._books.ledger.payments.append(payment)
 
     def request(self, bodies: Bodies) -> None:
         """Ask for a decision on the next tick."""
@@ -209,18 +199,20 @@ class Academy:
         # A second ending before a decision is silent, and leaves rewards and requests pending.
         self._write(bodies[~self._ended[bodies]], True, interrupted)
 
-    def _receive(self, command: Command) -> None:
+    def _receive(self, actions: Actions) -> None:
         for behavior, bodies, forbidden in self._asked:
-            continuous, discrete = _actions_for(behavior, len(bodies), command)
+            continuous, discrete = _actions_for(behavior, len(bodies), actions)
             self.continuous[bodies, : behavior.continuous] = continuous
             self.discrete[bodies, : len(behavior.branches)] = discrete
             self._borrowing[bodies] = False
             if self._books is None:
                 continue
+            illegal = (discrete < 0) | (discrete >= behavior.branches)
+            illegal |= np.take_along_axis(forbidden, masks.columns(discrete, behavior.branches), 1)
             who = (self.agent_id, self.group_id, self.everyone, self.area, self.episode)
             columns = [column[bodies].tolist() for column in (*who, self.serial)]
             columns += [map(tuple, continuous.tolist()), map(tuple, discrete.tolist())]
-            columns.append(_illegal(behavior, discrete, forbidden).tolist())
+            columns.append(np.any(illegal, axis=1).tolist())
             for values in zip(*columns, strict=True):
                 self._books.decide(Decision(self.messages - 1, self.tick, behavior.name, *values))
 
@@ -258,11 +250,9 @@ class Academy:
         self.serial[bodies] = self._serials + 1 + np.arange(len(bodies))
         self._serials += len(bodies)
         for index, behavior in enumerate(self.behaviors):
-            if len(some := bodies[self.behavior[bodies] == index]):
-                rows = self._read(behavior, some, done, interrupted)
-                self._rows.setdefault(behavior, []).append(rows)
-                if not done:
-                    self._asked.append((behavior, some, rows.forbidden))
+            some = bodies[self.behavior[bodies] == index]
+            if len(some):
+                self._add_rows(behavior, some, done, interrupted)
         self._reward[bodies] = self._group_reward[bodies] = 0
         self._flagged[bodies], self._ended[bodies] = False, done
         if done:
@@ -271,7 +261,9 @@ class Academy:
             for body, serial in zip(bodies.tolist(), self.serial[bodies].tolist(), strict=True):
                 self._books.settle(body, serial, self.messages, done, interrupted)
 
-    def _read(self, behavior: Behavior, bodies: np.ndarray, done: bool, interrupted: bool) -> Rows:
+    def _add_rows(
+        self, behavior: Behavior, bodies: np.ndarray, done: bool, interrupted: bool
+    ) -> None:
         seen = self.scene.observe(behavior, bodies)
         if not isinstance(seen, Sequence):
             raise DataError(
@@ -280,27 +272,46 @@ class Academy:
             )
         observations = [np.array(each, np.float32) for each in seen]
         _check("observe", behavior, observations, [s.shape for s in behavior.sensors], len(bodies))
-        forbidden = None if done else self.scene.forbidden(behavior, bodies)
-        if forbidden is not None:
-            forbidden = np.array(forbidden, bool)
-            _check("forbidden", behavior, [forbidden], [(sum(behavior.branches),)], len(bodies))
-        return Rows(
+        columns = (
+            observations,
+            self._reward[bodies].astype(np.float32),
             self.agent_id[bodies],
             self.group_id[bodies],
-            self._reward[bodies].astype(np.float32),
             self._group_reward[bodies].astype(np.float32),
-            observations,
-            forbidden,
-            done,
-            interrupted,
         )
+        endings = self._endings.setdefault(behavior, [])
+        if done:
+            endings.append(TerminalSteps(*columns, np.full(len(bodies), interrupted)))
+            return
+        given, width = self.scene.forbidden(behavior, bodies), sum(behavior.branches)
+        forbidden = np.zeros((len(bodies), width), bool) if given is None else np.array(given, bool)
+        _check("forbidden", behavior, [forbidden], [(width,)], len(bodies))
+        action_mask = masks.by_branch(forbidden, behavior.branches) or None
+        self._decisions[behavior] = DecisionSteps(*columns, action_mask)
+        self._asked.append((behavior, bodies, forbidden))
 
     def _send(self) -> Message:
-        rows, self._rows = self._rows, {}
-        new = [behavior for behavior in rows if behavior not in self._announced]
-        self._announced.update(new)
+        steps = {}
+        for behavior, endings in self._endings.items():
+            decisions = self._decisions.pop(behavior, None) or DecisionSteps.empty(behavior.spec)
+            ended = _join(endings) if endings else TerminalSteps.empty(behavior.spec)
+            steps[behavior] = decisions, ended
+            endings.clear()
         self.messages += 1
-        return Message(rows, new, self.channels.drain())
+        return Message(steps, self.channels.drain())
+
+
+def _join(batches: list[TerminalSteps]) -> TerminalSteps:
+    if len(batches) == 1:
+        return batches[0]
+    return TerminalSteps(
+        [np.concatenate(parts) for parts in zip(*(rows.obs for rows in batches), strict=True)],
+        np.concatenate([rows.reward for rows in batches]),
+        np.concatenate([rows.agent_id for rows in batches]),
+        np.concatenate([rows.group_id for rows in batches]),
+        np.concatenate([rows.group_reward for rows in batches]),
+        np.concatenate([rows.interrupted for rows in batches]),
+    )
 
 
 def _check(
@@ -314,8 +325,8 @@ def _check(
         )
 
 
-def _actions_for(behavior: Behavior, count: int, command: Command) -> tuple[np.ndarray, ...]:
-    actions = command.actions.get(behavior.name, ())
+def _actions_for(behavior: Behavior, count: int, given: Actions) -> tuple[np.ndarray, ...]:
+    actions = given.get(behavior.name, ())
     shapes = [part.shape for part in actions]
     expected = [(count, behavior.continuous), (count, len(behavior.branches))]
     if shapes != expected:
@@ -324,12 +335,3 @@ def _actions_for(behavior: Behavior, count: int, command: Command) -> tuple[np.n
             f"but got {shapes or 'none'}. Send one action for each decision row."
         )
     return actions
-
-
-def _illegal(behavior: Behavior, discrete: np.ndarray, forbidden: np.ndarray | None) -> np.ndarray:
-    sizes = np.array(behavior.branches, np.int64)
-    illegal = (discrete < 0) | (discrete >= sizes)
-    if forbidden is not None:
-        columns = np.cumsum(sizes) - sizes + np.clip(discrete, 0, sizes - 1)
-        illegal |= np.take_along_axis(forbidden, columns, 1)
-    return np.any(illegal, axis=1)

@@ -145,8 +145,8 @@ def _pickled(scene: Scene) -> bytes:
 
 
 def _plain(value: Any) -> Any:
-    if isinstance(value, np.generic):
-        return value.item()
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
     if is_dataclass(value) and not isinstance(value, type):
         return asdict(value)
     return os.path.abspath(value)

@@ -5,6 +5,8 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from torchrl_groupstack.errors import DataError
 
 VERSION = 1
@@ -172,27 +174,23 @@ def _parse(line: str, path: str | PathLike) -> dict[str, Any]:
 class Bookkeeper:
     """Fills a ledger. It sums rewards itself, so that it is a check on the rows."""
 
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: Ledger, bodies: int) -> None:
         self.ledger = ledger
+        # What each body has earned since it last decided.
+        self.reward, self.group_reward = np.zeros((2, bodies))
         self._open: dict[int, Decision] = {}
-        self._earned: dict[int, list[float]] = {}
         self._totals: dict[int, tuple[int, float, float]] = {}
 
     def decide(self, decision: Decision) -> None:
         self.ledger.decisions.append(decision)
         self._open[decision.body] = decision
-        self._earned[decision.body] = [0.0, 0.0]
-
-    def earn(self, bodies: list[int], amounts: list[float], *, shared: bool) -> None:
-        for body, amount in zip(bodies, amounts, strict=True):
-            if body in self._earned:
-                self._earned[body][shared] += amount
+        self.reward[decision.body] = self.group_reward[decision.body] = 0
 
     def settle(self, body: int, serial: int, message: int, done: bool, interrupted: bool) -> None:
         """Close the body's open decision, if it has one, with the row that followed it."""
         if (decision := self._open.pop(body, None)) is None:
             return
-        reward, group_reward = self._earned.pop(body)
+        reward, group_reward = self.reward.item(body), self.group_reward.item(body)
         outcome = (reward, group_reward, done, interrupted, serial, message)
         self.ledger.transitions.append(Transition(*decision, *outcome))
         count, own, shared = self._totals.pop(body, (0, 0.0, 0.0))
@@ -206,5 +204,4 @@ class Bookkeeper:
     def forget(self) -> None:
         """Drop the open decisions and the unfinished episodes, as a reset does."""
         self._open.clear()
-        self._earned.clear()
         self._totals.clear()

@@ -1,13 +1,22 @@
 """What agents are made of, and what the player and Python say to each other, as arrays."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 from math import prod
-from typing import Any
+from numbers import Integral
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from torchrl_groupstack.errors import OptionError
+from torchrl_groupstack.unity import game
+
+
+def at_least(least: int, **options: int) -> None:
+    for name, value in options.items():
+        if not isinstance(value, Integral) or value < least:
+            raise OptionError(f"Cannot use {name}={value!r}. Pass an integer of {least} or more.")
 
 
 def instances(kind: type, values: Iterable[Any]) -> tuple[Any, ...]:
@@ -57,16 +66,12 @@ class Sensor:
             )
 
     @property
-    def dimension_properties(self) -> tuple[int, ...]:
-        """Unity's mark for each dimension: 1 is plain, 2 spatial and 4 of variable size."""
+    def spec(self) -> game.ObservationSpec:
+        """What Python learns of it."""
         image = (1, 2, 2) if self.channels_first else (2, 2, 1)
-        return {1: (1,), 2: (4, 1), 3: image}[len(self.shape)]
-
-    def as_package_3(self, values: np.ndarray) -> np.ndarray:
-        """Reorder rows as Unity's package 3 does: it writes a raw CHW image in HWC order."""
-        if len(self.shape) == 3 and self.channels_first and not self.png:
-            return values.transpose(0, 2, 3, 1).reshape(values.shape)
-        return values
+        dimensions = {1: (1,), 2: (4, 1), 3: image}[len(self.shape)]
+        kind = game.ObservationType(self.goal)
+        return game.ObservationSpec(self.shape, dimensions, kind, self.name, self.png)
 
     def pattern(
         self, serials: np.ndarray, position: int, *, channels_first: bool = False
@@ -107,14 +112,32 @@ class Behavior:
     def __post_init__(self) -> None:
         object.__setattr__(self, "sensors", instances(Sensor, self.sensors))
         object.__setattr__(self, "branches", _sizes("branches", self.branches))
-        needs = {
-            "a list of Sensors": {type(sensor) for sensor in self.sensors} == {Sensor},
-            "an action": self.continuous > 0 or self.branches,
-            "branches of 1 choice or more": min(self.branches, default=1) > 0,
-        }
-        for need, met in needs.items():
-            if not met:
-                raise OptionError(f"Behaviour {self.name!r} needs {need}.")
+        if {type(sensor) for sensor in self.sensors} != {Sensor}:
+            raise OptionError(f"Behaviour {self.name!r} needs a list of Sensors.")
+        if self.continuous <= 0 and not self.branches:
+            raise OptionError(f"Behaviour {self.name!r} needs an action.")
+        if min(self.branches, default=1) < 1:
+            raise OptionError(f"Behaviour {self.name!r} needs branches of 1 choice or more.")
+
+    @cached_property
+    def spec(self) -> game.BehaviorSpec:
+        """What Python learns of it."""
+        actions = game.ActionSpec(self.continuous, self.branches)
+        return game.BehaviorSpec([sensor.spec for sensor in self.sensors], actions)
+
+    @property
+    def names(self) -> tuple[str, str]:
+        """Its name, with and without the team."""
+        return self.name, self.name.partition("?team=")[0]
+
+    def as_package_3(self, observations: list[np.ndarray]) -> list[np.ndarray]:
+        """Reorder rows as Unity's package 3 does: it writes a raw CHW image in HWC order."""
+        return [
+            values.transpose(0, 2, 3, 1).reshape(values.shape)
+            if len(sensor.shape) == 3 and sensor.channels_first and not sensor.png
+            else values
+            for sensor, values in zip(self.sensors, observations, strict=True)
+        ]
 
 
 @dataclass(frozen=True)
@@ -146,49 +169,15 @@ class Body:
             raise OptionError(f"A Body needs a Behavior, not {self.behavior!r}.")
 
 
-@dataclass
-class Rows:
-    """Rows of one behaviour that were written together: all decisions, or all endings."""
+class Message(NamedTuple):
+    """The player's half of one exchange. It lists each behaviour from its first row on."""
 
-    agent_id: np.ndarray
-    group_id: np.ndarray
-    reward: np.ndarray
-    group_reward: np.ndarray
-    observations: list[np.ndarray]
-    forbidden: np.ndarray | None = None
-    done: bool = False
-    interrupted: bool = False
-
-
-@dataclass
-class Message:
-    """The player's half of one exchange. A behaviour is `new` in the message of its first row."""
-
-    rows: dict[Behavior, list[Rows]]
-    new: list[Behavior]
+    steps: dict[Behavior, game.Steps]
     side_channel: bytes = b""
 
 
-@dataclass
-class Command:
-    """Python's half of one exchange: continuous and discrete actions by behaviour, or a reset."""
+class Command(NamedTuple):
+    """Python's half of one exchange. With no actions, it is a reset."""
 
-    reset: bool = False
-    actions: dict[str, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)
+    actions: game.Actions | None
     side_channel: bytes = b""
-
-
-class Quit(Exception):
-    """The player has nothing more to send, and says so."""
-
-
-class Crash(Exception):
-    """The player dies without a word."""
-
-
-class Silence(Exception):
-    """The player stays alive and sends nothing more."""
-
-
-class Freeze(Silence):
-    """The player is silent, and does not even notice that the connection has closed."""

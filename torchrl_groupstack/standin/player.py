@@ -9,9 +9,10 @@ from collections.abc import Callable
 from torchrl_groupstack._imports import needs_extra
 from torchrl_groupstack.errors import PlayerError
 from torchrl_groupstack.standin import wire
-from torchrl_groupstack.standin.messages import Freeze, Quit, Silence
+from torchrl_groupstack.standin.messages import Behavior
 from torchrl_groupstack.standin.runtime import Runtime
 from torchrl_groupstack.unity.link import schema
+from torchrl_groupstack.unity.link.failures import PlayerSilentError, PlayerStoppedError
 
 with needs_extra("link"):
     import grpc
@@ -46,12 +47,12 @@ def play(runtime: Runtime, port: int, wait: float, parent: int) -> None:
             if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
                 raise PlayerError(f"One side refused a message: {error.details()}") from None
             log.info("Python has gone: %s", error.details())
-        except Freeze as stop:
+        except PlayerSilentError as stop:
             log.error("%s", stop)
-            _wait_for(lambda: False, LONGEST_FREEZE, parent)
-        except Silence as stop:
-            log.error("%s", stop)
-            _wait_for_disconnect(channel)
+            if runtime.is_frozen:
+                _wait_for(lambda: False, LONGEST_FREEZE, parent)
+            else:
+                _wait_for_disconnect(channel)
 
 
 def _exchange_messages(runtime: Runtime, exchange: Callable[[bytes], bytes]) -> None:
@@ -62,13 +63,14 @@ def _exchange_messages(runtime: Runtime, exchange: Callable[[bytes], bytes]) -> 
     log.info("Seed %d, num_areas %d.", handshake.seed, handshake.num_areas)
     runtime.start(handshake.seed, handshake.num_areas)
     command = wire.decode(exchange(schema.OK))
+    announced: set[Behavior] = set()
     try:
         while command is not None:
             message = runtime.exchange(command)
-            data = message if isinstance(message, bytes) else wire.encode(message)
+            data = message if isinstance(message, bytes) else wire.encode(message, announced)
             command = wire.decode(exchange(data))
         log.info("Python closed the connection after %d messages.", runtime.sent)
-    except Quit as stop:
+    except PlayerStoppedError as stop:
         log.info("%s", stop)
         exchange(schema.GOODBYE)
 

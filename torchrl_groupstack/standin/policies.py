@@ -2,16 +2,17 @@
 
 import os
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from torchrl_groupstack._imports import needs_extra
 from torchrl_groupstack.errors import DataError, OptionError
-from torchrl_groupstack.standin.game import LocalGame
+from torchrl_groupstack.standin.masks import best_allowed
+from torchrl_groupstack.standin.messages import Behavior, Command, Message
 from torchrl_groupstack.standin.runtime import Runtime
-from torchrl_groupstack.standin.scene import Actions, Scene, best_allowed
-from torchrl_groupstack.unity.game import ActionTuple, BehaviorSpec, Message
+from torchrl_groupstack.standin.scene import Actions, Scene
+from torchrl_groupstack.unity.game import ActionTuple, BehaviorSpec, DecisionSteps, TerminalSteps
 
 Policy = Callable[[str, list[np.ndarray], np.ndarray | None], Actions]
 PolicyChoice = str | os.PathLike | Policy
@@ -39,24 +40,23 @@ class Lineup:
         choices: PolicyChoices,
         seed: int,
         deterministic: bool,
-        num_areas: int = 1,
         **options: Any,
     ) -> None:
+        num_areas = options.pop("num_areas", 1)
         options.setdefault("package_version", None)
-        runtime = Runtime(scene, **options)
-        if not isinstance(runtime.source, Scene):
+        self.runtime = Runtime(scene, **options)
+        if not isinstance(self.runtime.source, Scene):
             raise OptionError("A recording ignores actions, so it cannot be played. Pass a scene.")
-        runtime.start(seed, num_areas)
-        self.scene, self.ledger = runtime.source, runtime.ledger
-        self.game = LocalGame(runtime, _NoChannels())
-        chance = random_policy(lambda: self.game.specs, seed)
-        known = {"random": chance, "scripted": self.scene.scripted}
-        self._policies: dict[str | None, Policy] = {}
+        self.runtime.start(seed, num_areas)
+        self.behaviors = self.runtime.source.academy.behaviors
+        chance = random_policy(lambda: {each.name: each.spec for each in self.behaviors}, seed)
+        known = {"random": chance, "scripted": self.runtime.source.scripted}
+        self._policies: dict[str | None, Policy | ModelRunner] = {}
         for name, choice in choices.items() if isinstance(choices, Mapping) else [(None, choices)]:
             if callable(choice):
                 self._policies[name] = choice
             elif str(choice).endswith(".onnx"):
-                self._policies[name] = ModelRunner(self, choice, seed, deterministic)
+                self._policies[name] = ModelRunner(choice, seed, deterministic)
             elif isinstance(choice, str) and choice in known:
                 self._policies[name] = known[choice]
             else:
@@ -64,58 +64,55 @@ class Lineup:
                     f"There is no policy {choice!r}. Choose from {list(known)}, "
                     "or pass a function or an .onnx file."
                 )
-        self.game.send_reset()
-        self.message: Message = self.game.receive()
+        self.step(None)
 
     def choose(self) -> dict[str, ActionTuple]:
         """Give the actions of every agent that asks."""
         chosen = {}
-        for name, (decisions, _) in self.message.items():
-            if isinstance(policy := self._policy(name), ModelRunner):
-                policy.forget(name)
-            if len(decisions):
-                masks = decisions.action_mask
-                forbidden = np.hstack(masks) if masks else None
-                floats, choices = policy(name, decisions.obs, forbidden)
-                chosen[name] = ActionTuple(np.asarray(floats, "f4"), np.asarray(choices, "i4"))
+        for behavior, (decisions, endings) in self.message.steps.items():
+            policy = self._policy(behavior)
+            if isinstance(policy, ModelRunner):
+                policy.forget(behavior, endings)
+            if not len(decisions):
+                continue
+            forbidden = np.hstack(decisions.action_mask) if decisions.action_mask else None
+            if isinstance(policy, ModelRunner):
+                floats, choices = policy.run(behavior, decisions, forbidden)
+            else:
+                floats, choices = policy(behavior.name, decisions.obs, forbidden)
+            chosen[behavior.name] = ActionTuple(np.asarray(floats, "f4"), np.asarray(choices, "i4"))
         return chosen
 
-    def step(self, actions: Mapping[str, ActionTuple]) -> None:
-        self.game.send(actions)
-        self.message = self.game.receive()
+    def step(self, actions: Mapping[str, ActionTuple] | None) -> None:
+        self.message = cast(Message, self.runtime.exchange(Command(actions)))
 
     def check_names(self) -> None:
         """Refuse a policy for no behaviour. Agents can switch to new ones, so call this last."""
-        names = [behavior.name for behavior in self.scene.academy.behaviors]
-        known = {None, *names, *(name.partition("?team=")[0] for name in names)}
-        if unknown := [name for name in self._policies if name not in known]:
-            raise OptionError(f"A policy was given for {unknown[0]!r}, which is not in {names}.")
+        for name in self._policies:
+            self.find(name)
 
-    def _policy(self, name: str) -> Policy:
-        for key in (name, name.partition("?team=")[0], None):
+    def find(self, name: str | None) -> Behavior:
+        """Give the first behaviour of this name, with or without its team. None fits any."""
+        for behavior in self.behaviors:
+            if name is None or name in behavior.names:
+                return behavior
+        raise OptionError(f"There is no behaviour {name!r} in {[b.name for b in self.behaviors]}.")
+
+    def _policy(self, behavior: Behavior) -> "Policy | ModelRunner":
+        for key in (*behavior.names, None):
             if key in self._policies:
                 return self._policies[key]
-        raise OptionError(f"No policy plays {name!r}. Add it to {list(self._policies)}.")
-
-
-class _NoChannels:
-    def drain(self) -> bytes:
-        return b""
-
-    def deliver(self, data: bytes) -> None:
-        """Nobody reads a yardstick's statistics."""
+        raise OptionError(f"No policy plays {behavior.name!r}. Add it to {list(self._policies)}.")
 
 
 class ModelRunner:
     """Runs an ONNX policy by Unity's names. Memory follows an agent's id, and ends with it."""
 
-    def __init__(
-        self, lineup: Lineup, path: str | os.PathLike, seed: int, deterministic: bool
-    ) -> None:
+    def __init__(self, path: str | os.PathLike, seed: int, deterministic: bool) -> None:
         with needs_extra("onnx"):
             import onnxruntime
 
-        self._lineup, self._path = lineup, os.fspath(path)
+        self._path = os.fspath(path)
         self._prefix = "deterministic_" if deterministic else ""
         onnxruntime.set_seed(seed % 2**31)
         options = onnxruntime.SessionOptions()
@@ -127,25 +124,19 @@ class ModelRunner:
         self._inputs = {each.name: each.shape for each in self._session.get_inputs()}
         self._memories: dict[tuple[str, int], np.ndarray] = {}
 
-    def forget(self, name: str) -> None:
-        for agent_id in self._lineup.message[name][1].agent_id.tolist():
-            self._memories.pop((name, agent_id), None)
+    def forget(self, behavior: Behavior, endings: TerminalSteps) -> None:
+        for agent_id in endings.agent_id.tolist():
+            self._memories.pop((behavior.name, agent_id), None)
 
-    def __call__(
-        self, name: str, observations: list[np.ndarray], forbidden: np.ndarray | None
-    ) -> Actions:
-        spec = self._lineup.game.specs[name]
-        agents = [(name, agent_id) for agent_id in self._lineup.message[name][0].agent_id.tolist()]
-        feed = {f"obs_{index}": values for index, values in enumerate(observations)}
-        for key, sensor in zip(list(feed), spec.observation_specs, strict=True):
-            if sensor.dimension_property == (2, 2, 1):
-                feed[key] = feed[key].transpose(0, 3, 1, 2)  # a model's images are CHW
+    def run(self, behavior: Behavior, rows: DecisionSteps, forbidden: np.ndarray | None) -> Actions:
+        name, feed = behavior.name, {}
+        agents = [(name, agent_id) for agent_id in rows.agent_id.tolist()]
+        for index, (sensor, values) in enumerate(zip(behavior.sensors, rows.obs, strict=True)):
+            is_hwc = len(sensor.shape) == 3 and not sensor.channels_first  # A model takes CHW.
+            feed[f"obs_{index}"] = values.transpose(0, 3, 1, 2) if is_hwc else values
         if forbidden is not None:
             feed["action_masks"] = (~forbidden).astype(np.float32)
-        sizes = {
-            "continuous": spec.action_spec.continuous_size,
-            "discrete": len(spec.action_spec.discrete_branches),
-        }
+        sizes = {"continuous": behavior.continuous, "discrete": len(behavior.branches)}
         outputs = {kind: f"{self._prefix}{kind}_actions" for kind, size in sizes.items() if size}
         if "recurrent_in" in self._inputs:
             blank = np.zeros((1, self._inputs["recurrent_in"][-1]), np.float32)

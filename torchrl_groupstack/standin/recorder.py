@@ -1,28 +1,23 @@
 """Records a policy's play as one of Unity's demonstration files."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from torchrl_groupstack.errors import OptionError
 from torchrl_groupstack.standin import wire
-from torchrl_groupstack.standin.messages import Behavior, Rows
+from torchrl_groupstack.standin.messages import Behavior, at_least
 from torchrl_groupstack.standin.policies import Lineup, PolicyChoices
-from torchrl_groupstack.standin.replay import DEMO_HEADER
 from torchrl_groupstack.standin.scene import Scene
+from torchrl_groupstack.unity.game import TerminalSteps
 from torchrl_groupstack.unity.link import schema
+from torchrl_groupstack.unity.link.recordings import HEADER_BYTES
 
 # Recording gives up after this many messages in which none of its episodes ended.
 PATIENCE = 2_000
-
-
-class RecordedRow(NamedTuple):
-    """One row, and the action that answered it. An ending has none."""
-
-    row: Rows
-    action: bytes | None
 
 
 def record_demo(
@@ -59,84 +54,63 @@ def record_demo(
         >>> list(replay.behavior_specs)
         ['3DBall?team=0']
     """
-    if not isinstance(episodes, int) or episodes < 1:
-        raise OptionError(f"Cannot record episodes={episodes!r}. Pass a positive integer.")
+    at_least(1, episodes=episodes)
     if "package_version" in options:
         raise OptionError("A demonstration is written as by package 3. Drop package_version.")
     lineup = Lineup(scene, policy, seed, False, **options)
-    known = lineup.scene.academy.behaviors
-    named = [b for b in known if behavior in (None, b.name, b.name.partition("?team=")[0])]
-    if not named:
-        raise OptionError(f"There is no behaviour {behavior!r} in {[b.name for b in known]}.")
-    data = _demo(named[0], _play(lineup, named[0], episodes))
+    recorded = lineup.find(behavior)
+    pairs, reward = _play(lineup, recorded, episodes)
     lineup.check_names()
-    Path(path).parent.mkdir(parents=True, exist_ok=True)
-    Path(path).write_bytes(data)
-
-
-def _play(lineup: Lineup, behavior: Behavior, count: int) -> list[list[RecordedRow]]:
-    episodes: list[list[RecordedRow]] = []
-    playing: dict[int, list[RecordedRow]] = {}
-    waited = 0
-    while playing or len(episodes) < count:
-        if (waited := waited + 1) > PATIENCE:
-            raise OptionError(
-                f"No episode of {behavior.name!r} ended in {PATIENCE} steps. Give it a max_step."
-            )
-        chosen = lineup.choose()
-        if behavior.name in lineup.message:
-            decisions, endings = lineup.message[behavior.name]
-            for index, agent_id in enumerate(endings.agent_id.tolist()):
-                if agent_id in playing:
-                    playing.pop(agent_id).append(RecordedRow(_row(behavior, endings, index), None))
-                    waited = 0
-            for index, agent_id in enumerate(decisions.agent_id.tolist()):
-                if agent_id not in playing and len(episodes) < count:
-                    episodes.append(playing.setdefault(agent_id, []))
-                if agent_id in playing:
-                    action = _action(*(part[index] for part in chosen[behavior.name]))
-                    playing[agent_id].append(RecordedRow(_row(behavior, decisions, index), action))
-        if playing or len(episodes) < count:
-            lineup.step(chosen)
-    return episodes
-
-
-def _row(behavior: Behavior, steps: Any, index: int) -> Rows:
-    one, done = slice(index, index + 1), hasattr(steps, "interrupted")
-    masks = None if done else steps.action_mask
-    columns = steps.agent_id, steps.group_id, steps.reward, steps.group_reward
-    agent_id, group_id, reward, group_reward = (np.array(column[one]) for column in columns)
-    seen = [
-        s.as_package_3(values[one]) for s, values in zip(behavior.sensors, steps.obs, strict=True)
-    ]
-    forbidden = masks and np.hstack([mask[one] for mask in masks])
-    interrupted = done and bool(steps.interrupted[index])
-    return Rows(agent_id, group_id, reward, group_reward, seen, forbidden, done, interrupted)
-
-
-def _action(continuous: np.ndarray, discrete: np.ndarray) -> bytes:
-    return schema.AgentAction(
-        continuous_actions=map(float, continuous), discrete_actions=map(int, discrete)
-    ).SerializeToString()
-
-
-def _demo(behavior: Behavior, episodes: list[list[RecordedRow]]) -> bytes:
-    pairs, reward = [], 0.0
-    for episode in episodes:
-        before = _action(np.zeros(behavior.continuous), np.zeros(len(behavior.branches)))
-        for row, action in episode:
-            [info] = wire.agent_infos(behavior, row)
-            pairs.append(wire.nested(1, info) + wire.nested(2, before))
-            before, reward = action or b"", reward + row.reward.item()
     header = schema.DemonstrationMeta(
         api_version=1,
         demonstration_name="Stand-in",
         number_steps=len(pairs),
-        number_episodes=len(episodes),
-        mean_reward=reward / len(episodes),
+        number_episodes=episodes,
+        mean_reward=reward / episodes,
     )
-    first, *rest = (
-        wire.varint(len(part)) + part
-        for part in (header.SerializeToString(), wire.brain(behavior), *pairs)
+    parts = [header.SerializeToString(), wire.brain(recorded), *pairs]
+    first, *rest = (wire.varint(len(part)) + part for part in parts)
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_bytes(first.ljust(HEADER_BYTES, b"\0") + b"".join(rest))
+
+
+def _play(lineup: Lineup, behavior: Behavior, count: int) -> tuple[list[bytes], float]:
+    """Give the pairs of row and action, episode after episode, and the sum of their rewards."""
+    episodes: list[list[bytes]] = []
+    playing: dict[int, tuple[list[bytes], bytes]] = {}  # each agent's episode, and last action
+    idle = _action(np.zeros(behavior.continuous), np.zeros(len(behavior.branches), int))
+    reward, waited = 0.0, 0
+    while waited < PATIENCE:
+        waited += 1
+        chosen = lineup.choose()
+        for rows in reversed(lineup.message.steps.get(behavior, ())):  # Endings come first.
+            infos = wire.agent_infos(behavior, replace(rows, obs=behavior.as_package_3(rows.obs)))
+            is_ending = isinstance(rows, TerminalSteps)
+            for index, agent_id in enumerate(rows.agent_id.tolist()):
+                if agent_id in playing:
+                    episode, before = playing.pop(agent_id)
+                elif not is_ending and len(episodes) < count:
+                    episode, before = [], idle
+                    episodes.append(episode)
+                else:
+                    continue
+                episode.append(wire.nested(1, infos[index]) + wire.nested(2, before))
+                reward += rows.reward.item(index)
+                if is_ending:
+                    waited = 0
+                else:
+                    continuous, discrete = chosen[behavior.name]
+                    playing[agent_id] = episode, _action(continuous[index], discrete[index])
+        if len(episodes) == count and not playing:
+            return [pair for episode in episodes for pair in episode], reward
+        lineup.step(chosen)
+    raise OptionError(
+        f"No episode of {behavior.name!r} ended in {PATIENCE} steps. Give it a max_step."
     )
-    return first.ljust(DEMO_HEADER, b"\0") + b"".join(rest)
+
+
+def _action(continuous: np.ndarray, discrete: np.ndarray) -> bytes:
+    action = schema.AgentAction(
+        continuous_actions=continuous.tolist(), discrete_actions=discrete.tolist()
+    )
+    return action.SerializeToString()

@@ -48,9 +48,9 @@ def mean_returns(
     for _ in range(steps):
         lineup.step(lineup.choose())
     lineup.check_names()
-    if not lineup.ledger.episodes:
+    if not lineup.runtime.ledger.episodes:
         raise OptionError(f"No episode ended in {steps} steps. Pass more steps.")
-    return _means(lineup.ledger)
+    return _means(lineup.runtime.ledger)
 
 
 def _means(ledger: Ledger) -> dict[str, float]:

@@ -13,10 +13,11 @@ from torchrl_groupstack.errors import OptionError
 from torchrl_groupstack.standin.academy import Academy
 from torchrl_groupstack.standin.channels import PlayerChannels
 from torchrl_groupstack.standin.ledger import Ledger, Setting
-from torchrl_groupstack.standin.messages import Command, Crash, Freeze, Message, Sensor, Silence
+from torchrl_groupstack.standin.messages import Command, Message
 from torchrl_groupstack.standin.replay import READERS, Playback
 from torchrl_groupstack.standin.scene import Scene
 from torchrl_groupstack.standin.scenes import make_scene
+from torchrl_groupstack.unity.link.failures import PlayerFailedError, PlayerSilentError
 from torchrl_groupstack.unity.link.pixel_order import scrambles
 
 Source = str | os.PathLike | Scene
@@ -24,7 +25,10 @@ Source = str | os.PathLike | Scene
 
 @dataclass(frozen=True)
 class Faults:
-    """What goes wrong, after how many good messages, and how long each message takes."""
+    """What goes wrong, after how many good messages, and how long each message takes.
+
+    A frozen player is silent, and does not even notice that the connection has closed.
+    """
 
     nan_after: int | None = None
     crash_after: int | None = None
@@ -42,10 +46,17 @@ class Faults:
     def inject(self, sent: int, rng: np.random.Generator) -> None:
         if self.step_seconds:
             time.sleep(rng.uniform(*np.broadcast_to(self.step_seconds, 2)))
-        stops = {Crash: self.crash_after, Silence: self.silent_after, Freeze: self.freeze_after}
-        for stop, after in stops.items():
-            if after is not None and sent >= after:
-                raise stop(f"{stop.__name__} after {sent} messages, as the options ask.")
+        for name, after, error in (
+            ("Crash", self.crash_after, PlayerFailedError),
+            ("Freeze", self.freeze_after, PlayerSilentError),
+            ("Silence", self.silent_after, PlayerSilentError),
+        ):
+            if _is_due(after, sent):
+                raise error(f"{name} after {sent} messages, as the options ask.")
+
+
+def _is_due(after: int | None, sent: int) -> bool:
+    return after is not None and sent >= after
 
 
 class Runtime:
@@ -82,30 +93,36 @@ class Runtime:
         """The index of the last message sent; for a replay, its index in the recording."""
         return self.source.position if isinstance(self.source, Playback) else self.sent - 1
 
+    @property
+    def is_frozen(self) -> bool:
+        return _is_due(self._faults.freeze_after, self.sent)
+
     def start(self, seed: int, num_areas: int) -> None:
         self._rng = np.random.default_rng([seed % 2**32, 2])
         self.ledger.settings.append(Setting(0, "seed", seed))
-        self._engine: Academy | Playback
         if isinstance(self.source, Playback):
-            self._engine = self.source
             return
         # Python sends 1 when the user asked for nothing.
         if num_areas > 1:
             self.source.areas = num_areas
         books = self.ledger if self._keeps_books else None
         self.source.academy = Academy(self.source, seed, self._channels, books, self._shuffle)
-        self._engine = self.source.academy
         self.source.awake()
 
     def exchange(self, command: Command) -> Message | bytes:
         self._faults.inject(self.sent, self._rng)
         for name, value in self._channels.receive(command.side_channel):
             self.ledger.settings.append(Setting(self.sent, name, value))
-        message = self._engine.exchange(command)
-        if isinstance(message, Message):
+        message: Message | bytes
+        if isinstance(self.source, Playback):
+            message = self.source.exchange(command.actions)
+        else:
+            message = self.source.academy.exchange(command.actions)
             if scrambles(self.package_version):
-                _put_channels_last(message)
-            if self._faults.nan_after is not None and self.sent >= self._faults.nan_after:
+                for behavior, steps in message.steps.items():
+                    for rows in filter(len, steps):
+                        rows.obs = behavior.as_package_3(rows.obs)
+            if _is_due(self._faults.nan_after, self.sent):
                 _spoil(message)
         self.sent += 1
         if self._ledger_path:
@@ -123,23 +140,17 @@ def _open(source: Source, options: dict[str, Any]) -> Scene | Playback:
             raise OptionError(f"Cannot copy the scene: {error}. Make that in awake().") from error
     if not isinstance(source, str | os.PathLike):
         raise OptionError(f"Cannot play {source!r}. Pass a name, a path or an instance of Scene.")
-    if (path := Path(source)).suffix not in READERS:
+    if Path(source).suffix not in READERS:
         return make_scene(str(source), **options)
     if unknown := sorted(options.keys() - {"loop"}):
         raise OptionError(f"A recording has no option {unknown[0]!r}. It takes loop=True.")
-    return Playback(path, **options)
-
-
-def _put_channels_last(message: Message) -> None:
-    for behavior, batches in message.rows.items():
-        for rows in batches:
-            rows.observations = [*map(Sensor.as_package_3, behavior.sensors, rows.observations)]
+    return Playback(Path(source), **options)
 
 
 def _spoil(message: Message) -> None:
-    """Put a NaN into the first vector sensor of the first behaviour's last row."""
-    rows = next(iter(message.rows.values()))[-1]
-    vectors = [values for values in rows.observations if values.ndim == 2 and values.size]
+    """Put a NaN into a vector sensor of the first behaviour that has rows, in its last row."""
+    rows = next(rows for steps in message.steps.values() for rows in steps if len(rows))
+    vectors = [values for values in rows.obs if values.ndim == 2 and values.size]
     if not vectors:
         raise OptionError("nan_after needs a scene with a vector sensor.")
     vectors[0][-1, -1] = np.nan

@@ -6,7 +6,7 @@ import numpy as np
 
 from torchrl_groupstack.errors import OptionError
 from torchrl_groupstack.standin.academy import Academy
-from torchrl_groupstack.standin.messages import Behavior, Body
+from torchrl_groupstack.standin.messages import Behavior, Body, at_least
 
 Actions = tuple[np.ndarray, np.ndarray]
 
@@ -52,8 +52,7 @@ class Scene(ABC):
     updates_on_reset = False
 
     def __init__(self, areas: int = 1) -> None:
-        if not isinstance(areas, int) or areas < 1:
-            raise OptionError(f"A scene cannot have areas={areas!r}. Pass a positive integer.")
+        at_least(1, areas=areas)
         self.areas = areas
 
     @abstractmethod
@@ -89,23 +88,3 @@ class Scene(ABC):
             f"{type(self).__name__} has no scripted policy. Define scripted(), or choose a scene "
             "from LEARNABLE."
         )
-
-
-def best_allowed(
-    scores: np.ndarray, branches: tuple[int, ...], forbidden: np.ndarray | None
-) -> np.ndarray:
-    """Pick the allowed choice with the highest score in each branch."""
-    if forbidden is not None:
-        scores = np.where(forbidden, -np.inf, scores)
-    choices = np.zeros((len(scores), len(branches)), np.int32)
-    for branch, (size, end) in enumerate(zip(branches, np.cumsum(branches), strict=True)):
-        choices[:, branch] = scores[:, end - size : end].argmax(1)
-    return choices
-
-
-def random_mask(rng: np.random.Generator, count: int, branches: tuple[int, ...]) -> np.ndarray:
-    """Forbid each choice with even odds, but for one in each branch."""
-    forbidden = rng.random((count, sum(branches))) < 0.5
-    spared = np.cumsum(branches) - branches + rng.integers(branches, size=(count, len(branches)))
-    np.put_along_axis(forbidden, spared, False, 1)
-    return forbidden

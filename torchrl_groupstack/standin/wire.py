@@ -1,75 +1,47 @@
 """Unity's protobuf messages as bytes.
 
-The per-step ones are written and read here, apart from the link, so that each checks the other.
+Rows and actions are written and read by hand, since mlagents-envs' protobuf may be pure Python.
 """
 
 import io
+import re
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Sequence
 from functools import cache, lru_cache
-from typing import Any
 
 import numpy as np
 
 from torchrl_groupstack._imports import needs_extra
 from torchrl_groupstack.errors import DataError
-from torchrl_groupstack.standin.messages import Behavior, Command, Message, Rows, Sensor
+from torchrl_groupstack.standin.messages import Behavior, Command, Message, Sensor
+from torchrl_groupstack.unity.game import ActionTuple, DecisionSteps, TerminalSteps
 from torchrl_groupstack.unity.link import schema
+from torchrl_groupstack.unity.link.wire import (
+    FIXED32,
+    SIZED,
+    VARINT,
+    fields,
+    int32,
+    parts,
+    tag,
+    varint,
+)
 
 with needs_extra("link"):
     from PIL import Image
 
 RESET, QUIT = 1, 2
-FLOAT = struct.Struct("<Bf")
-
-
-@lru_cache(maxsize=2**14)
-def varint(value: int) -> bytes:
-    value &= 2**64 - 1
-    digits = bytearray()
-    while value > 127:
-        digits.append(value & 127 | 128)
-        value >>= 7
-    digits.append(value)
-    return bytes(digits)
+CONTINUOUS, DISCRETE = tag(6, SIZED), tag(7, SIZED)
+ONE_VARINT = re.compile(rb"[\x80-\xff]*[\x00-\x7f]")
 
 
 def nested(number: int, payload: bytes) -> bytes:
-    return varint(number << 3 | 2) + varint(len(payload)) + payload
+    return _start(number, SIZED, len(payload)) + payload
 
 
-def read_varint(data: bytes, at: int) -> tuple[int, int]:
-    if at < len(data) and data[at] < 128:
-        return data[at], at + 1
-    value = 0
-    for count, byte in enumerate(data[at : at + 10]):
-        value |= (byte & 127) << 7 * count
-        if byte < 128:
-            return value, at + count + 1
-    raise DataError("It is cut off inside a number, or is not protobuf.")
-
-
-def read_delimited(data: bytes, at: int) -> tuple[bytes, int]:
-    size, at = read_varint(data, at)
-    if at + size > len(data):
-        raise DataError("It is cut off inside a message.")
-    return data[at : at + size], at + size
-
-
-def fields(data: bytes) -> Iterator[tuple[int, Any]]:
-    """Give each field's number, and its value as an integer or as bytes."""
-    at = 0
-    while at < len(data):
-        tag, at = read_varint(data, at)
-        value: int | bytes
-        if tag & 7 == 0:
-            value, at = read_varint(data, at)
-        elif tag & 7 == 2:
-            value, at = read_delimited(data, at)
-        else:
-            size = 4 if tag & 7 == 5 else 8
-            value, at = data[at : at + size], at + size
-        yield tag >> 3, value
+@lru_cache(maxsize=2**14)  # The same ids and lengths come back in every message.
+def _start(number: int, kind: int, value: int) -> bytes:
+    return varint(tag(number, kind)) + varint(value)
 
 
 def hello(package_version: str = "3.0.0") -> bytes:
@@ -83,7 +55,9 @@ def hello(package_version: str = "3.0.0") -> bytes:
     return message.SerializeToString()
 
 
-def envelope(rows: dict[str, list[bytes]], brains: list[bytes], side_channel: bytes = b"") -> bytes:
+def envelope(
+    rows: dict[str, list[bytes]], brains: Sequence[bytes] = (), side_channel: bytes = b""
+) -> bytes:
     """Wrap `AgentInfoProto`s by behaviour, and the `BrainParametersProto`s of new behaviours."""
     entries = [
         nested(2, nested(1, name.encode()) + nested(2, b"".join(nested(1, row) for row in infos)))
@@ -95,47 +69,46 @@ def envelope(rows: dict[str, list[bytes]], brains: list[bytes], side_channel: by
     return schema.OK + nested(2, output)
 
 
-def encode(message: Message) -> bytes:
+def encode(message: Message, announced: set[Behavior]) -> bytes:
+    """Write a message. It describes the behaviours that are not yet `announced`, and adds them."""
+    brains = [brain(behavior) for behavior in message.steps if behavior not in announced]
+    announced.update(message.steps)
     rows = {
-        behavior.name: [info for batch in batches for info in agent_infos(behavior, batch)]
-        for behavior, batches in message.rows.items()
+        behavior.name: agent_infos(behavior, endings) + agent_infos(behavior, decisions)
+        for behavior, (decisions, endings) in message.steps.items()
+        if len(decisions) or len(endings)
     }
-    return envelope(rows, [brain(behavior) for behavior in message.new], message.side_channel)
+    return envelope(rows, brains, message.side_channel)
 
 
 def decode(data: bytes) -> Command | None:
     """Read Python's answer to a message. None means that Python is closing."""
-    message = dict(fields(data))
-    if dict(fields(message.get(1, b""))).get(1) != 200:
+    if not data.startswith(schema.OK):
         return None
-    command = Command()
-    for number, value in fields(dict(fields(message.get(3, b""))).get(1, b"")):
-        if number == 1:
-            entry = dict(fields(value))
-            command.actions[entry[1].decode()] = _actions(entry.get(2, b""))
-        elif number == 4 and value == QUIT:
-            return None
-        elif number == 4:
-            command.reset = value == RESET
-        elif number == 5:
-            command.side_channel = value
-    return command
+    actions, command, side_channel = {}, 0, b""
+    [unity_input] = parts(memoryview(data), [tag(3, SIZED)])
+    [step] = parts(unity_input, [tag(1, SIZED)])
+    for key, value in fields(step):
+        if key == tag(1, SIZED):
+            name, rows = parts(value, [tag(1, SIZED), tag(2, SIZED)])
+            actions[str(name, "utf-8")] = _actions(rows)
+        elif key == tag(4, VARINT):
+            command = int32(bytes(value))
+        elif key == tag(5, SIZED):
+            side_channel = bytes(value)
+    if command == QUIT:
+        return None
+    return Command(None if command == RESET else actions, side_channel)
 
 
-def _actions(data: bytes) -> tuple[np.ndarray, np.ndarray]:
-    actions = [dict(fields(action)) for _, action in fields(data)]
-    floats = np.frombuffer(b"".join(action.get(6, b"") for action in actions), "<f4")
-    continuous = floats.reshape(len(actions), len(floats) // max(len(actions), 1))
-    discrete = np.array([_integers(action.get(7, b"")) for action in actions], np.uint64)
-    return continuous, discrete.astype(np.int32)
-
-
-def _integers(packed: bytes) -> list[int]:
-    values, at = [], 0
-    while at < len(packed):
-        value, at = read_varint(packed, at)
-        values.append(value)
-    return values
+def _actions(data: memoryview) -> ActionTuple:
+    rows = [dict(fields(row)) for _, row in fields(data)]
+    floats = b"".join(row.get(CONTINUOUS, b"") for row in rows)
+    choices = ONE_VARINT.findall(b"".join(row.get(DISCRETE, b"") for row in rows))
+    return ActionTuple(
+        np.frombuffer(floats, "<f4").reshape(len(rows), -1),
+        np.array(list(map(int32, choices)), np.int32).reshape(len(rows), -1),
+    )
 
 
 def brain(behavior: Behavior) -> bytes:
@@ -148,26 +121,29 @@ def brain(behavior: Behavior) -> bytes:
     return proto.SerializeToString()
 
 
-def agent_infos(behavior: Behavior, rows: Rows) -> Iterable[bytes]:
+def agent_infos(behavior: Behavior, rows: DecisionSteps | TerminalSteps) -> list[bytes]:
     """Write rows as Unity does: fields in the order of their numbers, and defaults left out."""
-    flags = b"\x40\x01" * rows.done + b"\x48\x01" * rows.interrupted
-    columns = [[_float(7, reward) + flags for reward in rows.reward.tolist()]]
-    columns.append([_integer(10, agent_id) for agent_id in rows.agent_id.tolist()])
-    if rows.forbidden is not None:
-        columns.append([nested(11, row.tobytes()) if row.any() else b"" for row in rows.forbidden])
-    for sensor, values in zip(behavior.sensors, rows.observations, strict=True):
-        columns.append(_observations(sensor, values))
-    columns.append([_integer(14, group_id) for group_id in rows.group_id.tolist()])
-    columns.append([_float(15, reward) for reward in rows.group_reward.tolist()])
-    return map(b"".join, zip(*columns, strict=True))
+    if not len(rows):
+        return []
+    columns = [_floats(7, rows.reward)]
+    if isinstance(rows, TerminalSteps):
+        columns += [_integers(8, np.ones(len(rows), int)), _integers(9, rows.interrupted)]
+    columns.append(_integers(10, rows.agent_id))
+    if isinstance(rows, DecisionSteps) and rows.action_mask:
+        masks = map(bytes, np.concatenate(rows.action_mask, axis=1))
+        columns.append([nested(11, mask) if any(mask) else b"" for mask in masks])
+    columns += map(_observations, behavior.sensors, rows.obs)
+    columns += [_integers(14, rows.group_id), _floats(15, rows.group_reward)]
+    return [b"".join(row) for row in zip(*columns, strict=True)]
 
 
-def _float(number: int, value: float) -> bytes:
-    return FLOAT.pack(number << 3 | 5, value) if value else b""
+def _floats(number: int, values: np.ndarray) -> list[bytes]:
+    key = tag(number, FIXED32)
+    return [struct.pack("<Bf", key, value) if value else b"" for value in values.tolist()]
 
 
-def _integer(number: int, value: int) -> bytes:
-    return bytes([number << 3]) + varint(value) if value else b""
+def _integers(number: int, values: np.ndarray) -> list[bytes]:
+    return [_start(number, VARINT, value) if value else b"" for value in values.tolist()]
 
 
 def _observations(sensor: Sensor, values: np.ndarray) -> list[bytes]:
@@ -190,7 +166,7 @@ def _description(sensor: Sensor) -> tuple[bytes, bytes]:
     head = schema.Observation(shape=sensor.shape, compression_type=int(sensor.png))
     tail = schema.Observation(
         compressed_channel_mapping=mapping if mapped else [],
-        dimension_properties=sensor.dimension_properties,
+        dimension_properties=sensor.spec.dimension_property,
         observation_type=int(sensor.goal),
         name=sensor.name,
     )
@@ -199,7 +175,13 @@ def _description(sensor: Sensor) -> tuple[bytes, bytes]:
 
 def _pngs(sensor: Sensor, image: np.ndarray) -> bytes:
     """Lay PNGs of three channels each end to end."""
-    pixels = np.rint(255 * image).astype(np.uint8)
+    levels = np.rint(255 * image)
+    pixels = levels.astype(np.uint8)
+    if not np.array_equal(pixels, levels):
+        raise DataError(
+            f"Sensor {sensor.name!r} has values outside 0 to 1, which a PNG cannot hold. "
+            "Scale them in observe(), or drop png=True."
+        )
     if sensor.channels_first:
         pixels = pixels.transpose(1, 2, 0)
     channels = pixels.shape[2]

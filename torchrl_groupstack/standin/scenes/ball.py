@@ -52,7 +52,8 @@ class Ball(Scene):
         self.position += TICK_SECONDS * self.velocity
         distance = np.abs(self.position).max(1)
         academy.add_reward(academy.everyone, np.where(distance > 1, -1.0, 0.1 * (1 - distance)))
-        if len(dropped := np.flatnonzero(distance > 1)):
+        dropped = np.flatnonzero(distance > 1)
+        if len(dropped):
             academy.channels.record("Ball/Drops", len(dropped), "SUM")
             academy.end(dropped)
 

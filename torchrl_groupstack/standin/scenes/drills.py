@@ -4,8 +4,9 @@ from abc import abstractmethod
 
 import numpy as np
 
+from torchrl_groupstack.standin.masks import best_allowed, columns, random_mask
 from torchrl_groupstack.standin.messages import Behavior, Sensor
-from torchrl_groupstack.standin.scene import Actions, Body, Scene, best_allowed, random_mask
+from torchrl_groupstack.standin.scene import Actions, Body, Scene
 
 PAY = 0.1
 
@@ -110,9 +111,8 @@ class Masked(Drill):
         return self.mask[bodies]
 
     def score(self) -> None:
-        sizes = np.array(self.branches)
-        columns = np.cumsum(sizes) - sizes + self.academy.discrete.clip(0, sizes - 1)
-        worth = np.take_along_axis(np.where(self.mask, -1, self.cues), columns, 1)
+        chosen = columns(self.academy.discrete, self.branches)
+        worth = np.take_along_axis(np.where(self.mask, -1, self.cues), chosen, 1)
         self.academy.add_reward(self.academy.everyone, PAY * worth.sum(1))
 
     def scripted(
@@ -136,7 +136,7 @@ class HybridDrill(Drill):
     def scripted(
         self, behavior: str, observations: list[np.ndarray], forbidden: np.ndarray | None = None
     ) -> Actions:
-        return 0.8 * observations[0][:, :2], best_allowed(observations[0][:, 2:5], (3,), None)
+        return 0.8 * observations[0][:, :2], best_allowed(observations[0][:, 2:5], (3,))
 
 
 class Duel(Drill):
@@ -163,4 +163,4 @@ class Duel(Drill):
         cues = observations[0][:, :-1]
         if behavior == self.striker.name:
             return 0.8 * cues, _nothing(len(cues))
-        return _nothing(len(cues)), best_allowed(cues, (3,), None)
+        return _nothing(len(cues)), best_allowed(cues, (3,))

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from torchrl_groupstack.errors import OptionError
-from torchrl_groupstack.standin.messages import Behavior, Body, Sensor, instances
-from torchrl_groupstack.standin.scene import Actions, random_mask
+from torchrl_groupstack.standin.masks import columns, random_mask
+from torchrl_groupstack.standin.messages import Behavior, Body, Sensor, at_least, instances
+from torchrl_groupstack.standin.scene import Actions
 from torchrl_groupstack.standin.scenes.drills import PAY, Drill
 
 
@@ -26,7 +27,8 @@ class Role:
 
     @property
     def behavior(self) -> Behavior:
-        continuous = 2 * (not self.branches) if self.continuous is None else self.continuous
+        default = 0 if self.branches else 2
+        continuous = default if self.continuous is None else self.continuous
         return Behavior(self.name, self.sensors, continuous, self.branches)
 
     @property
@@ -54,8 +56,7 @@ class Mimic(Drill):
         roles = instances(Role, teams)
         if not roles or {type(role) for role in roles} != {Role}:
             raise OptionError('Pass teams as a list of dicts, like [{"name": "Walker?team=0"}].')
-        if min(ticks, *(role.size for role in roles)) < 1:
-            raise OptionError("Pass ticks, and each team's size, of 1 or more.")
+        at_least(1, ticks=ticks, size=min(role.size for role in roles))
         self.ticks = ticks
         self.behaviors = {role.name: role.behavior for role in roles}
         self.roles = [role for role in roles for _ in range(role.size)]
@@ -84,8 +85,8 @@ class Mimic(Drill):
         if not behavior.branches:
             return None
         forbidden = random_mask(self.academy.rng, len(bodies), behavior.branches)
-        starts = np.cumsum(behavior.branches) - behavior.branches
-        np.put_along_axis(forbidden, starts + _targets(behavior, self.cues[bodies])[1], False, 1)
+        _, right = _targets(behavior, self.cues[bodies])
+        np.put_along_axis(forbidden, columns(right, behavior.branches), False, 1)
         return forbidden & self.masked[bodies, None]
 
     def score(self) -> None:

@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from torchrl_groupstack.errors import LayoutError, OptionError
-from torchrl_groupstack.standin.messages import Behavior, Body, Sensor, instances
-from torchrl_groupstack.standin.scene import Scene, random_mask
+from torchrl_groupstack.standin.masks import random_mask
+from torchrl_groupstack.standin.messages import Behavior, Body, Sensor, at_least, instances
+from torchrl_groupstack.standin.scene import Scene
 
 VERBS = (
     "pay",
@@ -66,17 +67,14 @@ class Team:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "sensors", instances(Sensor, self.sensors))
-        vectors = [sensor.shape[0] for sensor in self.sensors if len(sensor.shape) == 1]
-        needs = {
-            f"a first rank-1 sensor of {STAMP_SIZE} or more": vectors and vectors[0] >= STAMP_SIZE,
-            "a size of 1 or more": self.size > 0,
-            "periods of 0 or more": min(self.periods, default=-1) >= 0,
-            "an action": self.continuous > 0 or self.branches,
-            "branches of 1 choice or more": min(self.branches, default=1) > 0,
-        }
-        for need, met in needs.items():
-            if not met:
-                raise OptionError(f"Team {self.name!r} needs {need}.")
+        vectors = [sensor.shape[0] for sensor in self.behavior.sensors if len(sensor.shape) == 1]
+        if not vectors or vectors[0] < STAMP_SIZE:
+            raise OptionError(
+                f"Team {self.name!r} needs a first rank-1 sensor of {STAMP_SIZE} or more."
+            )
+        if min(self.periods, default=-1) < 0:
+            raise OptionError(f"Team {self.name!r} needs periods of 0 or more.")
+        at_least(1, size=self.size)
 
     @property
     def behavior(self) -> Behavior:

@@ -2,15 +2,8 @@
 
 import numpy as np
 
-from torchrl_groupstack.errors import OptionError
-from torchrl_groupstack.standin.messages import Behavior, Body, Sensor
+from torchrl_groupstack.standin.messages import Behavior, Body, Sensor, at_least
 from torchrl_groupstack.standin.scene import Actions, Scene
-
-
-def _at_least(least: int, **options: int) -> None:
-    for name, value in options.items():
-        if not isinstance(value, int) or value < least:
-            raise OptionError(f"Cannot use {name}={value!r}. Pass an integer of {least} or more.")
 
 
 class Recall(Scene):
@@ -22,7 +15,7 @@ class Recall(Scene):
 
     def __init__(self, areas: int = 16, delay: int = 4) -> None:
         super().__init__(areas)
-        _at_least(1, delay=delay)
+        at_least(1, delay=delay)
         self.delay = delay
 
     def bodies(self) -> list[Body]:
@@ -56,7 +49,7 @@ class Sparse(Scene):
 
     def __init__(self, areas: int = 16, rooms: int = 20) -> None:
         super().__init__(areas)
-        _at_least(2, rooms=rooms)
+        at_least(2, rooms=rooms)
         self.rooms = rooms
         # The same for every seed, so that a model or a demonstration holds in any player.
         self.door = np.random.RandomState(0).randint(3, size=rooms)
@@ -102,7 +95,7 @@ class Crew(Scene):
 
     def __init__(self, areas: int = 8, size: int = 8) -> None:
         super().__init__(areas)
-        _at_least(self.sick + 1, size=size)
+        at_least(self.sick + 1, size=size)
         self.size = size
 
     def bodies(self) -> list[Body]:

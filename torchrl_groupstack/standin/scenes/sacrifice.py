@@ -50,8 +50,8 @@ class Sacrifice(Scene):
         won = alive & (self.gate == GATE_TICKS)
         late = ~won & (self.clock == MATCH_TICKS)
         academy.add_group_reward(won[academy.area], 1.0)
-        academy.end(np.flatnonzero(won[academy.area]))
-        academy.end(np.flatnonzero(late[academy.area]), interrupted=True)
+        academy.end(won[academy.area])
+        academy.end(late[academy.area], interrupted=True)
         self._restart(np.flatnonzero(won | late | ~alive))
 
     def scripted(

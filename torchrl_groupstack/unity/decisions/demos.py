@@ -1,7 +1,6 @@
 """Reading Unity's demonstration files into the layout of `DecisionCollector`."""
 
 import os
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -25,13 +24,11 @@ from torchrl_groupstack.unity.link import rows, schema, wire
 from torchrl_groupstack.unity.link.connection import DEFAULT_MESSAGE_BYTES
 from torchrl_groupstack.unity.link.decoder import Decoder, Envelope
 from torchrl_groupstack.unity.link.pixel_order import PixelOrder
+from torchrl_groupstack.unity.link.recordings import split_demo
 from torchrl_groupstack.unity.reader import PixelDtype, pixel_dtype_or_auto
 
-_HEADER_BYTES = 33  # Unity keeps this much room for the header, which it rewrites on closing.
-_VERSIONS = (0, 1)
 _ROWS_AT_ONCE = 128
 _FIRST, _SECOND = wire.tag(1, wire.SIZED), wire.tag(2, wire.SIZED)
-_NOT_A_DEMO = "It is not a demonstration. Pass a .demo file that a Demonstration Recorder wrote."
 
 
 def read_demos(
@@ -114,8 +111,7 @@ def _files(path: Path) -> list[Path]:
 def _read(
     data: memoryview, number: int, pixel_dtype: PixelDtype, order: PixelOrder
 ) -> tuple[AgentShape, Arrays]:
-    brain, records, is_original = _split(data)
-    pairs = list(map(_row_and_action, records))
+    brain, pairs, is_original = split_demo(data)
     # Unity records an action in the row after its decision. In the files that Unity converted from
     # its first format each has been moved up already, which leaves the last row with none.
     shift = 1 if is_original or len(pairs[-1][1]) else 0
@@ -151,52 +147,6 @@ def _ending_and_start(info: memoryview) -> list[memoryview]:
         raise DataError(f"A row in it is damaged ({error}). Record it again.") from error
     start.done, start.max_step_reached, start.reward = False, False, 0
     return [info, memoryview(start.SerializeToString())]
-
-
-def _split(data: memoryview) -> tuple[Any, list[memoryview], bool]:
-    """Give the behaviour's parameters, the records, and whether Unity's recorder wrote the file.
-
-    The recorder leaves a copy of the header at the end.
-    """
-    if not data:
-        raise DataError("It is empty. Record it again.")
-    if data[:23] == b"version https://git-lfs":
-        raise DataError("It is a Git LFS pointer. Run `git lfs pull` to get the recording.")
-    if not 0 < data[0] < _HEADER_BYTES and any(data[:_HEADER_BYTES]):
-        raise DataError(_NOT_A_DEMO)
-    try:
-        head = next(_delimited(data, 0))
-        header = schema.DemonstrationMeta.FromString(bytes(head))
-        messages = _delimited(data, _HEADER_BYTES)
-        brain = schema.BrainParameters.FromString(bytes(next(messages)))
-    except schema.UNREADABLE as error:
-        raise DataError(_NOT_A_DEMO) from error
-    if header.api_version not in _VERSIONS:
-        raise DataError(f"Its format is version {header.api_version}, and only 0 and 1 are known.")
-    if header.number_steps < 1:
-        raise DataError(
-            "It counts no rows: nothing was recorded, or Unity stopped before it finished the "
-            "file. Record it again."
-        )
-    return brain, [next(messages) for _ in range(header.number_steps)], data[-len(head) :] == head
-
-
-def _delimited(data: memoryview, at: int) -> Iterator[memoryview]:
-    while any(byte < 0x80 for byte in data[at : at + wire.LONGEST_VARINT]):
-        size, start = wire.read_varint(data, at)
-        if (at := start + size) > len(data):
-            break
-        yield data[start:at]
-    raise DataError("It is cut off before its last row. Copy or record it again.")
-
-
-def _row_and_action(record: memoryview) -> tuple[memoryview, memoryview]:
-    """Early records were bare rows, or rows that held their floats in another field."""
-    parts = dict(wire.fields(record))
-    row = parts.get(_FIRST, wire.EMPTY)
-    if parts.keys() - {_FIRST, _SECOND} or rows.SENSOR not in dict(wire.fields(row)):
-        raise DataError("Its rows are in a format from before 2020, or damaged. Record it again.")
-    return row, parts.get(_SECOND, wire.EMPTY)
 
 
 def _decode(
