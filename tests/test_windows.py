@@ -20,7 +20,7 @@ from torchrl_groupstack.learn.config import loading
 from torchrl_groupstack.standin import write_build
 from torchrl_groupstack.training import files
 from torchrl_groupstack.unity import FastUnityEnvironment
-from torchrl_groupstack.unity.link.process import find_program
+from torchrl_groupstack.unity.link.launcher import find_program
 
 windows = pytest.mark.skipif(not WINDOWS, reason="needs Windows")
 ODD = "it's 100%PATH% & 球"

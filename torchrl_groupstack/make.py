@@ -3,7 +3,7 @@
 from typing import Any
 
 from torchrl_groupstack.parallel.env import parallel_unity
-from torchrl_groupstack.unity.players.channels import check_range
+from torchrl_groupstack.unity.checks import check_range
 from torchrl_groupstack.unity.seated.env import UnityGroupEnv
 
 

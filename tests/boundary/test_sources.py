@@ -12,7 +12,7 @@ from torchrl_groupstack import DecisionCollector
 from torchrl_groupstack.errors import LayoutError
 from torchrl_groupstack.standin import LocalEnvironment, Probe, Sensor, Team, make_scene
 from torchrl_groupstack.standin.launching import player_command
-from torchrl_groupstack.unity.link.process import find_program
+from torchrl_groupstack.unity.link.launcher import find_program
 from torchrl_groupstack.unity.players.sources import load_game
 
 GAMES = """

@@ -379,7 +379,7 @@ def test_a_terminal_that_closes_leaves_a_model_and_no_player(flags, tmp_path):
 
 
 def test_the_editors_stop_button(flags, tmp_path, free_port, monkeypatch, capsys):
-    monkeypatch.setattr("torchrl_groupstack.unity.players.launcher.EDITOR_PORT", free_port)
+    monkeypatch.setattr("torchrl_groupstack.unity.link.launcher.EDITOR_PORT", free_port)
     record_demo("ball", tmp_path / "ball.demo", episodes=6)
     editor = launch(tmp_path / "ball.demo", free_port)  # It says goodbye at the recording's end.
     try:

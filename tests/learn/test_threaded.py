@@ -31,7 +31,7 @@ from torchrl_groupstack.learn.run.trainee import LAG, MOST_LAG, Trainee
 from torchrl_groupstack.standin import LocalEnvironment, Probe, Team, launch
 from torchrl_groupstack.standin.launching import player_command
 from torchrl_groupstack.training.specs import AgentSpec
-from torchrl_groupstack.unity.players import launcher
+from torchrl_groupstack.unity.link import launcher
 
 THREADED = {"threaded": True}
 

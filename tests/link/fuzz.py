@@ -157,7 +157,7 @@ def main():
 
     # The link is imported this late so that atheris can instrument it.
     with atheris.instrument_imports(include=["torchrl_groupstack"]):
-        import torchrl_groupstack.unity.link.game  # noqa: F401
+        import torchrl_groupstack.unity.link.connection  # noqa: F401
     corpus = Path(sys.argv[1])
     corpus.mkdir(parents=True, exist_ok=True)
     for index, seed in enumerate(seeds()):

@@ -26,7 +26,7 @@ from tests.systems import WINDOWS, freeze, posix, program
 from torchrl_groupstack.errors import PlayerError
 from torchrl_groupstack.standin import launch, write_build
 from torchrl_groupstack.unity import FastUnityEnvironment
-from torchrl_groupstack.unity.link import connection, process, server
+from torchrl_groupstack.unity.link import connection, launcher, process, server
 
 ONE = [row(1, vector([1]))]
 SLEEP = "time.sleep(600)"
@@ -200,13 +200,13 @@ def test_ctrl_c_while_the_system_starts_the_build(
 ):
     def slow(*arguments, **options):
         monkeypatch.undo()
-        started = subprocess.Popen(*arguments, **options)
+        started = process.Process(*arguments, **options)
         time.sleep(0.1)
         _thread.interrupt_main()
         time.sleep(0.1)
         return started
 
-    monkeypatch.setattr(process, "Popen", slow)
+    monkeypatch.setattr(launcher, "Process", slow)
     with pytest.raises(KeyboardInterrupt):
         FastUnityEnvironment(program(tmp_path, SLEEP), base_port=free_port)
     nothing_left()
@@ -232,7 +232,7 @@ def test_closing_during_a_wait(connect, closer):
 def test_a_wait_gives_way_to_a_goodbye(free_port):
     """Were it to go on taking the lock, a thread that closes might never get it."""
     link = server.Server("127.0.0.1", free_port, 100)
-    link.request_quit(GOODBYE)
+    link.send_last(GOODBYE)
     with pytest.raises(ConnectionError, match="closed"):
         link.receive(0)
     link.close(0)

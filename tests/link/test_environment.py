@@ -14,7 +14,7 @@ from mlagents_envs.side_channel import DefaultTrainingAnalyticsSideChannel
 from mlagents_envs.side_channel.environment_parameters_channel import EnvironmentParametersChannel
 from mlagents_envs.side_channel.stats_side_channel import StatsSideChannel
 
-from tests.link.messages import NAME, first, later, read_demo, read_trace, row, vector
+from tests.link.messages import NAME, brain, first, later, read_demo, read_trace, row, vector
 from tests.link.oracle import Stock, assert_same_steps
 from tests.link.puppet import Puppet
 from tests.link.test_decoder import RECORDINGS
@@ -58,8 +58,23 @@ def play(kind, port, messages):
 
 
 @pytest.mark.parametrize("name", ["teams", "rates", "switch"])
-def test_a_conversation_equals_the_stock_one(traces, free_port, name):
+def test_a_recorded_conversation_equals_the_stock_one(traces, free_port, name):
     messages = [data for data, _ in read_trace(traces / f"{name}-1.trace")][:60]
+    assert_same_conversation(free_port, messages)
+
+
+def test_a_generated_conversation_equals_the_stock_one(free_port):
+    def agents(turn):
+        fields = {"reward": turn / 4, "action_mask": [turn % 2, 0, 0, 1, 0], "group_id": 3}
+        return [row(i, vector([i, turn]), done=(i + turn) % 4 == 0, **fields) for i in (9, -2, 5)]
+
+    messages = [first(agents(0), branches=(2, 3)), later([]), later(agents(2))]
+    messages.append(later({NAME: agents(3), "Late": TWO}, brains=[brain("Late")]))
+    messages += [later({NAME: agents(turn), "Late": TWO[: turn % 3]}) for turn in range(4, 24)]
+    assert_same_conversation(free_port, messages)
+
+
+def assert_same_conversation(free_port, messages):
     shown, *rest = play(FastUnityEnvironment, free_port, messages)
     stock_shown, *stock_rest = play(UnityEnvironment, free_port, messages)
     assert rest == stock_rest
@@ -104,7 +119,7 @@ def test_a_build_with_side_channels(tmp_path, free_port, nothing_left, monkeypat
     with FastUnityEnvironment(
         Path(build).relative_to(tmp_path), 1, free_port - 1, **options
     ) as env:
-        process = env._connection.process
+        process = env._game.process
         assert (env.port, env.pid, env.timeout_wait) == (free_port, process.pid, 60)
         assert "-nographics" in process.args
         parameters.set_float_parameter("wind", 2.5)
@@ -158,6 +173,7 @@ def test_it_takes_every_argument_of_the_stock_class():
         {"max_message_bytes": -1},
         {"max_message_bytes": 1e6},
         {"max_message_bytes": 1 << 31},
+        {"seed": 1 << 31},
         {"base_port": 0},
         {"base_port": 70_000},
     ],

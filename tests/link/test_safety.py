@@ -72,6 +72,14 @@ def test_a_message_over_four_mebibytes(connect):
     np.testing.assert_array_equal(env.get_steps(NAME)[0].obs[0], values)
 
 
+def test_a_large_side_channel_message_arrives_whole(connect):
+    channel, words = RawBytesChannel(uuid.uuid4()), np.random.default_rng(0).bytes(300_000)
+    framed = channel.channel_id.bytes_le + len(words).to_bytes(4, "little") + words
+    env, _ = connect(later([], side_channel=framed), side_channels=[channel])
+    env.reset()
+    assert channel.get_and_clear_received_messages() == [words]
+
+
 def test_the_limit_is_exact(connect, nothing_left):
     fits, too_large = (later(ONE, side_channel=b"") + field(20, bytes(n)) for n in (1000, 1001))
     env, _ = connect(first(ONE), fits, too_large, max_message_bytes=len(fits))

@@ -5,6 +5,7 @@ import threading
 import time
 import uuid
 from collections import Counter, defaultdict
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -50,7 +51,7 @@ def test_each_player_gets_its_own_actions_settings_and_restart(arena, caplog):
     command = arena.command(areas=3, crash_after=40, statistics=True)
     wind = {"sampler_type": "uniform", "sampler_parameters": {"min_value": 2, "max_value": 3}}
     launches = [launch(k, r) for k in range(2) for r in range(2)]
-    with PlayerPool(command, 2, seed=7, width=200, max_restarts=None) as pool:
+    with closing(PlayerPool(command, 2, seed=7, width=200, max_restarts=None)) as pool:
         pool.set_parameters({"wind": wind})
         driver = Driver(pool)
         driver.until(driver.have(30, *launches))
@@ -84,7 +85,7 @@ def test_a_player_that_hangs_or_is_slow_to_launch_stalls_no_other(arena):
     late = f"""
 while "restart" in sys.argv[-1] and not os.path.exists({str(gate)!r}): time.sleep(0.05)
 subprocess.call({arena.command(areas=1)} + sys.argv[1:])"""
-    with PlayerPool(program(arena.folder, late), 2) as pool:
+    with closing(PlayerPool(program(arena.folder, late), 2)) as pool:
         driver = Driver(pool)
         driver.until(driver.have(1, 0, 1))
         freeze(pool.players[1].connection.process.pid)
@@ -103,7 +104,7 @@ subprocess.call({arena.command(areas=1)} + sys.argv[1:])"""
 def test_time_away_is_not_the_players(arena):
     """Ten ticks pass between decisions, and most messages hold only an ending."""
     command = arena.command("probe", areas=1, teams=[{"periods": [10]}], max_step=3)
-    with PlayerPool(command, max_restarts=0) as pool:
+    with closing(PlayerPool(command, max_restarts=0)) as pool:
         pool.wait()
         pool.players[0].timeout, asked = 1.0, []
         while asked[-1:] != [0]:
@@ -114,11 +115,18 @@ def test_time_away_is_not_the_players(arena):
 
 
 def test_a_wait_can_be_bounded_and_a_launching_player_closed(arena):
-    with PlayerPool([sys.executable, "-Sc", "import time; time.sleep(600)"], 2) as pool:
+    with closing(PlayerPool([sys.executable, "-Sc", "import time; time.sleep(600)"], 2)) as pool:
         assert pool.wait(0.05) == []
     with pytest.raises(PlayerError, match="is closed"):
         pool.wait()
     assert not [each for each in threading.enumerate() if each.name == "unity-link"]
+
+
+def test_a_seed_of_more_than_32_bits_wraps_round(arena):
+    """As `torch.seed()` gives one. The handshake holds an int32."""
+    with closing(PlayerPool(arena.command(areas=1), seed=(1 << 40) + 7)) as pool:
+        pool.wait()
+    assert list(arena.ledgers()) == [7]
 
 
 def test_a_first_launch_that_fails_is_not_repeated(arena):

@@ -7,7 +7,7 @@ from typing import Any
 
 from torchrl_groupstack.errors import OptionError
 from torchrl_groupstack.parallel.exits import call_on_exit, leave_with_parent
-from torchrl_groupstack.unity.players.channels import check_range
+from torchrl_groupstack.unity.checks import check_range
 from torchrl_groupstack.unity.players.player import PLAYER_OPTIONS, Player
 from torchrl_groupstack.unity.players.restarts import MAX_RESTARTS, Restarts
 from torchrl_groupstack.unity.players.sources import is_launched

@@ -10,7 +10,7 @@ from tensordict import TensorDictBase
 from torchrl_groupstack.learn.config.loading import ConfigError
 from torchrl_groupstack.training.specs import AgentSpec
 from torchrl_groupstack.unity.decisions.acting import Module
-from torchrl_groupstack.unity.players.launcher import WORKER_BITS
+from torchrl_groupstack.unity.players.player import WORKER_BITS
 from torchrl_groupstack.vmas.keys import sensor_keys
 
 BLANK_FRAMES = 200  # A scene may start with a few, say while it fades in.

@@ -17,7 +17,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from torchrl_groupstack.learn.actors._ray import held_to_loopback
 from torchrl_groupstack.learn.config.settings import ConfigError
 from torchrl_groupstack.learn.config.steering import LOCAL
-from torchrl_groupstack.unity.link.process import find_program
+from torchrl_groupstack.unity.link.launcher import find_program
 
 _CONNECT_SECONDS = 10
 _REMEDY = "Pass --ray local, --ray auto on a node of a running cluster, or its head's HOST:PORT."

@@ -13,7 +13,7 @@ from itertools import chain, repeat
 from tensordict import TensorDictBase
 
 from torchrl_groupstack.learn.run import absences
-from torchrl_groupstack.unity.players.launcher import WORKER_BITS
+from torchrl_groupstack.unity.players.player import WORKER_BITS
 
 Side = tuple[int, int]  # a player, and a Team Id
 PRIZE = 5  # times the mean size of an episode's earlier rewards

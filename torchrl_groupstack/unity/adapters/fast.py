@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from torchrl_groupstack.unity import mlagents
-from torchrl_groupstack.unity.link import process
-from torchrl_groupstack.unity.link.connection import DEFAULT_MESSAGE_BYTES, Connection
-from torchrl_groupstack.unity.link.failures import PlayerFailedError
-from torchrl_groupstack.unity.link.game import BUILD_TIMEOUT, EDITOR_PORT, LinkedGame, check_launch
+from torchrl_groupstack.unity.checks import check_launch
+from torchrl_groupstack.unity.link.connection import BUILD_TIMEOUT, Connection
+from torchrl_groupstack.unity.link.launcher import DEFAULT_MESSAGE_BYTES, Launcher
 from torchrl_groupstack.unity.link.pixel_order import PixelOrder
 
 
@@ -16,9 +15,9 @@ class FastUnityEnvironment(mlagents.GameEnvironment):
     """A `UnityEnvironment` that decodes straight into NumPy and listens on loopback only.
 
     Any exception inside the constructor, `reset` or `step`, Ctrl-C included, closes it. It is a
-    context manager, may be closed twice, and has `port` and `pid`. The first connection to call is
-    the player, and any other is dropped. HTTP/2 allows it about a billion messages. A build named
-    without a folder is launched from the working directory, never from `PATH`.
+    context manager, may be closed twice, and has `port` and `pid` (`None` for the editor). The
+    first connection to call is the player, and any other is dropped. HTTP/2 allows it about a
+    billion messages. A bare name is a build in the working directory, never on `PATH`.
 
     Args:
         file_name: A build to launch, or `None` to wait for the editor.
@@ -85,31 +84,26 @@ class FastUnityEnvironment(mlagents.GameEnvironment):
         super().__init__(side_channels)
         self.timeout_wait = timeout_wait
         self._order = PixelOrder(package_version)
-        if base_port is None:
-            base_port = EDITOR_PORT if file_name is None else self.BASE_ENVIRONMENT_PORT
-        self.port = base_port + worker_id
+        if base_port is None and file_name is not None:
+            base_port = self.BASE_ENVIRONMENT_PORT
         with mlagents.their_errors_too():
-            if file_name is None and worker_id:
-                raise PlayerFailedError("The editor takes no worker_id. Pass its base_port.")
-            self._connection = Connection(self.port, host, max_message_bytes)
-            self._game = game = LinkedGame(self._connection, self._channels, self._order)
-            try:
-                if file_name is not None:
-                    headless = no_graphics or (no_graphics_monitor and worker_id != 0)
-                    log = f"{log_folder}/Player-{worker_id}.log" if log_folder else None
-                    words = process.unity_arguments(self.port, headless, log, additional_args or ())
-                    self._connection.launch(process.run_build, file_name, words)
-                game.handshake(seed, num_areas, timeout_wait, mlagents.VERSION)
-            except BaseException:
-                game.close(0)
-                raise
-        self.academy_capabilities = mlagents.their_capabilities(game.capabilities)
-
-    @property
-    def pid(self) -> int | None:
-        """The process id of the build that was launched, or `None` for the editor."""
-        player = self._connection.process
-        return player.pid if player else None
+            launcher = Launcher(
+                None if file_name is None else os.fspath(file_name),
+                worker_id,
+                base_port=base_port,
+                seed=seed,
+                no_graphics=no_graphics,
+                no_graphics_monitor=no_graphics_monitor,
+                additional_args=additional_args or (),
+                log_folder=log_folder,
+                num_areas=num_areas,
+                host=host,
+                max_message_bytes=max_message_bytes,
+            )
+            self._game = link = Connection(launcher, self._channels, self._order)
+            link.handshake(timeout_wait, mlagents.VERSION)
+        self.port, self.pid = link.port, link.process.pid if link.process else None
+        self.academy_capabilities = mlagents.their_capabilities(link.capabilities)
 
     @property
     def package_version(self) -> str | None:

@@ -8,7 +8,7 @@ class PlayerFailedError(PlayerError):
 
 
 class PlayerStoppedError(PlayerError):
-    """The player said goodbye."""
+    """The player quit, or the editor left play mode."""
 
 
 class PlayerSilentError(PlayerError):
@@ -20,11 +20,7 @@ class PortTakenError(PlayerError):
 
 
 class MessageTooLargeError(PlayerError):
-    """A message is over the limit, as another player's would be."""
-
-
-class ReplyTooLargeError(MessageTooLargeError):
-    """A reply is over Unity's limit, so it was not sent."""
+    """A message or a reply is over its limit, as another player's would be."""
 
 
 def closed() -> PlayerFailedError:

@@ -4,11 +4,12 @@ import logging
 import struct
 import zlib
 from collections.abc import Mapping, Sequence
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 from uuid import UUID
 
 from torchrl_groupstack.errors import DataError, OptionError
+from torchrl_groupstack.unity.checks import check_range
 from torchrl_groupstack.unity.link import frames
 from torchrl_groupstack.unity.link.frames import ENGINE, PARAMETERS, STATISTICS
 from torchrl_groupstack.unity.parameters import Parameter, Parameters, check_parameters
@@ -143,7 +144,7 @@ class Channels:
         return self._given.get(key)
 
 
-def has_engine_channel(channels: Sequence[Any] | None) -> bool:
+def sets_engine(channels: Sequence[Any] | None) -> bool:
     """Whether the user sets up the engine, and so wants none of our defaults."""
     return any(channel.channel_id.bytes_le == ENGINE for channel in channels or ())
 
@@ -160,8 +161,3 @@ def _check_engine(time_scale: object = 1, **counts: object) -> None:
         check_range(name, count, _LOWEST[name], (1 << 31) - 1)
     if ("width" in counts) != ("height" in counts):
         raise OptionError("Unity sets its window's size as a whole. Pass both width and height.")
-
-
-def check_range(name: str, value: object, low: int, high: int) -> None:
-    if not (isinstance(value, Integral) and low <= int(value) <= high):
-        raise OptionError(f"{name}={value!r} must be a whole number from {low} to {high}.")

@@ -1,35 +1,34 @@
-"""Starting, driving, replacing and stopping one Unity player."""
+"""One game, from whatever source: starting, driving, replacing and stopping it."""
 
 import math
 import os
+import shutil
+import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from dataclasses import fields
+from pathlib import Path
 from typing import Any, TypeVar
 
 from torchrl_groupstack.errors import PlayerError
+from torchrl_groupstack.unity.checks import check_launch, check_range
 from torchrl_groupstack.unity.game import Actions, BehaviorSpec, Game, Message
-from torchrl_groupstack.unity.link.connection import GRACE_AFTER_FAILURE, Connection
+from torchrl_groupstack.unity.link.connection import BUILD_TIMEOUT, GRACE_AFTER_FAILURE, Connection
 from torchrl_groupstack.unity.link.failures import MessageTooLargeError, PlayerSilentError, closed
-from torchrl_groupstack.unity.link.game import BUILD_TIMEOUT, LinkedGame, check_launch
+from torchrl_groupstack.unity.link.launcher import Launcher
 from torchrl_groupstack.unity.link.pixel_order import PixelOrder
 from torchrl_groupstack.unity.parameters import Parameters
-from torchrl_groupstack.unity.players.channels import (
-    SEEDS,
-    TRAINER_ENGINE,
-    Channels,
-    check_range,
-    has_engine_channel,
-)
-from torchrl_groupstack.unity.players.launcher import WORKER_BITS, Launcher
+from torchrl_groupstack.unity.players.channels import SEEDS, TRAINER_ENGINE, Channels, sets_engine
 from torchrl_groupstack.unity.players.restarts import Restarts
 from torchrl_groupstack.unity.players.sources import Source, is_ready, one_source, open_local
 
 Result = TypeVar("Result")
 
-_LAUNCH_OPTIONS = {each.name for each in fields(Launcher) if each.init} - {"source", "worker"}
+WORKER_BITS = 16
+_LAUNCH_OPTIONS = {each.name for each in fields(Launcher)} - {"source", "restart"}
 
 
 class Player:
@@ -39,8 +38,9 @@ class Player:
     The second half, `finish_start` or `receive`, does not wait once `has_news()`.
 
     The arguments are `UnityGroupEnv`'s. `options` are the engine's settings and the `Launcher`'s,
-    and those that are `None` keep their defaults. A `worker` is one of several, as in `Launcher`,
-    and has copies of the side channels.
+    and those that are `None` keep their defaults. A `worker` is one of several. It adds its id to
+    the seed, has copies of the side channels, and always has a log: without a `log_folder`, one
+    that is kept only after a failure.
     """
 
     def __init__(
@@ -66,35 +66,32 @@ class Player:
         check_range("worker_id", worker_id, 0, (1 << WORKER_BITS) - 1)
         check_launch(timeout_wait, options.get("additional_args"))
         self.source = one_source(source, file_name, registered_name, options)
-        self._is_launched = isinstance(self.source, str | list)
-        if self._is_launched and not has_engine_channel(side_channels):
+        is_launched = isinstance(self.source, str | list)
+        if is_launched and not sets_engine(side_channels):
             engine = TRAINER_ENGINE | engine
-        self._launcher = None
-        if self._is_launched or self.source is None:
-            self._launcher = Launcher(self.source, worker_id, worker, **options)
         self.channels = Channels(
             deepcopy(side_channels or ()) if worker else side_channels or (),
             is_ready=is_ready(self.source),
             engine=engine,
             parameters=environment_parameters or {},
         )
-        self.worker_id = worker_id
-        self.timeout = timeout_wait or (BUILD_TIMEOUT if self._is_launched else math.inf)
-        self._restarts = Restarts(worker_id, max_restarts, restart_rate_limit)
+        self.worker_id, self._is_worker, self._options = worker_id, worker, options
+        self.timeout = timeout_wait or (BUILD_TIMEOUT if is_launched else math.inf)
         self.connection: Connection | None = None
-        self.launches = 0
-        self._is_replaced = self._is_launched and (worker or max_restarts != 0)
+        self.is_connected = self._is_open = self._has_failed = False
+        self._is_replaced = is_launched and (worker or max_restarts != 0)
+        self._restarts = Restarts(worker_id, max_restarts, restart_rate_limit)
         self._order = PixelOrder(package_version)
-        self._options, self._offset = options, worker_id if worker else 0
         self._game: Game | None = None
         self._message: Message = {}
-        self._is_open = False
+        self._temporary_logs: str | None = None
+        self._launches = 0
         self._spent = 0.0  # The seconds that Unity has taken since it last asked for a decision.
 
     @property
     def launch(self) -> int:
         """A number that no other worker's player has, nor an earlier one of this worker."""
-        return (self.launches - 1) << WORKER_BITS | self.worker_id
+        return (self._launches - 1) << WORKER_BITS | self.worker_id
 
     @property
     def restarts(self) -> int:
@@ -108,43 +105,41 @@ class Player:
     def specs(self) -> Mapping[str, BehaviorSpec]:
         return self._running().specs
 
-    @property
-    def is_connected(self) -> bool:
-        return self._game is not None
-
     def describe(self) -> str:
-        if isinstance(self.source, list):
-            return repr(" ".join(self.source))
-        if self._launcher is None:
-            return type(self.source).__name__
-        return "the editor" if self.source is None else repr(self.source)
+        if isinstance(self.source, str | list):
+            return repr(self.source if isinstance(self.source, str) else " ".join(self.source))
+        return "the editor" if self.source is None else type(self.source).__name__
+
+    def reseed(self, seed: int) -> None:
+        """Set the seed of the launches to come."""
+        self._options["seed"] = seed
 
     def begin_start(self) -> None:
         self._is_open, self._spent = True, 0.0
-        if self._launcher is not None:
-            self.channels.configure(self._launcher.seed, self._launcher.offset(self.restarts))
-            self.connection = self._launcher.launch(self.restarts)
+        # No two launches play the same game, or draw the same parameters.
+        offset = self.restarts << WORKER_BITS
+        if self._is_worker or is_ready(self.source):
+            offset += self.worker_id
+        given = self._options.get("seed")
+        seed = ((given or 0) + offset) % SEEDS
+        if self.source is None or isinstance(self.source, str | list):
+            self._game = self.connection = self._connect(seed)
         elif is_ready(self.source):
             from torchrl_groupstack.unity.adapters.ready import ReadyGame
 
             self._game = ReadyGame(self.source, self._order)
-            self.channels.configure(0, self.worker_id)
         else:
-            seed, num_areas = self._options.get("seed"), self._options.get("num_areas", 1)
-            self.channels.configure(seed or 0, self._offset)
-            if seed is not None or self._offset:  # A TorchRL env otherwise keeps its own.
-                seed = ((seed or 0) + self._offset) % SEEDS
-            self._game = open_local(self.source, self.channels, seed, num_areas)
+            own = None if given is None and not offset else seed  # A TorchRL env may keep its own.
+            areas = self._options.get("num_areas", 1)
+            self._game = open_local(self.source, self.channels, own, areas)
+        self.channels.configure(given or 0, offset)
 
     def finish_start(self) -> None:
-        if launcher := self._launcher:
-            assert self.connection is not None
-            game = LinkedGame(self.connection, self.channels, self._order)
-            seed = launcher.seed_of(self.restarts)
+        if self.connection:
             with self._waiting():
-                game.handshake(seed, launcher.num_areas, self._time_left())
-            self._game = game
-        self.launches += 1
+                self.connection.handshake(self._time_left())
+        self.is_connected = True
+        self._launches += 1
 
     def message(self) -> Message:
         """Give the last message: each behaviour's decision rows and terminal rows."""
@@ -208,18 +203,30 @@ class Player:
     def close(self) -> None:
         self._is_open = False
         self._stop(None if self.is_connected else 0)
-        if self._launcher is not None:
-            self._launcher.discard_logs()
+        logs, self._temporary_logs = self._temporary_logs, None
+        if logs and not (self._has_failed and any(Path(logs).glob("*"))):
+            shutil.rmtree(logs, ignore_errors=True)
+
+    def _connect(self, seed: int) -> Connection:
+        options: dict[str, Any] = {**self._options, "seed": seed}
+        if self._is_worker and "log_folder" not in options:
+            self._temporary_logs = self._temporary_logs or tempfile.mkdtemp(prefix="unity-logs-")
+            options["log_folder"] = self._temporary_logs
+        launcher = Launcher(self.source, self.worker_id, self.restarts, **options)
+        link = Connection(launcher, self.channels, self._order)
+        if self.source is None:
+            print(f"Waiting for the Unity editor on port {link.port}: press Play.", file=sys.stderr)
+        return link
 
     def _stop(self, grace: float | None) -> None:
-        game, connection, self._game, self.connection = self._game, self.connection, None, None
-        if connection is not None:
-            connection.close(grace)
-        if game is not None:
-            game.close()
+        self.is_connected = False
+        if self.connection:
+            self.connection.close(grace)
+        elif self._game:
+            self._game.close()
 
     def _running(self) -> Game:
-        if self._game is None:
+        if not (self._game and self.is_connected):
             raise closed()
         return self._game
 
@@ -231,8 +238,7 @@ class Player:
         try:
             yield
         except PlayerError as error:
-            if self._launcher is not None:
-                self._launcher.failed = True
+            self._has_failed = True
             if isinstance(error, PlayerSilentError) and self._spent > self.timeout / 2:
                 raise self._no_decision() from None  # It was not silent for most of that time.
             raise
@@ -244,9 +250,8 @@ class Player:
         )
 
 
-PLAYER_OPTIONS = _LAUNCH_OPTIONS.union(TRAINER_ENGINE, Player.__init__.__kwdefaults__ or ()) - {
-    "worker"
-}
+PLAYER_OPTIONS = _LAUNCH_OPTIONS.union(TRAINER_ENGINE, Player.__init__.__kwdefaults__ or ())
+PLAYER_OPTIONS.remove("worker")
 
 
 def close_all(players: Sequence[Player]) -> None:

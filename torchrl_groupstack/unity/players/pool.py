@@ -7,13 +7,12 @@ from contextlib import contextmanager
 from typing import Any
 
 from torchrl_groupstack.errors import OptionError, PlayerError
+from torchrl_groupstack.unity.checks import check_range
 from torchrl_groupstack.unity.game import Actions, Message
 from torchrl_groupstack.unity.link.connection import wait_for_any
 from torchrl_groupstack.unity.link.failures import closed
 from torchrl_groupstack.unity.parameters import Parameters
-from torchrl_groupstack.unity.players.channels import check_range
-from torchrl_groupstack.unity.players.launcher import WORKER_BITS
-from torchrl_groupstack.unity.players.player import Player, close_all
+from torchrl_groupstack.unity.players.player import WORKER_BITS, Player, close_all
 from torchrl_groupstack.unity.players.restarts import MAX_RESTARTS
 from torchrl_groupstack.unity.players.sources import Source, has_copies
 from torchrl_groupstack.unity.statistics import Statistic, merge_statistics
@@ -105,12 +104,6 @@ class PlayerPool:
         self._is_closed = True
         close_all(self.players)
 
-    def __enter__(self) -> "PlayerPool":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
     def _answered(self, index: int) -> Player:
         assert index not in self._awaited, "This player has no message to answer."
         self._awaited.add(index)
@@ -118,7 +111,7 @@ class PlayerPool:
 
     def _serve(self, index: int, player: Player) -> list[tuple[int, Message | None]]:
         try:
-            if player.is_connected and player.launches:
+            if player.is_connected:
                 # A player's process has done its part by now, and the decoding is ours.
                 with self._stopwatch.timing(ACTING if player.connection else GAME):
                     message = player.receive()

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from numbers import Real
 
 from torchrl_groupstack.errors import OptionError, PlayerError
-from torchrl_groupstack.unity.players.channels import check_range
+from torchrl_groupstack.unity.checks import check_range
 
 log = logging.getLogger("torchrl_groupstack")
 
