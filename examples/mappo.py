@@ -1,7 +1,8 @@
 """Train MAPPO on a stand-in scene, a Unity build, the Unity editor or a VMAS scenario.
 
 With no arguments it learns to balance a ball, against a stand-in player in another process.
-It reads in order: the flags, the env, learning, returns, the run's files, and `main`.
+The algorithm comes first: `Learner` and `train` are all of it. Then come the env, the returns that
+are logged, the run's files, the flags, and `main`, which joins them.
 """
 
 import argparse
@@ -26,7 +27,7 @@ from tqdm import tqdm
 
 from torchrl_groupstack import GroupStackError, as_vmas, make_unity_env, standin
 from torchrl_groupstack._imports import needs_extra
-from torchrl_groupstack.errors import DataError, LayoutError
+from torchrl_groupstack.errors import DataError, OptionError
 from torchrl_groupstack.learn.config.flags import name_and_value
 from torchrl_groupstack.learn.run.files import storage
 from torchrl_groupstack.learn.run.interrupts import Interrupts
@@ -51,150 +52,6 @@ PATHS = ("out", "resume", "export")  # the options that a checkpoint does not ke
 SCENE_SHAPE = ("areas", "period", "max_step")  # the other options are faults and logs
 
 
-# The flags
-
-
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be at least 1, not {text}")
-    return int(text)
-
-
-def amount(text: str) -> float:
-    if not 0 <= float(text) < math.inf:
-        raise argparse.ArgumentTypeError(f"must not be negative or infinite, but is {text}")
-    return float(text)
-
-
-def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description="Train MAPPO, and export the policy for Unity.")
-
-    add = parser.add_argument_group("what to train on").add_mutually_exclusive_group().add_argument
-    add("--scene", help="a stand-in scene, or a .demo or .trace file (default: ball)")
-    add("--build", metavar="PATH", help="a Unity build")
-    add("--editor", action="store_true", help="the Unity editor, once you press Play")
-    add("--vmas", metavar="SCENARIO", help="a VMAS scenario, such as balance")
-
-    add = parser.add_argument_group("how to reach it").add_argument
-    add("--wrapper", action="store_true", help="use TorchRL's UnityMLAgentsEnv, under as_vmas")
-    add("--players", type=positive, default=1, metavar="N", help="run N players at once")
-    pairs = {"type": name_and_value, "action": "append", "default": [], "metavar": "NAME=VALUE"}
-    add("--env-option", help="an argument for the env, such as no_graphics=true", **pairs)
-    add("--scene-option", help="an argument for the stand-in scene, such as areas=4", **pairs)
-
-    add = parser.add_argument_group("learning").add_argument
-    for name, kind, default, meaning in [
-        ("iterations", positive, 30, "batches in the whole run"),
-        ("horizon", positive, 128, "env steps in a batch"),
-        ("epochs", positive, 4, "passes over each batch"),
-        ("minibatches", positive, 4, "updates in each pass"),
-        ("width", positive, 64, "units in each of the two hidden layers"),
-        ("lr", amount, 3e-3, "first learning rate, which falls to 0"),
-        ("gamma", amount, 0.97, "discount for each decision"),
-        ("lmbda", amount, 0.9, "GAE's trace decay"),
-        ("entropy", amount, 3e-3, "weight of the entropy bonus"),
-        ("seed", int, 0, "seed of the game and the networks"),
-        ("threads", positive, 1, "torch's CPU threads"),
-    ]:
-        add(f"--{name}", type=kind, default=default, help=f"{meaning} (default: {default})")
-
-    add = parser.add_argument_group("files").add_argument
-    add("--out", type=Path, metavar="FOLDER", help="where to write (default: runs/NAME-TIME)")
-    add("--resume", type=Path, metavar="FOLDER", help="go on with a run, and with its options")
-    add("--export", type=Path, metavar="FOLDER", help="write a run's models again, and stop")
-    return parser
-
-
-def parse_options(arguments: list[str] | None = None) -> Options:
-    parser = make_parser()
-    options = parser.parse_args(arguments)
-    if options.resume:
-        stored = load_checkpoint(options.resume)["options"]
-        if any(getattr(options, source) for source in SOURCES):
-            stored = {name: value for name, value in stored.items() if name not in SOURCES}
-            if not options.scene:
-                del stored["scene_option"]
-        parser.set_defaults(**stored, out=options.resume)
-        options = parser.parse_args(arguments)
-    if not any(getattr(options, source) for source in SOURCES):
-        options.scene = "ball"
-
-    if options.wrapper and options.vmas:
-        parser.error("--wrapper is for Unity, and cannot go with --vmas")
-    if options.players > 1 and (options.wrapper or options.vmas or options.editor):
-        parser.error("--players needs --scene or --build, without --wrapper")
-    if options.scene_option and not options.scene:
-        parser.error("--scene-option needs --scene; for the others, use --env-option")
-
-    name = Path(options.scene or options.build or options.vmas or "editor").stem
-    options.out = options.out or Path("runs", f"{name}-{time.strftime('%Y%m%d-%H%M%S')}")
-    if options.out.is_file():
-        parser.error(f"--out must be a folder, but {options.out} is a file")
-    continues = options.resume and options.resume.resolve() == options.out.resolve()
-    if (options.out / CHECKPOINT).exists() and not continues:
-        parser.error(f"{options.out} holds a run already: pass it to --resume, or change --out")
-    return options
-
-
-# The env
-
-
-def build_env(options: Options, arguments: dict, cleanup: ExitStack) -> EnvBase:
-    """Every env has the VMAS keys, so nothing outside this function differs between them."""
-    if options.vmas:
-        return as_vmas(VmasEnv(options.vmas, **{"num_envs": 32, "max_steps": 100} | arguments))
-    source, scene_options = options.build, dict(options.scene_option)
-    if options.wrapper:
-        cleanup.enter_context(wrappers_errors())
-        if options.scene:  # TorchRL's wrapper launches no commands, so play the editor's part.
-            port = arguments.setdefault("base_port", free_port())
-            player = cleanup.enter_context(standin.launch(options.scene, port, **scene_options))
-            cleanup.callback(player.terminate)
-        return as_vmas(UnityMLAgentsEnv(source, **arguments), MarlGroupMapType.ALL_IN_ONE_GROUP)
-    if options.scene:
-        source = player_command(options.scene, scene_options)
-    return make_unity_env(source, players=options.players, **arguments)
-
-
-@contextmanager
-def open_env(options: Options, seed: int) -> Iterator[EnvBase]:
-    with ExitStack() as cleanup:
-        try:
-            env = build_env(options, {"seed": seed} | dict(options.env_option), cleanup)
-        except GroupStackError:
-            raise
-        except (TypeError, AssertionError) as error:  # a wrong --env-option or VMAS scenario
-            raise LayoutError(f"Cannot build the env: {error}") from error
-        try:
-            yield with_returns(env)
-        finally:
-            # TorchRL's wrapper raises if an error has closed it, which would hide that error.
-            with suppress(Exception):
-                env.close(raise_if_closed=False)
-
-
-@contextmanager
-def wrappers_errors() -> Iterator[None]:
-    with needs_extra("unity"):
-        from mlagents_envs import exception
-    try:
-        yield
-    except exception.UnityCommunicatorStoppedException as error:
-        raise PlayerStoppedError(str(error)) from error
-    except exception.UnityEnvironmentException as error:
-        raise LayoutError(f"Cannot build the env: {error}") from error
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
-
-
-def with_returns(env: EnvBase) -> EnvBase:
-    sums = [(group, "episode_reward") for group in env.group_map]
-    return env.append_transform(RewardSum(env.reward_keys, sums, ["_reset"] * len(sums)))
-
-
 # Learning
 
 
@@ -212,11 +69,13 @@ class Learner:
         self.optimizer = torch.optim.Adam(self.loss.parameters(), options.lr, foreach=True)
 
     def learn(self, steps: TensorDictBase, progress: float) -> None:
+        """Learn from `[areas, horizon]` steps. An area is one copy of the game."""
         self.optimizer.param_groups[0]["lr"] = self.options.lr * (1 - progress)
+        # A row is one step of one area, with all of the group's agents, since the critic sees all.
         rows = self.advantage(steps).select(self.group).flatten()
         for _ in range(self.options.epochs):
             for picked in torch.randperm(len(rows)).chunk(self.options.minibatches):
-                terms = self.loss(rows[picked])
+                terms = self.loss(rows[picked])  # It skips the agents that were not asked to act.
                 loss = terms["loss_objective"] + terms["loss_critic"] + terms["loss_entropy"]
                 self.optimizer.zero_grad()
                 loss.backward()
@@ -265,6 +124,72 @@ def train(
         collector.shutdown(close_env=False)
 
 
+# The env
+
+
+def build_env(options: Options, arguments: dict, cleanup: ExitStack) -> EnvBase:
+    """Every env has the VMAS keys, so nothing outside this function differs between them."""
+    if options.vmas:
+        return as_vmas(VmasEnv(options.vmas, **{"num_envs": 32, "max_steps": 100} | arguments))
+    if options.wrapper:
+        return build_wrapper(options, arguments, cleanup)
+    source = options.build  # None is the editor.
+    if options.scene:
+        source = player_command(options.scene, dict(options.scene_option))
+    return make_unity_env(source, players=options.players, **arguments)
+
+
+def build_wrapper(options: Options, arguments: dict, cleanup: ExitStack) -> EnvBase:
+    """TorchRL's own Unity env, for comparison."""
+    cleanup.enter_context(wrappers_errors())
+    if options.scene:  # It launches no commands, so play the editor's part.
+        port = arguments.setdefault("base_port", free_port())
+        player = standin.launch(options.scene, port, **dict(options.scene_option))
+        cleanup.enter_context(player)
+        cleanup.callback(player.terminate)
+    return as_vmas(UnityMLAgentsEnv(options.build, **arguments), MarlGroupMapType.ALL_IN_ONE_GROUP)
+
+
+@contextmanager
+def open_env(options: Options, seed: int) -> Iterator[EnvBase]:
+    with ExitStack() as cleanup:
+        try:
+            env = build_env(options, {"seed": seed} | dict(options.env_option), cleanup)
+        except GroupStackError:
+            raise
+        except (TypeError, AssertionError) as error:  # a wrong --env-option or VMAS scenario
+            raise OptionError(f"Cannot build the env: {error}") from error
+        try:
+            yield with_returns(env)
+        finally:
+            # TorchRL's wrapper raises if an error has closed it, which would hide that error.
+            with suppress(Exception):
+                env.close(raise_if_closed=False)
+
+
+@contextmanager
+def wrappers_errors() -> Iterator[None]:
+    with needs_extra("unity"):
+        from mlagents_envs import exception
+    try:
+        yield
+    except exception.UnityCommunicatorStoppedException as error:
+        raise PlayerStoppedError(str(error)) from error
+    except exception.UnityEnvironmentException as error:
+        raise OptionError(f"Cannot build the env: {error}") from error
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def with_returns(env: EnvBase) -> EnvBase:
+    """Sum each agent's rewards into `episode_reward`, afresh when its area resets."""
+    sums = [(group, "episode_reward") for group in env.group_map]
+    return env.append_transform(RewardSum(env.reward_keys, sums, ["_reset"] * len(sums)))
+
+
 # Returns
 
 
@@ -281,12 +206,13 @@ def episode_returns(steps: TensorDictBase, group: str) -> list[float]:
 def reference_returns(env: EnvBase, options: Options) -> dict[str, dict[str, float]]:
     """What each group earns at random and, where the scene has one, with a scripted policy."""
     references: dict[str, dict[str, float]] = {}
-    shaping = {name: value for name, value in options.scene_option if name in SCENE_SHAPE}
-    for policy in ("random", "scripted") if options.scene in standin.LEARNABLE else ():
-        returns = standin.mean_returns(options.scene, policy, **shaping)
-        for (group, seats), behavior in product(env.group_map.items(), returns):
-            if len(returns) == 1 or seats[0].startswith(behavior):
-                references.setdefault(group, {})[policy] = returns[behavior]
+    if options.scene in standin.LEARNABLE:
+        shaping = {name: value for name, value in options.scene_option if name in SCENE_SHAPE}
+        for policy in ("random", "scripted"):
+            returns = standin.mean_returns(options.scene, policy, **shaping)
+            for (group, seats), behavior in product(env.group_map.items(), returns):
+                if len(returns) == 1 or seats[0].startswith(behavior):
+                    references.setdefault(group, {})[policy] = returns[behavior]
     return references or untrained_returns(env, steps=min(2, options.iterations) * options.horizon)
 
 
@@ -301,7 +227,8 @@ def untrained_returns(env: EnvBase, steps: int) -> dict[str, dict[str, float]]:
 
 def summarize(steps: TensorDictBase, groups: Iterable[str], history: list[dict]) -> dict:
     """The history's next row: the env steps so far, and each group's mean return and episodes."""
-    ended = {group: returns for group in groups if (returns := episode_returns(steps, group))}
+    by_group = {group: episode_returns(steps, group) for group in groups}
+    ended = {group: returns for group, returns in by_group.items() if returns}
     return {
         "steps": steps.shape[-1] + (history[-1]["steps"] if history else 0),
         "returns": {group: fmean(returns) for group, returns in ended.items()},
@@ -313,7 +240,8 @@ def recent_returns(run: dict, batches: int = 5) -> dict[str, float]:
     """Each group's mean return over the last few batches in which episodes ended."""
     means = {}
     for group in run["groups"]:
-        if rows := [row for row in run["history"] if group in row["returns"]][-batches:]:
+        rows = [row for row in run["history"] if group in row["returns"]][-batches:]
+        if rows:
             total = sum(row["returns"][group] * row["episodes"][group] for row in rows)
             means[group] = total / sum(row["episodes"][group] for row in rows)
     return means
@@ -407,6 +335,91 @@ def report(run: dict, folder: Path) -> None:
     print(f"Wrote {', '.join(sorted(path.name for path in folder.iterdir()))} in {folder}")
     if len(run["history"]) < run["options"]["iterations"]:
         print(f"To go on, pass --resume {folder}")
+
+
+# The flags
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be at least 1, not {text}")
+    return int(text)
+
+
+def amount(text: str) -> float:
+    if not 0 <= float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"must not be negative or infinite, but is {text}")
+    return float(text)
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description="Train MAPPO, and export the policy for Unity.")
+
+    add = parser.add_argument_group("what to train on").add_mutually_exclusive_group().add_argument
+    add("--scene", help="a stand-in scene, or a .demo or .trace file (default: ball)")
+    add("--build", metavar="PATH", help="a Unity build")
+    add("--editor", action="store_true", help="the Unity editor, once you press Play")
+    add("--vmas", metavar="SCENARIO", help="a VMAS scenario, such as balance")
+
+    add = parser.add_argument_group("how to reach it").add_argument
+    add("--wrapper", action="store_true", help="use TorchRL's UnityMLAgentsEnv, under as_vmas")
+    add("--players", type=positive, default=1, metavar="N", help="run N players at once")
+    pairs = {"type": name_and_value, "action": "append", "default": [], "metavar": "NAME=VALUE"}
+    add("--env-option", help="an argument for the env, such as no_graphics=true", **pairs)
+    add("--scene-option", help="an argument for the stand-in scene, such as areas=4", **pairs)
+
+    add = parser.add_argument_group("learning").add_argument
+    for name, kind, default, meaning in [
+        ("iterations", positive, 30, "batches in the whole run"),
+        ("horizon", positive, 128, "env steps in a batch"),
+        ("epochs", positive, 4, "passes over each batch"),
+        ("minibatches", positive, 4, "updates in each pass"),
+        ("width", positive, 64, "units in each of the two hidden layers"),
+        ("lr", amount, 3e-3, "first learning rate, which falls to 0"),
+        ("gamma", amount, 0.97, "discount for each decision"),
+        ("lmbda", amount, 0.9, "GAE's trace decay"),
+        ("entropy", amount, 3e-3, "weight of the entropy bonus"),
+        ("seed", int, 0, "seed of the game and the networks"),
+        ("threads", positive, 1, "torch's CPU threads"),
+    ]:
+        add(f"--{name}", type=kind, default=default, help=f"{meaning} (default: {default})")
+
+    add = parser.add_argument_group("files").add_argument
+    add("--out", type=Path, metavar="FOLDER", help="where to write (default: runs/NAME-TIME)")
+    add("--resume", type=Path, metavar="FOLDER", help="go on with a run, and with its options")
+    add("--export", type=Path, metavar="FOLDER", help="write a run's models again, and stop")
+    return parser
+
+
+def parse_options(arguments: list[str] | None = None) -> Options:
+    parser = make_parser()
+    options = parser.parse_args(arguments)
+    if options.resume:
+        stored = load_checkpoint(options.resume)["options"]
+        if any(getattr(options, source) for source in SOURCES):
+            stored = {name: value for name, value in stored.items() if name not in SOURCES}
+            if not options.scene:
+                del stored["scene_option"]
+        parser.set_defaults(**stored, out=options.resume)
+        options = parser.parse_args(arguments)
+    if not any(getattr(options, source) for source in SOURCES):
+        options.scene = "ball"
+
+    if options.wrapper and options.vmas:
+        parser.error("--wrapper is for Unity, and cannot go with --vmas")
+    if options.players > 1 and (options.wrapper or options.vmas or options.editor):
+        parser.error("--players needs --scene or --build, without --wrapper")
+    if options.scene_option and not options.scene:
+        parser.error("--scene-option needs --scene; for the others, use --env-option")
+
+    name = Path(options.scene or options.build or options.vmas or "editor").stem
+    options.out = options.out or Path("runs", f"{name}-{time.strftime('%Y%m%d-%H%M%S')}")
+    if options.out.is_file():
+        parser.error(f"--out must be a folder, but {options.out} is a file")
+    continues = options.resume and options.resume.resolve() == options.out.resolve()
+    if (options.out / CHECKPOINT).exists() and not continues:
+        parser.error(f"{options.out} holds a run already: pass it to --resume, or change --out")
+    return options
 
 
 def main(arguments: list[str] | None = None) -> int:
