@@ -1,6 +1,5 @@
 """Demonstrations: Unity's own recordings, the stand-in's, and damaged ones."""
 
-import shutil
 from contextlib import suppress
 
 import numpy as np
@@ -214,10 +213,29 @@ def test_any_damage_gives_a_batch_or_a_data_error(tmp_path):
             assert len(read_demos(path)) <= 7
 
 
-def test_a_folder_needs_recordings_of_one_kind(tmp_path, recordings):
+def test_a_folder_needs_recordings_of_one_kind(tmp_path):
     with pytest.raises(DataError, match=r"has no \.demo file"):
         read_demos(tmp_path)
     (tmp_path / "a.demo").write_bytes(GOOD)
-    shutil.copy(recordings / "ExpertBasic.demo", tmp_path)
-    with pytest.raises(DataError, match=r"a\.demo has .*\(1,\).*ExpertBasic\.demo has .*\(20,\)"):
+    record_demo("ball", tmp_path / "Ball.demo", "random", episodes=1)
+    with pytest.raises(DataError, match=r"a\.demo has .*\(1,\).*Ball\.demo has .*\(8,\)"):
         read_demos(tmp_path)
+
+
+def test_a_recording_of_pngs_and_hybrid_actions_equals_its_replay(tmp_path):
+    camera, path = Sensor((3, 4, 5), png=True), tmp_path / "a.demo"
+    team = Team(sensors=(camera, Sensor((6,))), continuous=2, branches=(3,))
+    record_demo(Probe([team], max_step=20), path, "random", episodes=3)
+    batch = read_demos(path, pixel_dtype=torch.uint8)
+    true = camera.pattern(batch["observation"][:, SERIAL].long().numpy(), 0)
+    np.testing.assert_allclose(batch["pixels"] / 255, true, atol=1 / 255)
+    records = list(delimited(path.read_bytes(), 33))[2:5]
+    truth = [AgentInfoActionPairProto.FromString(record).action_info for record in records]
+    action = batch["action"][:3]
+    assert action["continuous"].tolist() == [list(it.continuous_actions) for it in truth]
+    assert action["discrete"].tolist() == [it.discrete_actions[0] for it in truth]
+    game = LocalEnvironment(path)
+    with DecisionCollector(game, decisions_per_batch=6, pixel_dtype=torch.uint8) as collector:
+        played = next(collector)[1]
+    for key in ("pixels", "is_init", ("next", "observation"), ("next", "reward")):
+        assert torch.equal(played[key], batch[key][:6]), key

@@ -3,8 +3,10 @@
 import logging
 import warnings
 import weakref
+from bisect import insort
 from collections import Counter, deque
 from collections.abc import Callable, Mapping
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -16,10 +18,11 @@ from torchrl_groupstack.errors import DataError, OptionError, PlayerError
 from torchrl_groupstack.unity.advice import MAY_WAIT, PATIENCE, Advice
 from torchrl_groupstack.unity.agents import goal_sensors
 from torchrl_groupstack.unity.decisions.acting import Actor, Module
-from torchrl_groupstack.unity.decisions.batches import Batcher, BatchSize, checked
-from torchrl_groupstack.unity.decisions.team import Follower, TrajectoryIds
+from torchrl_groupstack.unity.decisions.rows import as_batch
+from torchrl_groupstack.unity.decisions.team import Follower, TrajectoryIds, join_teams
 from torchrl_groupstack.unity.game import ActionTuple, BehaviorSpec, Message
 from torchrl_groupstack.unity.link.failures import PlayerSilentError
+from torchrl_groupstack.unity.names import parse_name
 from torchrl_groupstack.unity.parameters import Parameters
 from torchrl_groupstack.unity.players.pool import PlayerPool
 from torchrl_groupstack.unity.players.sources import Source
@@ -101,7 +104,7 @@ class DecisionCollector:
         source: Source = None,
         policy: Callable[[str, int, Composite], Module | None] | None = None,
         *,
-        decisions_per_batch: BatchSize,
+        decisions_per_batch: int | Callable[[str], int],
         behavior: str | None = None,
         players: int = 1,
         mates: bool | Callable[[str], bool] = False,
@@ -114,7 +117,7 @@ class DecisionCollector:
     ) -> None:
         _check(policy, record, options)
         if not callable(decisions_per_batch):
-            checked(decisions_per_batch)
+            _checked_size(decisions_per_batch)
         self.specs: dict[str, Composite] = {}
         self.sensor_shapes: dict[str, list[tuple[int, ...]]] = {}
         self.sensor_names: dict[str, list[str]] = {}
@@ -128,7 +131,8 @@ class DecisionCollector:
         self._behavior, self._seed, self._rounds = behavior, options.get("seed"), 0
         self._weights: TensorDictBase | None = None
         self._teams: dict[str, Follower] = {}
-        self._batchers: dict[str, Batcher] = {}
+        self._teams_of: dict[str, list[Follower]] = {}  # by behaviour
+        self._due: dict[str, int] = {}  # the size of each behaviour's next batch
         self._trajectory_ids = TrajectoryIds()
         self._full: deque[tuple[str, TensorDict]] = deque()
         self._unanswered: list[int] = []  # This and the next two hold players' numbers.
@@ -170,7 +174,7 @@ class DecisionCollector:
         """Give every outcome that no batch has had yet. This also works after `close`."""
         for team in self._teams.values():
             team.release()
-        self._full.extend((name, it.batch()) for name, it in self._batchers.items() if it.held)
+        self._make_batches(flush=True)
         return self._hand_over()
 
     def reset(self) -> None:
@@ -257,14 +261,25 @@ class DecisionCollector:
                 if player not in self._to_reset:
                     self._take(player, message)
             self._check_behavior()
-            for behavior, batcher in self._batchers.items():
-                if batcher.is_full():
-                    self._full.append((behavior, batcher.batch()))
+            self._make_batches(flush=False)
         except BaseException as error:
             self.close()
             if isinstance(error, PlayerSilentError) and self._all_ended:
                 raise PlayerSilentError(f"{error} {MAY_WAIT}") from error
             raise
+
+    def _make_batches(self, flush: bool) -> None:
+        for name, teams in self._teams_of.items():
+            held = sum(team.held for team in teams)
+            if held and (flush or held >= self._next_size(name)):
+                self._due.pop(name, None)
+                self._full.append((name, as_batch(join_teams(teams), self.device)))
+
+    def _next_size(self, behavior: str) -> int:
+        if behavior not in self._due:
+            size = self._size(behavior) if callable(self._size) else self._size
+            self._due[behavior] = _checked_size(size)
+        return self._due[behavior]
 
     def _check_behavior(self) -> None:
         if self._behavior is not None and self._behavior not in self.specs:
@@ -326,15 +341,18 @@ class DecisionCollector:
     def _ends_everyone(self, player: int, message: Message) -> bool:
         had_agents = False
         for name, team in self._teams.items():
-            if waiting := team.open_in(player):
+            if waiting := team.open[player]:
                 if waiting.outlast(message[name][1].agent_id):
                     return False
                 had_agents = True
         return had_agents
 
     def _add_behavior(self, name: str, spec: BehaviorSpec) -> None:
-        team = Follower(name, spec, self._pixel_dtype, self._trajectory_ids)
-        behavior, table = team.behavior, team.table
+        behavior = parse_name(name).behavior
+        teams = self._teams_of.setdefault(behavior, [])
+        mates = self._mates(behavior) if callable(self._mates) else self._mates
+        team = Follower(name, spec, self._pixel_dtype, self._trajectory_ids, mates)
+        table = team.table
         self.specs[behavior], specs = table.specs(self.device), table.specs(self.device)
         self.sensor_shapes[behavior] = list(table.body.sensors)
         self.sensor_names[behavior] = [sensor.name for sensor in spec.observation_specs]
@@ -345,13 +363,10 @@ class DecisionCollector:
                 f"policy({behavior!r}, {team.team}, specs) returned a {type(module).__name__}. "
                 "Return a module or a function that writes 'action'."
             )
-        if behavior not in self._batchers:
-            mates = self._mates(behavior) if callable(self._mates) else self._mates
-            self._batchers[behavior] = Batcher(behavior, self._size, mates, self.device)
-        self._batchers[behavior].add(team)
         team.actor = Actor(table, module, specs, self.device)
         self._load_weights(team)
         self._teams[name] = team
+        insort(teams, team, key=lambda each: each.team)
 
     def _lose(self, player: int) -> None:
         self._forget(player)
@@ -370,6 +385,15 @@ def _exploration(given: ExplorationType | str) -> ExplorationType:
     if (name := str(getattr(given, "name", given)).upper()) not in names:
         raise OptionError(f"exploration_type={given!r} is not offered. Choose from {list(names)}.")
     return names[name]
+
+
+def _checked_size(size: object) -> int:
+    if not isinstance(size, Integral) or int(size) < 1:
+        raise OptionError(
+            f"decisions_per_batch gives {size!r}. Pass a whole number, 1 or more, or a function "
+            "that gives one for each behaviour."
+        )
+    return int(size)
 
 
 def _check(policy: object, record: object, options: dict[str, Any]) -> None:

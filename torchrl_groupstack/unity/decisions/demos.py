@@ -2,7 +2,6 @@
 
 import os
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -19,16 +18,14 @@ from torchrl_groupstack.unity.decisions.rows import (
     Arrays,
     as_batch,
 )
-from torchrl_groupstack.unity.game import Flags, Ints
 from torchrl_groupstack.unity.link import rows, schema, wire
+from torchrl_groupstack.unity.link.behavior import Allowance, BehaviorDecoder
 from torchrl_groupstack.unity.link.connection import DEFAULT_MESSAGE_BYTES
-from torchrl_groupstack.unity.link.decoder import Decoder, Envelope
 from torchrl_groupstack.unity.link.pixel_order import PixelOrder
 from torchrl_groupstack.unity.link.recordings import split_demo
 from torchrl_groupstack.unity.reader import PixelDtype, pixel_dtype_or_auto
 
-_ROWS_AT_ONCE = 128
-_FIRST, _SECOND = wire.tag(1, wire.SIZED), wire.tag(2, wire.SIZED)
+_ROWS_AT_ONCE, _MOST_VALUES = 128, DEFAULT_MESSAGE_BYTES  # as if a player had sent them
 
 
 def read_demos(
@@ -81,15 +78,15 @@ def read_shape_and_demos(
             raise DataError(f"Cannot read the demonstration {file}: {reason}") from error
         if parts:
             part[TRAJECTORY] += parts[-1][TRAJECTORY][-1] + 1
-            if any(it.dtype != parts[0].get(key, it).dtype for key, it in part.items()):
-                raise DataError(
-                    f"Only one of the demonstrations {file} and {files[0]} holds PNGs. Record "
-                    "them with the same Compression, or pass pixel_dtype=torch.float32."
-                )
             if body != bodies[0]:
                 raise DataError(
                     f"The demonstration {file} has {body}, but {files[0]} has {bodies[0]}. "
                     "Keep each behaviour's recordings in a folder of their own."
+                )
+            if any(it.dtype != parts[0][key].dtype for key, it in part.items()):
+                raise DataError(
+                    f"Only one of the demonstrations {file} and {files[0]} holds PNGs. Record "
+                    "them with the same Compression, or pass pixel_dtype=torch.float32."
                 )
         parts.append(part)
         bodies.append(body)
@@ -119,7 +116,16 @@ def _read(
         pairs = [(part, action) for info, action in pairs for part in _ending_and_start(info)]
     infos, actions = zip(*pairs, strict=True)
     done = np.array(list(map(_is_done, infos)))
-    table, places = _decode(brain, infos, done, number, pixel_dtype, order)
+    decoder = BehaviorDecoder(brain, infos[0], _MOST_VALUES, order)
+    table = AgentRows(brain.brain_name, decoder.spec, pixel_dtype)
+    places = table.allocate(len(infos))
+    for start in range(0, len(infos), _ROWS_AT_ONCE):
+        part = slice(start, start + _ROWS_AT_ONCE)
+        listed = b"".join(wire.sized(rows.ROW, bytes(info)) for info in infos[part])
+        asking, ending = decoder.steps(memoryview(listed), Allowance(_MOST_VALUES))
+        table.write_decisions(places[part][~done[part]], asking, number)
+        table.write_endings(places[part][done[part]], ending, number)
+
     ids = table.columns[AGENT_ID][places, 0]
     goes_on = ~done[:-1] & (ids[:-1] == ids[1:])
     if not (steps := np.flatnonzero(goes_on)).size:
@@ -147,33 +153,6 @@ def _ending_and_start(info: memoryview) -> list[memoryview]:
         raise DataError(f"A row in it is damaged ({error}). Record it again.") from error
     start.done, start.max_step_reached, start.reward = False, False, 0
     return [info, memoryview(start.SerializeToString())]
-
-
-def _decode(
-    brain: Any,
-    infos: tuple[memoryview, ...],
-    done: Flags,
-    number: int,
-    pixel_dtype: PixelDtype,
-    order: PixelOrder,
-) -> tuple[AgentRows, Ints]:
-    """Pass the rows through the link's decoder, as if a player had sent a few at a time."""
-    decoder, name = Decoder(DEFAULT_MESSAGE_BYTES, order), brain.brain_name
-    specs = schema.InitializationOutput(brain_parameters=[brain]).SerializeToString()
-    for start in range(0, len(infos), _ROWS_AT_ONCE):
-        part = slice(start, start + _ROWS_AT_ONCE)
-        listed = b"".join(wire.sized(rows.ROW, bytes(info)) for info in infos[part])
-        step = wire.sized(_SECOND, wire.sized(_FIRST, name.encode()) + wire.sized(_SECOND, listed))
-        output = decoder.decode(
-            Envelope(True, memoryview(step), memoryview(b"" if start else specs))
-        )
-        if not start:
-            table = AgentRows(name, output.new_specs[name], pixel_dtype)
-            places = table.allocate(len(infos))
-        asking, ending = output.steps[name]
-        table.write_decisions(places[part][~done[part]], asking, number)
-        table.write_endings(places[part][done[part]], ending, number)
-    return table, places
 
 
 def _actions(encoded: list[memoryview], body: AgentShape) -> dict[str, NDArray]:

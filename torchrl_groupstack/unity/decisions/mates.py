@@ -36,6 +36,11 @@ class Mates:
         table.add(OUTLIVED, (1,), bool)
         table.add(MISSED_REWARD, (1,), np.float32)
 
+    @property
+    def most(self) -> int:
+        """The most team-mates that an agent has had."""
+        return self.latest.shape[1] - 1
+
     def take(self, player: int, pairs: Ints, endings: int, playing: Ints) -> list[Ints]:
         """Take in a whole message, and give the decisions that it settles, outcomes and groups.
 
@@ -83,10 +88,8 @@ class Mates:
         columns = self._table.columns
         members = np.concatenate([dead[:, None], groups], axis=1)
         decided, heard = np.moveaxis(columns[_MESSAGE][members], -1, 0)
-        paid, goes_on = (
-            columns[GROUP_REWARD][members[..., 1]],
-            columns[ENDING][members[..., 1]] == 0,
-        )
+        paid = columns[GROUP_REWARD][members[..., 1]]
+        goes_on = columns[ENDING][members[..., 1]] == 0
         # Endings in one message have no order, but one that came before the pay holds less of it.
         last = np.lexsort([abs(paid), goes_on, heard, decided == decided[:, :1]])[:, -1]
         missed = paid[np.arange(len(dead)), last] - paid[:, 0]
@@ -98,7 +101,7 @@ class Mates:
         column = self._table.columns[_PLACE]
         places = column.take(decisions, axis=0)
         groups, members = places.T
-        group_ids = group_ids * (decisions != NOBODY)
+        group_ids = np.where(decisions == NOBODY, _NO_GROUP, group_ids)
         for index in np.flatnonzero(self._group_ids[groups] != group_ids).tolist():
             self._leave(*places[index])
             places[index] = self._join(int(group_ids[index]), decisions[index])
@@ -130,21 +133,21 @@ class Mates:
             self._group_ids[self._groups[group_id]] = group_id
         group = self._groups[group_id]
         if self.latest[group, :, 0].all():
-            self.latest = np.pad(self.latest, [(0, 0), (0, self.latest.shape[1]), (0, 0)])
+            self.latest = _padded(self.latest, self.latest.shape[1] + 1)
         member = int(self.latest[group, :, 0].argmin())
         self.latest[group, member] = decision
         return group, member
 
 
-def others(groups: list[Ints], decisions: Ints, agent_ids: Ints) -> Ints:
-    """Join groups from `Mates`, take each row's own agent out, and move padding last."""
-    joined = np.concatenate([padded(part, groups[-1].shape[1]) for part in groups])
+def others(groups: list[Ints], decisions: Ints, agent_ids: Ints, most: int) -> Ints:
+    """Join groups from `Mates`, take each row's own agent out, and pad the rest to `most`."""
+    joined = np.concatenate([_padded(part, most + 1) for part in groups])
     absent = (joined[..., 0] == NOBODY) | (agent_ids[joined[..., 0]] == agent_ids[decisions, None])
     joined[absent] = NOBODY
-    order = absent.argsort(axis=1, kind="stable")[:, : (~absent).sum(1).max()]
+    order = absent.argsort(axis=1, kind="stable")[:, :most]
     return joined[np.arange(len(joined))[:, None], order]
 
 
-def padded(pairs: Ints, width: int) -> Ints:
+def _padded(pairs: Ints, width: int) -> Ints:
     missing = width - pairs.shape[1]
     return np.pad(pairs, [(0, 0), (0, missing), (0, 0)]) if missing else pairs

@@ -1,14 +1,16 @@
 """Following one team's agents from each decision to its outcome."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from itertools import chain
 
 import numpy as np
 
+from torchrl_groupstack.errors import LayoutError
 from torchrl_groupstack.unity.advice import Advice
 from torchrl_groupstack.unity.decisions.acting import Actor
 from torchrl_groupstack.unity.decisions.mates import MISSED_REWARD, OUTLIVED, Mates, others
-from torchrl_groupstack.unity.decisions.rows import AGENT_ID, IS_INIT, TRAJECTORY, AgentRows
+from torchrl_groupstack.unity.decisions.rows import AGENT_ID, IS_INIT, TRAJECTORY, AgentRows, Arrays
 from torchrl_groupstack.unity.decisions.table import NOBODY, Key
 from torchrl_groupstack.unity.decisions.waiting import OpenDecisions
 from torchrl_groupstack.unity.game import (
@@ -37,25 +39,25 @@ class TrajectoryIds:
 
 
 class Follower:
-    """One behaviour and team, in every player. `actor` and `mates` are set before `take`.
+    """One behaviour and team, in every player. `actor` is set before `take`.
 
     Attributes:
+        open: By player, the decisions that have no outcome yet.
         held: How many recorded outcomes wait for `drain`.
     """
 
     actor: Actor
 
     def __init__(
-        self, name: str, spec: BehaviorSpec, pixel_dtype: PixelDtype, ids: TrajectoryIds
+        self, name: str, spec: BehaviorSpec, pixels: PixelDtype, ids: TrajectoryIds, mates: bool
     ) -> None:
-        self.name = name
         self.behavior, self.team, *_ = parse_name(name)
-        self.table = AgentRows(name, spec, pixel_dtype, self._in_use)
+        self.table = AgentRows(name, spec, pixels, self._in_use)
         self.table.add(_KEY_SET, (), np.int32)
-        self.mates: Mates | None = None
+        self.mates = Mates(self.table) if mates else None
+        self.open = defaultdict[int, OpenDecisions](lambda: OpenDecisions(name))
         self.held = 0
         self._ids = ids
-        self._open: dict[int, OpenDecisions] = {}
         self._asked: dict[int, tuple[Ints, DecisionSteps]] = {}
         # Decisions, their outcomes and perhaps their groups. One list, so Ctrl-C cannot part them.
         self._settled: list[list[Ints]] = []
@@ -65,14 +67,9 @@ class Follower:
     def asking(self) -> int:
         return sum(len(rows) for rows, _ in self._asked.values())
 
-    def open_in(self, player: int) -> OpenDecisions:
-        if player not in self._open:
-            self._open[player] = OpenDecisions(self.name)
-        return self._open[player]
-
     def take(self, player: int, launch: int, asking: DecisionSteps, ending: TerminalSteps) -> None:
         """Take in a message. Its endings come first, since an id can be in both lists."""
-        table, waiting = self.table, self.open_in(player)
+        table, waiting = self.table, self.open[player]
         rows = table.allocate(len(ending.agent_id) + len(asking.agent_id))
         ended, asked = rows[: len(ending.agent_id)], rows[len(ending.agent_id) :]
         previous, playing = np.empty_like(rows), rows[:0]
@@ -113,7 +110,7 @@ class Follower:
     def forget(self, player: int) -> None:
         """Drop a player's open decisions, so that nothing that it sends later is joined to them."""
         self._asked.pop(player, None)
-        waiting = self._open.pop(player, None)
+        waiting = self.open.pop(player, None)
         if waiting and self.mates:
             self._keep(self.mates.release(player))
             self.mates.remove(waiting.rows())
@@ -121,26 +118,24 @@ class Follower:
     def release(self) -> None:
         """Settle the endings that still wait to hear from their team-mates."""
         if self.mates:
-            for player in self._open:
+            for player in self.open:
                 self._keep(self.mates.release(player))
 
-    def drain(self) -> tuple[Ints, Ints, Ints | None, list[tuple[Key, ...]]]:
-        """Give the held decisions by agent and time, their outcomes, mates, and sets of keys.
-
-        The rows are good until the next `take`.
-        """
-        columns = self.table.columns
+    def drain(self, most_mates: int) -> Arrays:
+        """Gather the held decisions and their outcomes, by agent and time."""
+        table, ids = self.table, self.table.columns[AGENT_ID][:, 0]
         settled, self._settled, self.held = self._settled, [], 0
         decisions, outcomes = (np.concatenate([it[side] for it in settled]) for side in (0, 1))
-        ids = columns[AGENT_ID][:, 0]
-        order = np.lexsort([columns[TRAJECTORY][decisions], ids[decisions]])
-        used = set(columns[_KEY_SET][decisions].tolist())
+        order = np.lexsort([table.columns[TRAJECTORY][decisions], ids[decisions]])
+        used = set(table.columns[_KEY_SET][decisions].tolist())
         key_sets = [keys for keys, number in self._key_sets.items() if number in used]
-        mates = None
-        if self.mates:
-            mates = others([it[2] for it in settled], decisions, ids)[order]
-            key_sets = [(*keys, OUTLIVED, MISSED_REWARD) for keys in key_sets]
-        return decisions[order], outcomes[order], mates, key_sets
+        if uneven := {key for keys in key_sets for key in set(keys) ^ set(key_sets[0])}:
+            raise _uneven_entries(self.behavior, uneven)
+        if not self.mates:
+            return table.transitions(decisions[order], outcomes[order], key_sets[0])
+        written = (*key_sets[0], OUTLIVED, MISSED_REWARD)
+        mates = others([it[2] for it in settled], decisions, ids, most_mates)[order]
+        return table.transitions(decisions[order], outcomes[order], written) | table.mates(mates)
 
     def _keep(self, parts: list[Ints]) -> None:
         decisions = parts[0]
@@ -158,7 +153,27 @@ class Follower:
         self.actor.hand_on(previous, rows)
 
     def _in_use(self) -> Iterator[Ints]:
-        yield from (waiting.rows() for waiting in self._open.values())
+        yield from (waiting.rows() for waiting in self.open.values())
         yield from chain.from_iterable(self._settled)
         if self.mates:
             yield self.mates.latest
+
+
+def join_teams(teams: list[Follower]) -> Arrays:
+    """Drain a behaviour's teams into the rows of one batch."""
+    most_mates = max([1, *(team.mates.most for team in teams if team.mates)])
+    parts = [team.drain(most_mates) for team in teams if team.held]
+    if len(parts) == 1:
+        return parts[0]
+    kinds = [{(key, it.shape[1:], it.dtype) for key, it in part.items()} for part in parts]
+    if uneven := {key for kind in kinds for key, *_ in kind ^ kinds[0]}:
+        raise _uneven_entries(teams[0].behavior, uneven)
+    return {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
+
+
+def _uneven_entries(behavior: str, keys: set[Key]) -> LayoutError:
+    return LayoutError(
+        f"The decisions of {behavior!r} do not fit one batch: only some have {sorted(keys)}, or "
+        "not in one shape. Have each policy of the behaviour write the same entries, or leave a "
+        "team out with record=lambda behavior, team: team == 0."
+    )
