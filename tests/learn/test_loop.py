@@ -111,8 +111,8 @@ def wandb(monkeypatch):
             )
             self.runs.append(self)
 
-        def log_scalar(self, name, value, step):
-            self.logged.append((name, step))
+        def log_metrics(self, metrics, step):
+            self.logged += [(name, step) for name in metrics]
 
     monkeypatch.setattr(loggers, "WandbLogger", Fake)
     monkeypatch.setattr(startup, "find_spec", lambda name: True)
@@ -135,7 +135,7 @@ def test_weights_and_biases_has_one_run_across_resumes(train, wandb):
 
 
 def test_weights_and_biases_failing_costs_no_other_log(train, wandb, tmp_path):
-    wandb.log_scalar = lambda *_: 1 / 0
+    wandb.log_metrics = lambda *_: 1 / 0
     with suppress(DataError):
         train(LocalEnvironment("mimic", ticks=3), loggers=["wandb", "csv"])
     assert len(events(tmp_path / "run/Mimic").Scalars(REWARD)) == 3

@@ -103,5 +103,5 @@ class Loggers:
             csv.log_scalar(self._files[tag], value, step)
 
     def _to_wandb(self, wandb: WandbLogger, step: int, scalars: Mapping[str, float]) -> None:
-        for tag, value in scalars.items():
-            wandb.log_scalar(f"{self._folder.name}/{tag}", value, step)
+        # Not `log_scalar`: in TorchRL 0.13 it commits no row, so each summary overwrites the last.
+        wandb.log_metrics({f"{self._folder.name}/{tag}": it for tag, it in scalars.items()}, step)
