@@ -223,12 +223,12 @@ def test_a_folder_needs_recordings_of_one_kind(tmp_path):
 
 
 def test_a_recording_of_pngs_and_hybrid_actions_equals_its_replay(tmp_path):
-    camera, path = Sensor((3, 4, 5), png=True), tmp_path / "a.demo"
+    camera, path = Sensor((4, 5, 3), png=True, channels_first=False), tmp_path / "a.demo"
     team = Team(sensors=(camera, Sensor((6,))), continuous=2, branches=(3,))
     record_demo(Probe([team], max_step=20), path, "random", episodes=3)
     batch = read_demos(path, pixel_dtype=torch.uint8)
     true = camera.pattern(batch["observation"][:, SERIAL].long().numpy(), 0)
-    np.testing.assert_allclose(batch["pixels"] / 255, true, atol=1 / 255)
+    np.testing.assert_allclose(batch["pixels"] / 255, np.moveaxis(true, -1, 1), atol=1 / 255)
     records = list(delimited(path.read_bytes(), 33))[2:5]
     truth = [AgentInfoActionPairProto.FromString(record).action_info for record in records]
     action = batch["action"][:3]

@@ -13,10 +13,12 @@ import torch
 from mlagents_envs.side_channel.environment_parameters_channel import EnvironmentParametersChannel
 
 from tests.learn.conftest import SMALL
+from tests.learn.test_checkpoints import Peak
 from tests.learn.test_loop import Levels, events, lessons, trajectories
 from tests.learn.test_selfplay import SELF_PLAY, match, teams_of
 from tests.parallel.conftest import holdings
 from tests.systems import WINDOWS
+from torchrl_groupstack import DecisionCollector
 from torchrl_groupstack.errors import PlayerError
 from torchrl_groupstack.learn.actors import threaded
 from torchrl_groupstack.learn.config.loading import load_settings
@@ -27,7 +29,7 @@ from torchrl_groupstack.learn.run import startup
 from torchrl_groupstack.learn.run.files import results, saving
 from torchrl_groupstack.learn.run.interrupts import StopSignal
 from torchrl_groupstack.learn.run.selfplay import League, Lineage
-from torchrl_groupstack.learn.run.trainee import LAG, MOST_LAG, Trainee
+from torchrl_groupstack.learn.run.trainee import LAG, MOST_LAG, STALE, Trainee
 from torchrl_groupstack.standin import LocalEnvironment, Probe, Team, launch
 from torchrl_groupstack.standin.launching import player_command
 from torchrl_groupstack.training.specs import AgentSpec
@@ -129,6 +131,39 @@ def test_a_slow_learner_gets_each_decision_once_with_its_version(
     assert board.Scalars(LAG)[0].value == pytest.approx(sum(map(torch.mean, lags)) / len(lags))
     shares = [board.Scalars(tag)[0].value for tag in board.Tags()["scalars"] if "Share" in tag]
     assert sum(shares) == pytest.approx(1)
+
+
+def test_the_best_weights_are_those_that_played_the_best_episodes(
+    train, recorder, actor, monkeypatch, tmp_path
+):
+    before_each(monkeypatch, recorder, "learn", lambda *_: until(actor.is_held))
+    behavior = {"max_steps": 1600, "network_settings": {"deterministic": True}}
+    train(LocalEnvironment(Peak(8)), THREADED | behavior)
+    assert results.load(tmp_path / "run/Peak/best.pt")["parts"]["policy"]["head.bias"].item() == 2
+
+
+@pytest.mark.usefixtures("recorder")
+def test_what_a_stalled_actor_held_is_tallied_but_not_learnt_from(caplog):
+    settings = BehaviorSettings(**SMALL | {"hyperparameters": {"buffer_size": 20}})
+    trainee = Trainee("A", settings, AgentSpec([(6,)], continuous=2), torch.device("cpu"))
+    trainee.drops_stale = True
+    game, episodes, stale = LocalEnvironment(steady(areas=2)), [], set()
+    with DecisionCollector(game, decisions_per_batch=6) as collector:
+        for number, (_, batch) in zip(range(150), collector, strict=False):
+            batch["policy_version"] = torch.full([len(batch)], trainee.weights().version)
+            if number in (120, 130):
+                batch["policy_version"][0] -= STALE + 1
+                stale.update(batch["observation"][:, 2].tolist())
+            episodes += trainee.absorb(batch).episodes
+    lengths = [sorted(e.decisions for e in each) for each in (episodes, game.ledger.episodes)]
+    assert lengths[0] == lengths[1]
+    learnt = torch.cat(trainee.learner.batches)
+    serials = learnt["observation"][:, 2].tolist()
+    assert stale.isdisjoint(serials)
+    assert max(serials) > max(stale)
+    for piece in trajectories(learnt):
+        assert torch.equal(piece["next", "observation"][:-1], piece["observation"][1:])
+    assert caplog.text.count("are not learnt from") == 1
 
 
 def test_teams_take_turns(train, recorder):

@@ -360,6 +360,7 @@ class TrainingRun:
         run_id = self.settings.checkpoint_settings.run_id
         trainee.origin = {"run": run_id, "lessons": self.curriculum.lessons}
         trainee.is_rated = not self.opponents.files  # Against those, the return can be compared.
+        trainee.drops_stale = bool(self._ray) and settings.trainer_type != "sac"
         trainee.best.begin_lesson(self.curriculum.passed)
         checkpoints = Checkpoints(trainee, folder)
         if path := self.weights.of(name):

@@ -49,8 +49,13 @@ class Trajectories:
         """How many rows belong to whole trajectories."""
         return len(self._ready)
 
-    def add(self, batch: TensorDictBase, mates: bool = True) -> list[EpisodeTally]:
-        """Take in a batch, with or without its `mates`, and give the episodes that it ends."""
+    def add(
+        self, batch: TensorDictBase, mates: bool = True, keep: bool = True
+    ) -> list[EpisodeTally]:
+        """Take in a batch, with or without its `mates`, and give the episodes that it ends.
+
+        Without `keep` its rows are only tallied, and their trajectories end before them.
+        """
         columns = self._readings.columns(
             batch if mates else batch.exclude("mates", ("next", "mates"))
         )
@@ -71,13 +76,17 @@ class Trajectories:
             episode.reward += sums[i][0]
             episode.group_reward += sums[i][1]
             episode.mates_reward += sums[i][2]
-            self._extend(episode.id, rows[start : end + 1])
+            if keep:
+                self._extend(episode.id, rows[start : end + 1])
+            else:
+                self._hand_over(self._waiting.pop(episode.id, []))
+                self.held -= end + 1 - start
             if finished[i]:
                 episode.last_reward = float(own[end, 0] + group[end, 0])
                 episode.interrupted = bool(interrupted[end, 0])
                 episode.with_group = not outlived[end, 0]
                 ended.append(episode)
-                self._hand_over(self._waiting.pop(episode.id))
+                self._hand_over(self._waiting.pop(episode.id, []))
             else:
                 self._episodes[episode.id] = episode
                 self._heard.add(episode.id)

@@ -29,6 +29,7 @@ BACKUP_SECONDS = 10  # the most training that a NaN can cost
 FEWEST_ROWS, MOST_ROWS = 32, 512
 # In updates, from a decision to the learning from it.
 LAG, MOST_LAG = "Policy/Lag", "Policy/Max Lag"
+STALE = 16  # updates. Actors wait long before that, so it takes one that has stalled.
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +48,7 @@ class Trainee:
     Attributes:
         origin: The run's id and lessons, for its checkpoints.
         is_rated: Whether the best weights are those with the highest Elo rating.
+        drops_stale: Whether to learn nothing from a batch that comes over `STALE` updates late.
     """
 
     def __init__(
@@ -78,13 +80,14 @@ class Trainee:
         self.history: list[dict[str, float]] = []  # the summaries
         self.best = Best(settings.summary_freq)
         self.origin: dict[str, Any] = {}
-        self.is_rated = True
+        self.is_rated, self.drops_stale = True, False
+        self._has_dropped = False
         self._recent = deque[EpisodeTally](maxlen=EPISODES)
         self._stored_returns: dict[str, float] = {}
         self._lesson_starts = defaultdict[int, LessonStart](LessonStart)  # by actor
         self._players = 1  # of each actor
         self._updates = self._last_rows = 0
-        self._weights: Weights | None = None
+        self._sent = deque[Weights](maxlen=4 if settings.threaded else 1)  # the latest copies
         self._trajectories = Trajectories(settings.time_horizon)
         self._backup: dict[str, Any] | None = None
         self._backup_time = -float("inf")
@@ -100,10 +103,10 @@ class Trainee:
 
     def weights(self) -> Weights:
         """A copy of the policy, which stays the same object until the next update."""
-        if self._weights is None:
+        if not self._sent or self._sent[-1].version != self._updates:
             state = copy_to_cpu(self.policy.state_dict())
-            self._weights = Weights(self._updates, self.policy.arguments(), state)
-        return self._weights
+            self._sent.append(Weights(self._updates, self.policy.arguments(), state))
+        return self._sent[-1]
 
     def pace(self, actors: int) -> Pace:
         """So many actors that play during updates share one update's rows. 0 is the serial way."""
@@ -128,7 +131,8 @@ class Trainee:
         One that `is_late` was played before its actor had heard of the current lesson.
         """
         held, before = self._trajectories, self._trajectories.ready
-        episodes = held.add(batch, mates=self.settings.trainer_type == "poca")
+        is_poca = self.settings.trainer_type == "poca"
+        episodes = held.add(batch, mates=is_poca, keep=not self._is_stale(batch))
         self._recent.extend(episodes)
         of_the_lesson = self._lesson_starts[actor].own(batch, [] if is_late else episodes)
         if is_late:
@@ -195,14 +199,31 @@ class Trainee:
         assert self.learner, "One that only plays has no updates."
         return self.recipe.update_size(self.learner.decisions_per_update, self.step)
 
+    def _is_stale(self, batch: TensorDictBase) -> bool:
+        is_stale = self.drops_stale and self._updates - int(batch[VERSION].min()) > STALE
+        if is_stale and not self._has_dropped:
+            self._has_dropped = True
+            log.warning(
+                f"Some decisions of {self.name} came over {STALE} updates late, and are not learnt "
+                "from. If no actor has stalled, raise buffer_size or lower --num-envs."
+            )
+        return is_stale
+
+    def _keep_as_best(self, backup: dict[str, Any], rows: Buffer) -> None:
+        """Before an update, the weights are those that played, unless the game plays on."""
+        parts = backup["parts"]
+        if self.settings.threaded and len(rows):
+            played = int(rows.column(VERSION).median())
+            nearest = min(self._sent, key=lambda sent: abs(sent.version - played))
+            parts = parts | {"policy": nearest.state}
+        self.best.unsaved = backup | {"returns": self.best.returns, "parts": parts}
+
     def _learn(self, learner: Learner, rows: Buffer) -> dict[str, float]:
-        # Before the update, these are still the weights that played the latest episodes.
-        # If the game plays on during updates, they are one or two newer.
         is_best = self.best.is_beaten(self.lineage.elo if self.lineage and self.is_rated else None)
         if is_best or time.monotonic() > self._backup_time + BACKUP_SECONDS:
             backup = self.back_up()
             if is_best:
-                self.best.unsaved = backup | {"returns": self.best.returns}
+                self._keep_as_best(backup, rows)
             # If only an optimiser or a critic overflowed, no later checkpoint could be saved.
             if backup["step"] != self.step:
                 raise self._diverged()
@@ -211,7 +232,7 @@ class Trainee:
         if statistics and len(rows):
             lag = self._updates - rows.columns[VERSION,]
             statistics |= {LAG: float(lag.mean()), MOST_LAG: float(lag.max())}
-        self._updates, self._last_rows, self._weights = self._updates + 1, len(rows), None
+        self._updates, self._last_rows = self._updates + 1, len(rows)
         if not is_finite(list(self.policy.parameters())):
             raise self._diverged()
         return statistics
