@@ -261,7 +261,7 @@ def test_rows_of_one_batch_need_the_same_entries(other):
     ("message", "text"),
     [
         ([Row(3, sees=torch.nan)], "Agent 3 .* NaN or infinity in sensor 0"),
-        ([ends(3, shared=torch.inf)], "Agent 3 .* NaN or infinity in a reward"),
+        ([ends(3, shared=torch.inf)], "Agent 3 .* NaN or infinity in its group reward"),
         (rows(2, 3, 3), "Agent 3 .* two decisions in one message"),
     ],
 )

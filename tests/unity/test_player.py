@@ -215,7 +215,7 @@ def test_ctrl_c_stops_the_player(monkeypatch):
     [
         (Row(-5, sees=float("nan")), "sensor 0"),
         (ends(-5, sees=float("inf")), "sensor 0"),
-        (Row(-5, shared=float("nan")), "a reward"),
+        (Row(-5, shared=float("nan")), "its group reward"),
     ],
 )
 def test_nan_from_the_game(row, words):

@@ -147,6 +147,20 @@ def complete(actions: Actions, specs: Mapping[str, BehaviorSpec], last: Message)
     return answers
 
 
+def check_finite(rows: _Rows, behavior: str, spec: BehaviorSpec) -> None:
+    """Refuse NaN and infinity from the game, and name the agent that sent them."""
+    for position, values in enumerate((*rows.obs, rows.reward, rows.group_reward)):
+        if not all_finite(values):
+            sources = [f"sensor {i} ({it.name!r})" for i, it in enumerate(spec.observation_specs)]
+            sources += ["its reward", "its group reward"]
+            agent = rows.agent_id[np.argwhere(~np.isfinite(values))[0, 0]]
+            raise DataError(
+                f"Agent {agent} of behaviour {behavior!r} sent NaN or infinity in "
+                f"{sources[position]}. Look in the game for a division by zero, or for physics "
+                "that blew up."
+            )
+
+
 def all_finite(values: Floats) -> bool:
     return np.count_nonzero(np.isfinite(values)) == values.size  # Quicker than `all`.
 

@@ -63,8 +63,7 @@ class GameEnvironment(UnityEnvironment):
     def __init__(self, side_channels: Sequence[Any] | None) -> None:
         # The parent's constructor opens a port, so every public method is replaced instead.
         # mlagents-envs' PettingZoo wrapper looks for the manager under this name.
-        self._side_channel_manager = SideChannelManager(list(side_channels or ()))
-        self._channels = _ManagedChannels(self._side_channel_manager)
+        self._channels = self._side_channel_manager = _Channels(list(side_channels or ()))
         self._specs: dict[str, base_env.BehaviorSpec] = {}
         self._steps: dict[str, tuple[Any, Any]] = {}
         self._actions: dict[str, game.ActionTuple] = {}
@@ -128,16 +127,13 @@ class GameEnvironment(UnityEnvironment):
             self._steps[name] = their_steps(*steps)
 
 
-class _ManagedChannels:
-    def __init__(self, manager: SideChannelManager) -> None:
-        self._manager = manager
-
+class _Channels(SideChannelManager):
     def drain(self) -> bytes:
-        return bytes(self._manager.generate_side_channel_messages())
+        return bytes(self.generate_side_channel_messages())
 
     def deliver(self, data: bytes) -> None:
         try:
-            self._manager.process_side_channel_message(data)
+            self.process_side_channel_message(data)
         except exception.UnityEnvironmentException as error:
             raise DataError(str(error)) from error
 
@@ -263,19 +259,17 @@ class StockDecoder:
         return new, message, output.rl_output.side_channel
 
 
-def uncompressed_sensors(env: Any) -> dict[str, list[int]] | None:
-    """Give a dict that fills with a stock env's uncompressed sensors, which its specs omit."""
-    if type(env).step is not UnityEnvironment.step:
-        return None
-    found: dict[str, list[int]] = {}
-    update_state = env._update_state
+def note_uncompressed_sensors(env: Any) -> None:
+    """Have a stock env list its `uncompressed_sensors` as they come, since its specs do not say."""
+    if type(env).step is not UnityEnvironment.step or hasattr(env, "uncompressed_sensors"):
+        return
+    env.uncompressed_sensors, update_state = {}, env._update_state
 
     def note(output: Any) -> None:
-        _note_uncompressed(output, found)
+        _note_uncompressed(output, env.uncompressed_sensors)
         update_state(output)
 
     env._update_state = note
-    return found
 
 
 def _note_uncompressed(output: Any, found: dict[str, list[int]]) -> None:

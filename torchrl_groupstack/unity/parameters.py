@@ -26,19 +26,16 @@ class Parameter(NamedTuple):
     """A checked value. A number is a constant sampler, and a `seed` of None is left to us."""
 
     kind: str
-    arguments: dict[str, Any]
+    values: list[float]
     seed: int | None = None
 
     def encode(self, name: str, seed: int) -> bytes:
         """Write the side-channel message that sets it."""
-        start, values = sized(name.encode()), list(self.arguments.values())
-        if self.kind == "constant":
-            return start + struct.pack("<if", 0, *values)
-        start += struct.pack("<iii", 1, seed, _SAMPLERS.index(self.kind))
+        words = [0] if self.kind == "constant" else [1, seed, _SAMPLERS.index(self.kind)]
         if self.kind == "multirangeuniform":
-            values = [end for interval in values[0] for end in interval]
-            start += struct.pack("<i", len(values))
-        return start + struct.pack(f"<{len(values)}f", *values)
+            words.append(len(self.values))
+        layout = f"<{len(words)}i{len(self.values)}f"
+        return sized(name.encode()) + struct.pack(layout, *words, *self.values)
 
 
 def check_parameters(parameters: Parameters) -> dict[str, Parameter]:
@@ -61,44 +58,44 @@ def _read(name: object, value: Any) -> Parameter:
     if is_named and isinstance(value, Mapping):
         return _sampler(value)
     if is_named and _is_number(value):
-        return Parameter("constant", {"value": float(value)})
+        return Parameter("constant", [value])
     raise DataError("Unity takes a sampler or a finite number under an ASCII name.")
 
 
 def _sampler(sampler: Mapping[str, Any]) -> Parameter:
-    kind, given = sampler.get("sampler_type"), sampler.get("sampler_parameters") or {}
+    kind, given = str(sampler.get("sampler_type")), sampler.get("sampler_parameters") or {}
     extra = sampler.keys() - {"sampler_type", "sampler_parameters"}
-    if extra or kind not in list(_DEFAULTS) or not isinstance(given, Mapping):
+    if extra or kind not in _DEFAULTS or not isinstance(given, Mapping):
         raise DataError(
             f"A sampler has a 'sampler_type', one of {list(_DEFAULTS)}, a dict of "
             "'sampler_parameters', and nothing else."
         )
-    arguments = {**_DEFAULTS[str(kind)], **given}
+    arguments = {**_DEFAULTS[kind], **given}
     seed = arguments.pop("seed", -1)
-    if arguments.keys() != _DEFAULTS[str(kind)].keys():
-        raise DataError(f"A {kind} sampler takes {[*_DEFAULTS[str(kind)], 'seed']}.")
+    if arguments.keys() != _DEFAULTS[kind].keys():
+        raise DataError(f"A {kind} sampler takes {[*_DEFAULTS[kind], 'seed']}.")
     if not (seed is None or isinstance(seed, Integral)):
         raise DataError("Its seed must be a whole number.")
     seed = None if seed is None or seed == -1 else int(seed)
     if kind == "multirangeuniform":
-        return Parameter(kind, {"intervals": _intervals(arguments["intervals"])}, seed)
+        return Parameter(kind, _ends(arguments["intervals"]), seed)
     if not all(map(_is_number, arguments.values())):
         raise DataError(f"Its {' and '.join(arguments)} must be finite numbers.")
     if kind == "uniform" and arguments["min_value"] > arguments["max_value"]:
         raise DataError("Its min_value is above its max_value.")
     if kind == "gaussian" and arguments["st_dev"] < 0:
         raise DataError("Its st_dev is negative.")
-    return Parameter(str(kind), {key: float(value) for key, value in arguments.items()}, seed)
+    return Parameter(kind, list(arguments.values()), seed)
 
 
-def _intervals(intervals: Any) -> list[tuple[float, float]]:
+def _ends(intervals: Any) -> list[float]:
     def is_range(pair: Any) -> bool:
         is_pair = isinstance(pair, Sequence) and len(pair) == 2 and all(map(_is_number, pair))
         return is_pair and pair[0] <= pair[1]
 
     if not (isinstance(intervals, Sequence) and intervals and all(map(is_range, intervals))):
         raise DataError("Its intervals must be one or more [min, max] pairs of finite numbers.")
-    return [(float(low), float(high)) for low, high in intervals]
+    return [end for interval in intervals for end in interval]
 
 
 def _is_number(value: Any) -> bool:

@@ -20,6 +20,7 @@ from torchrl_groupstack.unity.game import (
     Ints,
     TerminalSteps,
     all_finite,
+    check_finite,
 )
 from torchrl_groupstack.vmas.legal import is_allowed, made_legal
 
@@ -31,7 +32,7 @@ class RowReader:
     """Knows one behaviour's spec, and nothing of seats. Its errors name the agent."""
 
     def __init__(self, name: str, spec: BehaviorSpec, pixel_dtype: PixelDtype) -> None:
-        self.name, self.body = name, AgentShape.of(spec)
+        self.name, self.body, self._spec = name, AgentShape.of(spec), spec
         self._branches = np.array(self.body.branches)
         self._channels_last = channels_last(spec)
         images = [position for position, shape in enumerate(self.body.sensors) if len(shape) == 3]
@@ -41,14 +42,8 @@ class RowReader:
 
     def observations(self, steps: Steps) -> list[NDArray]:
         """Give each sensor's values, with images as CHW and of the `pixel_dtype`."""
+        check_finite(steps, self.name, self._spec)
         values: list[NDArray] = list(steps.obs)
-        for position, value in enumerate((*values, steps.reward, steps.group_reward)):
-            if not all_finite(value):
-                source = f"sensor {position}" if position < len(values) else "a reward"
-                raise DataError(
-                    f"{self._who(steps, ~np.isfinite(value))} sent NaN or infinity in "
-                    f"{source}. Look in the game for a division by zero, or physics that blew up."
-                )
         for position in self.as_bytes:
             values[position] = self._bytes(steps, position)
         for position in self._channels_last:

@@ -25,8 +25,7 @@ class ReadyGame(BlockingGame):
         if self._is_fast and order.given:
             unity.package_version = order.given
         order.reported = getattr(unity, "package_version", None)
-        self._uncompressed = mlagents.uncompressed_sensors(unity)
-        self._images: dict[str, list[int]] = {}
+        mlagents.note_uncompressed_sensors(unity)
 
     def receive(self, timeout: float | None) -> Message:
         if not self._is_open:
@@ -38,34 +37,28 @@ class ReadyGame(BlockingGame):
         self._last = {}
         for name in unity.behavior_specs:
             if name not in self.specs:
-                self._add_behavior(name)
-            self._last[name] = steps = mlagents.our_steps(*unity.get_steps(name))
-            if self._images[name]:
-                for rows in steps:
-                    if len(rows) and not isinstance(rows.obs, Ordered):
-                        rows.obs = self._in_order(name, rows.obs)
+                self.specs[name] = mlagents.spec_in(unity, name)
+            self._last[name] = mlagents.our_steps(*unity.get_steps(name))
+            for index, sensor in enumerate(self.specs[name].observation_specs):
+                if may_be_scrambled(sensor):
+                    self._put_in_order(name, index)
         return self._last
 
     def _close_env(self) -> None:
         mlagents.close(self._unity)
 
-    def _add_behavior(self, name: str) -> None:
-        self.specs[name] = spec = mlagents.spec_in(self._unity, name)
-        sensors = enumerate(spec.observation_specs)
-        self._images[name] = [index for index, each in sensors if may_be_scrambled(each)]
-
-    def _in_order(self, name: str, observations: list[Any]) -> Ordered:
-        ordered = Ordered(observations)
-        for index in self._images[name]:
-            if self._is_scrambled(name, index):
-                ordered[index] = channels_first(ordered[index])
-        return ordered
+    def _put_in_order(self, name: str, index: int) -> None:
+        for rows in filter(len, self._last[name]):
+            if not isinstance(rows.obs, Ordered) and self._is_scrambled(name, index):
+                rows.obs = list(rows.obs)  # The env may hand out its own list again.
+                rows.obs[index] = channels_first(rows.obs[index])
 
     def _is_scrambled(self, name: str, index: int) -> bool:
         sensor = self.specs[name].observation_specs[index]
-        uncompressed = getattr(self._unity, "uncompressed_sensors", self._uncompressed)
+        uncompressed = getattr(self._unity, "uncompressed_sensors", None)
         if uncompressed is not None:
             return index in uncompressed.get(name, ()) and self._order.is_scrambled(sensor)
         if self._order.is_scrambled(sensor) and not self._order.given:
             self._order.warn(sensor, "The env does not say which of its images were PNGs")
-        return bool(self._order.given) and self._order.is_scrambled(sensor)
+            return False
+        return self._order.is_scrambled(sensor)

@@ -15,7 +15,7 @@ from torchrl_groupstack.unity.game import (
     ObservationSpec,
     Steps,
     TerminalSteps,
-    all_finite,
+    check_finite,
 )
 from torchrl_groupstack.unity.link import rows, template, wire
 from torchrl_groupstack.unity.link.images import Pixels, decode_pngs, spare_channels
@@ -76,7 +76,10 @@ class BehaviorDecoder:
             records = [self._record(row, allowance) for row in each_row(data)]
         ended = list(filter(_is_done, records))
         asked = list(filterfalse(_is_done, records)) if ended else records
-        return self._decisions(asked), self._terminals(ended)
+        steps = self._decisions(asked), self._terminals(ended)
+        for each in filter(len, steps):
+            check_finite(each, self.name, self.spec)
+        return steps
 
     def _match(self, data: memoryview, allowance: Allowance) -> list[tuple] | None:
         if not self._template:
@@ -121,8 +124,11 @@ class BehaviorDecoder:
     def _decisions(self, records: list[tuple]) -> DecisionSteps:
         if not records:
             return DecisionSteps.empty(self.spec)
-        columns = list(zip(*records, strict=True))
-        masks = self._masks(columns[template.MASK]) if self._branches else None
+        columns, masks = list(zip(*records, strict=True)), None
+        if self._branches:
+            flat = _padded(columns[template.MASK], max(self._choices, 1)).view(bool)
+            flat = flat.reshape(len(records), -1)
+            masks = [flat[:, start:end] for start, end in self._branches]
         return DecisionSteps(action_mask=masks, **self._arrays(columns))
 
     def _terminals(self, records: list[tuple]) -> TerminalSteps:
@@ -132,29 +138,15 @@ class BehaviorDecoder:
         interrupted = _padded(columns[template.INTERRUPTED], 1).view(bool)
         return TerminalSteps(interrupted=interrupted, **self._arrays(columns))
 
-    def _masks(self, column: Sequence[bytes]) -> list[np.ndarray]:
-        flat = _padded(column, max(self._choices, 1)).view(bool).reshape(len(column), -1)
-        return [flat[:, start:end] for start, end in self._branches]
-
     def _arrays(self, columns: list[tuple]) -> dict:
         """What decisions and terminals have in common."""
-        ids = _numbers(columns[template.AGENT_ID])
-        rewards = _padded(columns[template.REWARD] + columns[template.GROUP_REWARD], 4).view(_FLOAT)
-        reward, group_reward = rewards[: len(ids)], rewards[len(ids) :]
-        if not all_finite(rewards):
-            self._refuse_nan(reward, ids, "its reward")
-            self._refuse_nan(group_reward, ids, "its group reward")
-        obs = Ordered()
-        for index, spec in enumerate(self.spec.observation_specs):
-            obs.append(self._stack(columns[template.FIRST_SENSOR + index], spec))
-            if not all_finite(obs[-1]):
-                self._refuse_nan(obs[-1], ids, f"sensor {index} ({spec.name!r})")
+        sensors = columns[template.FIRST_SENSOR : template.GROUP_ID]
         return {
-            "obs": obs,
-            "reward": reward,
-            "agent_id": ids,
+            "obs": Ordered(map(self._stack, sensors, self.spec.observation_specs)),
+            "reward": _padded(columns[template.REWARD], 4).view(_FLOAT),
+            "agent_id": _numbers(columns[template.AGENT_ID]),
             "group_id": _numbers(columns[template.GROUP_ID]),
-            "group_reward": group_reward,
+            "group_reward": _padded(columns[template.GROUP_REWARD], 4).view(_FLOAT),
         }
 
     def _stack(self, column: Sequence, spec: ObservationSpec) -> np.ndarray:
@@ -171,14 +163,6 @@ class BehaviorDecoder:
     def _floats(self, data: bytearray, count: int, spec: ObservationSpec) -> np.ndarray:
         values = np.frombuffer(data, _FLOAT).reshape(count, *spec.shape)
         return channels_first(values) if self._order.is_scrambled(spec) else values
-
-    def _refuse_nan(self, values: np.ndarray, ids: np.ndarray, source: str) -> None:
-        bad = ~np.isfinite(values).reshape(len(ids), -1).all(1)
-        if bad.any():
-            raise DataError(
-                f"Agent {ids[bad][0]} of behaviour {self.name!r} sent NaN or infinity in {source}. "
-                "Look in the game for a division by zero, or for physics that blew up."
-            )
 
 
 def _has_its_floats(sensor: rows.Sensor) -> bool:

@@ -56,7 +56,9 @@ def decode_pngs(data: memoryview, mapping: Sequence[int], spec: ObservationSpec)
         raise DataError("it is marked as compressed, but holds no PNG")
     axes = _axes(first[0], spec)
     channels, *sides = (spec.shape[axis] for axis in axes)
-    _check_mapping(mapping, channels)
+    kept = {channel for channel in mapping if channel >= 0}
+    if mapping and not 0 < channels == len(kept) == max(mapping) + 1:
+        raise DataError(f"the channel mapping {mapping[:32]} does not make {channels} channels")
     pictures, count = [], 0
     for size, mode, stream in chain([first], pngs):
         if list(size) != sides:
@@ -67,7 +69,7 @@ def decode_pngs(data: memoryview, mapping: Sequence[int], spec: ObservationSpec)
             raise DataError(f"there are more PNGs than the shape {spec.shape} needs")
         pictures.append(_inflate(size, mode, stream))
         count += len(mode)
-    pixels = np.concatenate(pictures, axis=2) if pictures[1:] else pictures[0]
+    pixels = np.concatenate(pictures, axis=2) if len(pictures) > 1 else pictures[0]
     planes, sources = pixels.transpose(2, 0, 1), _sources(count, mapping, channels)
     if len(sources[0]) == 3 and _is_grid(planes, sources, spec.name):
         sources = [each[:1] for each in sources]
@@ -76,7 +78,7 @@ def decode_pngs(data: memoryview, mapping: Sequence[int], spec: ObservationSpec)
 
 def spare_channels(mapping: Sequence[int]) -> float:
     """How many channels are inflated and then dropped or averaged, for each that is kept."""
-    kept = len(_kept(mapping))
+    kept = len({channel for channel in mapping if channel >= 0})
     return len(mapping) / kept - 1 if kept else 0
 
 
@@ -94,15 +96,6 @@ def _is_grid(planes: np.ndarray, sources: list[list[int]], name: str) -> bool:
             stacklevel=1,
         )
     return True
-
-
-def _kept(mapping: Sequence[int]) -> set[int]:
-    return {channel for channel in mapping if channel >= 0}
-
-
-def _check_mapping(mapping: Sequence[int], channels: int) -> None:
-    if mapping and not 0 < channels == len(_kept(mapping)) == max(mapping) + 1:
-        raise DataError(f"the channel mapping {mapping[:32]} does not make {channels} channels")
 
 
 def _axes(size: tuple[int, int], spec: ObservationSpec) -> tuple[int, int, int]:

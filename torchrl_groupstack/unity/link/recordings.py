@@ -5,11 +5,11 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from torchrl_groupstack.errors import DataError
-from torchrl_groupstack.unity.link import schema, wire
+from torchrl_groupstack.unity.link import rows, schema, wire
 
 HEADER_BYTES = 33  # Unity keeps this much room for a demo's header, which it rewrites on closing.
 _VERSIONS = (0, 1)
-_ROW, _ACTION, _SENSOR = (wire.tag(number, wire.SIZED) for number in (1, 2, 13))
+_ROW, _ACTION = wire.tag(1, wire.SIZED), wire.tag(2, wire.SIZED)
 _NOT_A_DEMO = "It is not a demonstration. Pass a .demo file that a Demonstration Recorder wrote."
 _CUT_OFF = "It is cut off before its last row. Copy or record it again."
 
@@ -66,6 +66,6 @@ def _row_and_action(record: memoryview) -> tuple[memoryview, memoryview]:
     """Early records were bare rows, or rows that held their floats in another field."""
     parts = dict(wire.fields(record))
     row = parts.get(_ROW, wire.EMPTY)
-    if parts.keys() - {_ROW, _ACTION} or _SENSOR not in dict(wire.fields(row)):
+    if parts.keys() - {_ROW, _ACTION} or rows.SENSOR not in dict(wire.fields(row)):
         raise DataError("Its rows are in a format from before 2020, or damaged. Record it again.")
     return row, parts.get(_ACTION, wire.EMPTY)

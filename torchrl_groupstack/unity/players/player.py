@@ -95,7 +95,7 @@ class Player:
 
     @property
     def restarts(self) -> int:
-        return self._restarts.count
+        return len(self._restarts.times)
 
     @property
     def package_version(self) -> str | None:

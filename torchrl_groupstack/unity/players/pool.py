@@ -1,4 +1,4 @@
-"""Many players, driven by one thread that never waits for the slowest."""
+"""Several players, served by one thread that never waits for the slowest."""
 
 import math
 import time

@@ -2,7 +2,6 @@
 
 import logging
 import time
-from collections import deque
 from collections.abc import Sequence
 from numbers import Real
 
@@ -16,42 +15,32 @@ _MOST = (1 << 15) - 1  # What an id's high bits can count.
 
 
 class Restarts:
-    """Counts one worker's restarts, and logs each."""
+    """Keeps the `times` of one worker's restarts, and logs each."""
 
-    def __init__(
-        self, worker_id: int, limit: int | None, rate_limit: tuple[int, float] | None
-    ) -> None:
-        self.limit = _MOST if limit is None else limit
-        check_range("max_restarts", self.limit, 0, _MOST)
-        _check_rate(rate_limit)
-        self.count = 0
+    def __init__(self, worker_id: int, limit: int | None, rate: tuple[int, float] | None) -> None:
+        self._limit = _MOST if limit is None else limit
+        check_range("max_restarts", self._limit, 0, _MOST)
+        self._rate = (_MOST, 0) if rate is None else rate
+        is_pair = isinstance(self._rate, Sequence) and len(self._rate) == 2
+        if not (is_pair and all(isinstance(it, Real) and it >= 0 for it in self._rate)):
+            raise OptionError(
+                f"restart_rate_limit={rate!r} must be a number of restarts and a number of "
+                "seconds, such as (1, 60), or None."
+            )
         self._name = f"Unity worker {worker_id}"
-        self._of = "" if limit is None else f" of {limit}"
-        self._most_recent, self._period = rate_limit or (_MOST, 0.0)
-        self._recent: deque[float] = deque()
+        self.times: list[float] = []
 
     def spend(self, cause: BaseException) -> None:
         """Count one more, or raise if a limit forbids it."""
-        now = time.monotonic()
-        while self._recent and now - self._recent[0] >= self._period:
-            self._recent.popleft()
-        if self.count >= self.limit:
-            used = f", and has used its max_restarts={self.limit}" if self.limit else ""
+        now, (most, period) = time.monotonic(), self._rate
+        if len(self.times) >= self._limit:
+            used = f", and has used its max_restarts={self._limit}" if self._limit else ""
             raise PlayerError(f"{self._name} lost its player{used}. {cause}") from None
-        if len(self._recent) >= self._most_recent:
+        if sum(now - then < period for then in self.times) >= most:
             raise PlayerError(
                 f"{self._name} lost its player, and has reached its restart rate limit of "
-                f"{self._most_recent} in {self._period:g} s. {cause}"
+                f"{most} in {period:g} s. {cause}"
             ) from None
-        self._recent.append(now)
-        self.count += 1
-        log.warning("Restarting %s (restart %d%s). %s", self._name, self.count, self._of, cause)
-
-
-def _check_rate(rate: object) -> None:
-    is_pair = isinstance(rate, Sequence) and len(rate) == 2
-    if rate is not None and not (is_pair and all(isinstance(x, Real) and x >= 0 for x in rate)):  # type: ignore[attr-defined, operator]
-        raise OptionError(
-            f"restart_rate_limit={rate!r} must be a number of restarts and a number of seconds, "
-            "such as (1, 60), or None."
-        )
+        self.times.append(now)
+        of = "" if self._limit == _MOST else f" of {self._limit}"
+        log.warning("Restarting %s (restart %d%s). %s", self._name, len(self.times), of, cause)
