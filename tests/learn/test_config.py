@@ -275,6 +275,19 @@ def test_a_run_that_goes_on_with_no_file_keeps_its_settings(flags, tmp_path, cap
         assert found[section] == first[section]
 
 
+def test_set_knows_the_behaviours_of_a_run_that_took_the_defaults(tmp_path, capsys):
+    settings = load_settings({"default_settings": {}, "behaviors": {"Walker1": {"max_steps": 5}}})
+    for name in ("Walker2", "Crawler"):
+        behavior_settings(settings, name)
+    (tmp_path / "ppo").mkdir()
+    (tmp_path / "ppo/configuration.yaml").write_text(as_yaml(settings))
+    flags = [f"--results-dir={tmp_path}", "--resume"]
+    assert main([*flags, "--print-config", "--set=behaviors.Crawlr.max_steps=7"]) == 1
+    edits = ["--set=behaviors.Walker2.max_steps=7", "--set=default_settings.max_steps=9"]
+    found = printed(capsys, *flags, *edits)["behaviors"]
+    assert [each["max_steps"] for each in found.values()] == [5, 7, 9]
+
+
 def test_a_wrong_flag_is_not_blamed_on_the_file(capsys):
     assert main([str(INHERITED), "--num-envs=0"]) == 1
     assert "error: flags: env_settings.num_envs: should be greater" in capsys.readouterr().err

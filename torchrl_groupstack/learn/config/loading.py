@@ -130,7 +130,7 @@ def read_stored(path: Path, with_players: bool) -> dict[str, Any]:
     stored = {key: value for key, value in read_yaml(path).items() if key in sections}
     behaviors, defaults = stored.get("behaviors"), stored.get("default_settings")
     if isinstance(behaviors, dict):  # Let `--set default_settings...` reach those that took them.
-        stored["behaviors"] = {name: own for name, own in behaviors.items() if own != defaults}
+        stored["behaviors"] = {k: {} if own == defaults else own for k, own in behaviors.items()}
     return stored
 
 

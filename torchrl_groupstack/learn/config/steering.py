@@ -23,6 +23,8 @@ class Summary:
     """What `on_summary` gets.
 
     Attributes:
+        behavior: Its name, without the team.
+        step: How many decisions it has learnt from, or played.
         reward: The mean own return of the episodes since the last summary, if any ended.
         statistics: The means since then, by their tags in TensorBoard.
     """
