@@ -3,6 +3,7 @@
 import math
 
 import pytest
+import yaml
 from mlagents_envs.side_channel.environment_parameters_channel import EnvironmentParametersChannel
 
 from tests.conftest import SHARED, shared_folder
@@ -15,6 +16,30 @@ REFUSED_BY_UNITY = "users/10-CTF_env-curriculum_completionist.yaml"
 FILES = sorted(
     {p.relative_to(CONFIGS).as_posix() for p in CONFIGS.rglob("*.yaml")} - {REFUSED_BY_UNITY}
 )
+
+# So that a clone without the public files crosses trainers, options and kinds of sensor too.
+OWN = yaml.safe_load("""
+poca:
+  behaviors:
+    PushBlockCollab: {trainer_type: poca, self_play: {}}
+    Sorter: {}
+sac:
+  behaviors:
+    VisualFoodCollector:
+      trainer_type: sac
+      network_settings: {memory: {memory_size: 8}}
+      reward_signals: {extrinsic: {}, curiosity: {}}
+imitation:
+  behaviors:
+    GridWorld:
+      behavioral_cloning: {demo_path: expert.demo}
+      reward_signals: {gail: {demo_path: expert.demo, use_actions: true}, rnd: {}}
+match3:
+  behaviors:
+    Match3SmartHeuristic: {network_settings: {vis_encode_type: match3}}
+  environment_parameters:
+    mass: {sampler_type: uniform, sampler_parameters: {min_value: 1, max_value: 2}}
+""")
 
 VECTOR, CAMERA = {"shape": [12]}, {"shape": [3, 20, 20], "png": True}
 GRID, LIST, GOAL = {"shape": [5, 20, 20]}, {"shape": [4, 6]}, {"shape": [2], "goal": True}
@@ -39,6 +64,7 @@ SHAPES = {
     "Ant": {"sensors": [GRID, VECTOR], "branches": [3, 3]},
     "MazeExplorer": {"sensors": [GRID], "branches": [5], "masked": True},
 }
+TRAINER_TAGS = {"ppo": "Losses/Value Loss", "poca": "Losses/Baseline Loss", "sac": "Losses/Q1 Loss"}
 SIGNAL_TAGS = {
     "curiosity": "Losses/Curiosity Forward Loss",
     "rnd": "Losses/RND Loss",
@@ -75,11 +101,12 @@ def cut_short(behavior):
         behavior.self_play.team_change = 40
 
 
-@pytest.mark.parametrize("file", FILES)
+@pytest.mark.parametrize("file", [*OWN, *FILES])
 def test_it_trains_and_its_models_play(file, tmp_path, monkeypatch):
     monkeypatch.setattr(loop, "draw_curves", lambda trainees, path: None)
     run = {"checkpoint_settings": {"results_dir": str(tmp_path)}, "env_settings": {"seed": 0}}
-    settings = load_settings(CONFIGS / file, run | {"torch_settings": {"device": "cpu"}})
+    run["torch_settings"] = {"device": "cpu"}
+    settings = load_settings(OWN.get(file, CONFIGS / file), run)
     scene = scene_for(settings.behaviors)
     for behavior in settings.behaviors.values():
         cut_short(behavior)
@@ -98,9 +125,9 @@ def test_it_trains_and_its_models_play(file, tmp_path, monkeypatch):
         tags = [
             SIGNAL_TAGS.get(name, "Losses/Policy Loss") for name in behavior.reward_signals.given()
         ]
-        tags += ["Losses/Pretraining Loss"] * bool(behavior.behavioral_cloning)
-        tags += ["Losses/Baseline Loss"] * (behavior.trainer_type == "poca")
-        tags += ["Losses/Q1 Loss"] * (behavior.trainer_type == "sac")
+        if behavior.behavioral_cloning:
+            tags.append("Losses/Pretraining Loss")
+        tags.append(TRAINER_TAGS[behavior.trainer_type])
         assert all(math.isfinite(summary[tag]) for tag in tags)
         assert bool(trainee.policy.memory_size) == bool(behavior.network_settings.memory)
     folder = settings.checkpoint_settings.folder

@@ -83,6 +83,18 @@ def test_a_seed_repeats_a_run_and_a_resume_keeps_every_part(train, tmp_path):
         torch.testing.assert_close(state.get("state", state), part.get("state", part))
 
 
+@pytest.mark.usefixtures("no_models")
+@pytest.mark.parametrize(("stored", "resumed"), [(0.25, 0.25), (4, 1)])
+def test_a_rate_that_was_steered_down_stays_down(stored, resumed, train, tmp_path):
+    train(behavior={"max_steps": 0})
+    checkpoint = results.load(tmp_path / "run/3DBall/checkpoint.pt")
+    checkpoint["parts"]["optimizer"]["param_groups"][0] |= {"gain": stored, "lr": 1}
+    torch.save(checkpoint, tmp_path / "run/3DBall/checkpoint.pt")
+    (trainee,) = train(behavior={"max_steps": 0}, run={"resume": True}).values()
+    of_policy = trainee.parts()["optimizer"].param_groups[0]
+    assert (of_policy["gain"], of_policy["lr"]) == (resumed, 3e-4)
+
+
 @pytest.mark.usefixtures("recorder")
 def test_keep_checkpoints_counts_across_a_resume(train, tmp_path):
     behavior = {"checkpoint_interval": 200, "keep_checkpoints": 2}

@@ -18,7 +18,7 @@ from torchrl_groupstack.vmas.keys import Shape, sensor_keys
 
 State = dict[str, Tensor]
 
-_BODY, _Q = "network_body._body_endoder.", "Optimizer:q_network"
+_BODY, _CRITIC, _Q = "network_body._body_endoder.", "Optimizer:critic", "Optimizer:q_network"
 _CONVOLUTIONS = {16: "simple", 32: "nature_cnn", 35: "match3"}  # by the first one's channels
 _ALIAS = re.compile(r"(?<!observation_encoder\.)processors\.")  # Each sensor is stored twice.
 _CONSTANT = re.compile(r"version_number|\w+_(vector|deprecated)")
@@ -50,12 +50,6 @@ _NAMES = {  # Each applies to what those before it made.
     r"^_beta": "beta",
     r"^_estimator\.0": "head",
 }
-# Each of Unity's optimisers holds the weights of these modules, in this order.
-_OPTIMIZED = {
-    "Optimizer:value_optimizer": ("Policy", "Optimizer:critic"),
-    "Optimizer:adam": ("Policy", "Optimizer:critic"),
-}
-_OPTIMIZED_BY_SAC = {"Optimizer:policy_optimizer": ("Policy",), "Optimizer:value_optimizer": (_Q,)}
 
 
 def summary(modules: dict[str, Any], path: Path) -> dict[str, Any]:
@@ -91,7 +85,7 @@ def summary(modules: dict[str, Any], path: Path) -> dict[str, Any]:
 
 
 def convert(checkpoint: dict[str, Any], path: Path, game: AgentSpec, learns: bool) -> dict:
-    """Add the `spec`, the `parts` and Adam's `moments` to a `summary`."""
+    """Add the `spec`, the `parts` and the reward `signals` to a `summary`."""
     modules, step = checkpoint["mlagents"], checkpoint["step"]
     spec = _spec(checkpoint, path, game)
     parts: dict[str, Any] = _networks(modules, spec)
@@ -101,7 +95,7 @@ def convert(checkpoint: dict[str, Any], path: Path, game: AgentSpec, learns: boo
     ratings = records.read_status(path.absolute().parent.parent, "elo")
     if (elo := ratings.get(checkpoint["behavior"])) is not None:
         parts["self_play"] = {"elo": elo, "snapshots": [], "counts": (0, 0)}
-    heads = (name for name in modules.get("Optimizer:critic") or modules.get(_Q, ()))
+    heads = (name for name in modules.get(_CRITIC) or modules.get(_Q, ()))
     named = {found[1] for name in heads if (found := re.search(r"heads\.(\w+)\.bias", name))}
     return checkpoint | {
         "policy": checkpoint["policy"] | {"spec": spec.to_dict()},
@@ -139,15 +133,18 @@ def optimizer_state(
 
 def _moments(modules: Mapping[str, Any]) -> Iterator[tuple[str, str, dict[str, Any]]]:
     """Give each trained weight's module, key and state. Adam knows it only by its number."""
-    for optimizer, names in (_OPTIMIZED_BY_SAC if _Q in modules else _OPTIMIZED).items():
-        if optimizer in modules:
-            keys = [(name, key) for name in names for key in modules[name]]
-            keys = [
-                (n, key) for n, key in keys if not (".normalizer." in key or _ALIAS.search(key))
-            ]
-            for index, moments in modules[optimizer]["state"].items():
-                if index < len(keys):  # The rest are of SAC's value network.
-                    yield *keys[index], moments
+    holds: dict[str, Any] = dict.fromkeys(("adam", "value_optimizer"), ("Policy", _CRITIC))
+    if _Q in modules:
+        holds = {"policy_optimizer": ("Policy",), "value_optimizer": (_Q,)}
+    for optimizer, names in holds.items():
+        keys = [(name, key) for name in names for key in modules.get(name, ()) if _is_weight(key)]
+        for index, moments in modules.get(f"Optimizer:{optimizer}", {}).get("state", {}).items():
+            if index < len(keys):  # The rest are of SAC's value network.
+                yield *keys[index], moments
+
+
+def _is_weight(key: str) -> bool:
+    return not (".normalizer." in key or _ALIAS.search(key))
 
 
 def _spec(checkpoint: Mapping[str, Any], path: Path, game: AgentSpec) -> AgentSpec:
@@ -189,8 +186,8 @@ def _networks(modules: Mapping[str, Any], spec: AgentSpec) -> dict[str, State]:
     parts = {"policy": policy}
     if "values.bias" in policy:  # shared_critic
         parts["critic"] = {kind: policy.pop(f"values.{kind}") for kind in ("weight", "bias")}
-    elif "Optimizer:critic" in modules:
-        critic = parts["critic"] = _with_head(network("Optimizer:critic"))
+    elif _CRITIC in modules:
+        critic = parts["critic"] = _with_head(network(_CRITIC))
         if "backbone.most_agents" in critic:
             parts["critic"] = {key.removeprefix("backbone."): v for key, v in critic.items()}
             parts["critic"]["action_scale"] = torch.tensor(RANGE)
@@ -230,9 +227,7 @@ def _network(stored: State, shapes: Sequence[Shape]) -> State:
     for kind in ("weight", "bias"):
         _join(state, f"head.{kind}", rf"action_model\..*\.{kind}")
         _join(state, f"inverse_model.2.{kind}", rf"\w+_action_prediction\.{kind}")
-        heads = (
-            rf"value_heads\.value_heads\.{name}\.{kind}" for name in RewardSignals.model_fields
-        )
+        heads = (rf"value_heads\..*\.{name}\.{kind}" for name in RewardSignals.model_fields)
         _join(state, f"values.{kind}", *heads)
     for prefix in {key.partition("processors.")[0] for key in state if "processors." in key}:
         _move_sensors(state, prefix, shapes)

@@ -8,7 +8,8 @@ import copy
 import re
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from itertools import product
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -30,20 +31,70 @@ _RAYS = re.compile(r"Ray|RAY|(?<![a-zA-Z])ray")
 _RELUCTANCE = 1.0  # A new choice's logit starts this far below its branch's mean.
 
 
-class Layout(NamedTuple):
-    """What a behaviour's weights were, or are, laid out for."""
+class Layout:
+    """What a behaviour's weights were, or are, laid out for.
 
-    spec: AgentSpec
-    sensor_names: Sequence[str]  # or none
-    signals: Sequence[str]
-    interleaved: bool = False  # as in Unity's trainer. Ours put the vectors before the images.
+    Attributes:
+        shapes: Of each sensor that is not empty, by its position. So are the next three.
+        names: Empty where the checkpoint has none.
+        frames: How many a vector stacks, from the oldest on. Only its name tells.
+        ids: What labels call it. `Change` gives a sensor that is kept the same id on both sides.
+        encoded: The vectors and images, in the order of the first layer's columns. Unity's trainer
+            has them `interleaved`, and ours puts the vectors first.
+    """
 
-    def name(self, position: int) -> str:
-        return self.sensor_names[position] if self.sensor_names else ""
+    def __init__(
+        self, spec: AgentSpec, names: Sequence[str], signals: list[str], interleaved: bool = False
+    ) -> None:
+        self.spec, self.sensor_names, self.signals = spec, names, signals
+        self.shapes = {p: shape for p, shape in enumerate(spec.sensor_shapes) if all(shape)}
+        self.names = {p: names[p] if names else "" for p in self.shapes}
+        self.frames = dict.fromkeys(self.shapes, 1)
+        self.ids: dict[int, Hashable] = {p: p for p in self.shapes}
+        self.vectors, self.lists, images = (
+            [p for p, shape in self.shapes.items() if len(shape) == rank] for rank in (1, 2, 3)
+        )
+        self.encoded = sorted(self.vectors + images) if interleaved else self.vectors + images
+        self.goals = sorted(set(spec.goal_sensors) & set(self.encoded))
+        for p in self.vectors:
+            stacked = _STACKED.match(self.names[p])
+            if stacked and self.shapes[p][0] % int(stacked[1]) == 0:
+                self.frames[p] = int(stacked[1])
+        self.label_actions("kept")
+
+    def label_actions(self, tag: str) -> None:
+        """Labels that differ only in their last item are the choices of one branch."""
+        self.continuous: Labels = [(tag, i, "mean", 0) for i in range(self.spec.continuous)]
+        sizes = enumerate(self.spec.branches)
+        self.choices: Labels = [(tag, branch, i) for branch, size in sizes for i in range(size)]
 
     def show(self, position: int) -> str:
-        shape = list(self.spec.sensor_shapes[position])
-        return f"sensor {repr(self.name(position)) if self.name(position) else position} {shape}"
+        name = self.names[position]
+        return f"sensor {repr(name) if name else position} {list(self.shapes[position])}"
+
+    def columns(self, positions: Iterable[int], image_size: int = 0) -> Labels:
+        """Label by the sensor, the frame counted back from the latest, and the place in it."""
+        labels: Labels = []
+        for p in positions:
+            size = self.shapes[p][0] // self.frames[p] if p in self.vectors else image_size
+            labels += product([self.ids[p]], reversed(range(self.frames[p])), range(size))
+        return labels
+
+    def rows(self, network: nn.Module) -> Labels:
+        """Label the outputs of its head."""
+        if isinstance(network, Policy):
+            scales: Labels = [("scale", *label) for label in self.continuous if network.squash]
+            return self.continuous + scales + self.choices
+        if isinstance(network, QFunction) and self.choices:
+            return [(signal, *choice) for signal in self.signals for choice in self.choices]
+        return [(signal, 0) for signal in self.signals]
+
+    def own_layers(self, position: int) -> list[str]:
+        """How the keys begin of the layers that read this sensor alone."""
+        if position in self.lists:
+            return [f"entities.from_{of}.{self.lists.index(position)}." for of in ("row", "own")]
+        key = sensor_keys(self.spec.sensor_shapes)[position]
+        return [] if position in self.vectors else [f"images.{key}."]
 
 
 class Change:
@@ -56,30 +107,35 @@ class Change:
     def __init__(self, before: Layout, now: Layout) -> None:
         self.before, self.now = before, now
         self.differences = list(_differences(before, now))
-        pairs = {position: position for position in _sensors(now.spec)}
-        if self.differences:
-            pairs = _match(before, now)
+        pairs = _match(before, now) if self.differences else {p: p for p in now.shapes}
         self._rearranged = {p for p in pairs if _is_rearranged(before, pairs[p], now, p)}
         # Each kept sensor's old position, by its new one.
         self._sources = {p: source for p, source in pairs.items() if p not in self._rearranged}
+        now.ids = {p: self._sources.get(p, ("new", p)) for p in now.shapes}
+        if not before.goals:  # Unity's checkpoints do not mark them.
+            before.goals = sorted(self._sources[p] for p in now.goals if p in self._sources)
+        if not before.sensor_names:
+            self._guess_old_frames()
         old, new = ((each.spec.continuous, *each.spec.branches) for each in (before, now))
         # If one has shrunk, nothing tells which of the actions are left.
         self._keeps_actions = len(old) <= len(new) and all(map(int.__le__, old, new))
+        if not self._keeps_actions:
+            before.label_actions("dropped")
 
     def describe(self) -> Iterator[str]:
         """Say what becomes of each sensor, and of the actions."""
         before, now, has_widened = self.before, self.now, False
-        for position in _sensors(now.spec):
+        for position, shape in now.shapes.items():
             if position in self._rearranged:
                 yield f"new: {now.show(position)}, since rays and stacks do not grow at their end"
             elif (source := self._sources.get(position)) is None:
                 yield f"new: {now.show(position)}"
-            elif before.spec.sensor_shapes[source] == now.spec.sensor_shapes[position]:
+            elif before.shapes[source] == shape:
                 yield f"kept: {now.show(position)}, which was {before.show(source)}"
             else:
                 has_widened = True
                 yield f"widened at its end: {now.show(position)}, which was {before.show(source)}"
-        for source in sorted(set(_sensors(before.spec)) - set(self._sources.values())):
+        for source in sorted(before.shapes.keys() - self._sources.values()):
             yield f"dropped: {before.show(source)}"
         old, new = (
             f"{each.spec.continuous} continuous and branches {list(each.spec.branches)}"
@@ -109,36 +165,47 @@ class Change:
             elif isinstance(module, POCACritic) and isinstance(encoder, SensorEncoder):
                 for key in (f"{at}seeing.weight", f"{at}acting.weight"):
                     _move(state, key, 1, *self._inputs(fresh[key].shape[1]))
+            if isinstance(module, Policy):
+                _move(state, "log_scale", 0, self.before.continuous, self.now.continuous)
             if isinstance(module, Policy | QFunction | ValueCritic | POCACritic):
                 self._adapt_head(module, state, fresh, f"{at}head.")
         if isinstance(part, nn.Linear):  # the head of a shared critic
             self._adapt_head(part, state, fresh, "")
         return state
 
+    def _guess_old_frames(self) -> None:
+        for position, source in self._sources.items():
+            old_size, count = self.before.shapes[source][0], self.now.frames[position]
+            frame_size = self.now.shapes[position][0] // count
+            if count > 1 and old_size % frame_size == 0:  # It has gained frames.
+                self.before.frames[source] = old_size // frame_size
+            elif old_size % count == 0:  # Each frame has gained values.
+                self.before.frames[source] = count
+
     def _adapt_encoder(self, encoder: SensorEncoder, state: State, at: str) -> None:
-        old, new = self._columns(ranks=(1,))
+        before, now = self.before, self.now
+        old, new = before.columns(before.vectors), now.columns(now.vectors)
         if old != new and (count := state.get(f"{at}normalizer.count")) is not None:
             # A new column has a count of its own, or its statistics would hardly move.
             state[f"{at}normalizer.count"] = count.expand(len(old))
             for name, blank in (("count", 0), ("mean", 0), ("variance", 1)):
                 _move(state, f"{at}normalizer.{name}", 0, old, new, blank)
-        _move(state, f"{at}entities.own.0.weight", 1, *self._columns())
+        old, new = (each.columns(each.encoded, self._image_size) for each in (before, now))
+        _move(state, f"{at}entities.own.0.weight", 1, old, new)
 
-        before, now = _own_layers(self.before.spec), _own_layers(self.now.spec)
-        stored, fresh = dict(state), encoder.state_dict()
-        starts = tuple(at + start for each in before.values() for start in each)
-        for key in [key for key in stored if key.startswith(starts)]:
-            del state[key]
+        fresh = encoder.state_dict()
+        starts = tuple(at + start for p in before.shapes for start in before.own_layers(p))
+        stored = {key: state.pop(key) for key in list(state) if key.startswith(starts)}
         for position, source in self._sources.items():
-            for was, start in zip(before[source], now[position], strict=True):
-                for key in (key for key in fresh if key.startswith(start)):
-                    if (value := stored.get(at + was + key.removeprefix(start))) is not None:
-                        state[at + key] = _widened(value, fresh[key])
+            for was, start in zip(before.own_layers(source), now.own_layers(position), strict=True):
+                for key, value in stored.items():
+                    target = start + key.removeprefix(at + was)
+                    if key.startswith(at + was) and target in fresh:
+                        state[at + target] = _widened(value, fresh[target])
 
     def _adapt_backbone(self, backbone: Any, state: State, fresh: State, at: str) -> None:
         hyper, last = backbone.hyper, f"{at}hyper.weights.5."
-        width = backbone.layers[0].in_features if backbone.layers else hyper.inputs
-        old, new = self._inputs(width)
+        old, new = self._inputs(backbone.layers[0].in_features if backbone.layers else hyper.inputs)
         _move(state, f"{at}layers.0.weight", 1, old, new)
         if hyper is None:
             return
@@ -150,31 +217,17 @@ class Change:
             state[f"{last}bias"] = state.pop(f"{plain}weight").T.flatten()
             state[f"{at}hyper.bias"] = state.pop(f"{plain}bias")
             return
-        _move(state, f"{at}hyper.weights.0.weight", 1, *self._columns(goals=True))
-        if not backbone.layers:
-            old, new = (
-                [(*label, unit) for label in labels for unit in range(hyper.outputs)]
-                for labels in (old, new)
-            )
+        was, now = (each.columns(each.goals, self._image_size) for each in (self.before, self.now))
+        _move(state, f"{at}hyper.weights.0.weight", 1, was, now)
+        if not backbone.layers:  # It makes the first layer: a weight for each input and unit.
+            old = list(product(old, range(hyper.outputs)))
+            new = list(product(new, range(hyper.outputs)))
             for kind in ("weight", "bias"):
                 _move(state, last + kind, 0, old, new)
 
     def _adapt_head(self, network: nn.Module, state: State, fresh: State, at: str) -> None:
-        """A label longer than 1 is a choice's, and all but its last item name the branch."""
-        rows = []
-        for layout, (continuous, choices) in zip(
-            (self.before, self.now), self._actions(), strict=True
-        ):
-            if isinstance(network, Policy):
-                scales: Labels = [(("scale", label),) for label in continuous if network.squash]
-                rows.append(continuous + scales + choices)
-            else:
-                each = choices if isinstance(network, QFunction) and choices else [()]
-                rows.append([(signal, *label) for signal in layout.signals for label in each])
-        old, new = rows
-        if isinstance(network, Policy) and network.log_scale is not None:
-            (was, _), (now, _) = self._actions()
-            _move(state, "log_scale", 0, was, now)
+        """A new choice starts as the mean of its branch, and any other new row afresh."""
+        old, new = self.before.rows(network), self.now.rows(network)
         places = {label: place for place, label in enumerate(old)}
         for key in [key for key in fresh if key.startswith(at) and key in state and old != new]:
             stored = state.pop(key)
@@ -184,67 +237,25 @@ class Change:
             for row, label in enumerate(new):
                 if label in places:
                     state[key][row] = stored[places[label]]
-                elif branch := [places[other] for other in old if label[:-1] == other[:-1] != ()]:
+                elif branch := [places[other] for other in old if other[:-1] == label[:-1]]:
                     state[key][row] = stored[branch].mean(0)
                     if isinstance(network, Policy) and key.endswith("bias"):
                         state[key][row] -= _RELUCTANCE
 
-    def _actions(self) -> Iterator[tuple[Labels, Labels]]:
-        """The continuous actions and the choices: before, and then now."""
-        for tag, layout in ((self._keeps_actions, self.before), (True, self.now)):
-            sizes = enumerate(layout.spec.branches)
-            choices: Labels = [(("branch", tag, b), i) for b, size in sizes for i in range(size)]
-            yield [(("mean", tag, i),) for i in range(layout.spec.continuous)], choices
-
     def _inputs(self, width: int) -> tuple[Labels, Labels]:
         """The encoding, then what fills the width: continuous actions, choices, a done flag."""
-        old, new = self._columns()
-        for labels, layout in ((old, self.before), (new, self.now)):
-            if any(len(layout.spec.sensor_shapes[p]) == 2 for p in _sensors(layout.spec)):
-                labels += [("entities", i) for i in range(ENTITY_WIDTH)]
-        for was, now in (*zip(*self._actions(), strict=True), ([("done",)], [("done",)])):
-            if len(new) < width:
-                old, new = old + was, new + now
-        return old, new
-
-    def _columns(self, ranks: Sequence[int] = (1, 3), goals: bool = False) -> tuple[Labels, Labels]:
-        """Label by the old position, the frame counted back from the latest, and the place."""
-        before, now, sources = self.before, self.now, self._sources
-        frames, old_frames = self._frame_counts()
-
-        def label(layout: Layout, names: dict, counts: dict, only: Iterable[int]) -> Labels:
-            shapes = layout.spec.sensor_shapes
-            labels: Labels = []
-            order = [p for p in sorted(only if goals else counts) if len(shapes[p]) in ranks]
-            if not (goals or layout.interleaved):
-                order.sort(key=lambda position: len(shapes[position]))
-            for p in order:
-                size = shapes[p][0] // counts[p] if len(shapes[p]) == 1 else self._image_size
-                name, back = names.get(p, ("new", p)), range(counts[p] - 1, -1, -1)
-                labels += [(name, frame, i) for frame in back for i in range(size)]
-            return labels
-
-        new_goals = [p for p in now.spec.goal_sensors if p in frames]
-        old_goals = before.spec.goal_sensors or [sources[p] for p in new_goals if p in sources]
-        old_goals = [source for source in old_goals if source in old_frames]
-        same = {source: source for source in old_frames}
-        return label(before, same, old_frames, old_goals), label(now, sources, frames, new_goals)
-
-    def _frame_counts(self) -> tuple[dict[int, int], dict[int, int]]:
-        """How many frames each sensor stacks: now, and then before."""
         before, now = self.before, self.now
-        frames = {position: _frames(now, position) for position in _sensors(now.spec)}
-        old_frames = {source: _frames(before, source) for source in _sensors(before.spec)}
-        if before.sensor_names:
-            return frames, old_frames
-        for position, source in self._sources.items():
-            old_size, count = before.spec.sensor_shapes[source][0], frames[position]
-            frame_size = now.spec.sensor_shapes[position][0] // count
-            if count > 1 and old_size % frame_size == 0:  # It has gained frames.
-                old_frames[source] = old_size // frame_size
-            elif old_size % count == 0:  # Each frame has gained values.
-                old_frames[source] = count
-        return frames, old_frames
+        old, new = (each.columns(each.encoded, self._image_size) for each in (before, now))
+        entities: Labels = [("entities", i) for i in range(ENTITY_WIDTH)]
+        old += entities if before.lists else []
+        new += entities if now.lists else []
+        if len(new) < width:
+            old, new = old + before.continuous, new + now.continuous
+        if len(new) < width:
+            old, new = old + before.choices, new + now.choices
+        if len(new) < width:
+            old, new = [*old, ("done",)], [*new, ("done",)]
+        return old, new
 
 
 def _differences(before: Layout, now: Layout) -> Iterator[str]:
@@ -259,32 +270,33 @@ def _differences(before: Layout, now: Layout) -> Iterator[str]:
 
 def _match(before: Layout, now: Layout) -> dict[int, int]:
     """Pair sensors by name, and the rest in order: as many as can be, and then as many alike."""
-    shapes, new_shapes = before.spec.sensor_shapes, now.spec.sensor_shapes
     old_names, new_names = (
-        {p: re.sub(r"_size\d+$", "", _STACKED.sub("", each.name(p))) for p in _sensors(each.spec)}
+        {p: re.sub(r"_size\d+$", "", _STACKED.sub("", name)) for p, name in each.names.items()}
         for each in (before, now)
     )
     pairs = {}
     for position, name in new_names.items():
-        sources = [source for source, other in old_names.items() if name == other != ""]
-        is_unique = len(sources) == 1 == [*new_names.values()].count(name)
-        if is_unique and _has_grown(shapes[sources[0]], new_shapes[position]):
+        sources = [source for source, other in old_names.items() if name and name == other]
+        is_unique = len(sources) == 1 and list(new_names.values()).count(name) == 1
+        if is_unique and _has_grown(before.shapes[sources[0]], now.shapes[position]):
             pairs[position] = sources[0]
     old = [source for source in old_names if source not in pairs.values()]
     new = [position for position in new_names if position not in pairs]
 
     @cache
-    def best(i: int, j: int) -> tuple[int, int, tuple[tuple[int, int], ...]]:
+    def best(i: int, j: int) -> tuple[int, int, dict[int, int]]:
+        """Of `old[i:]` and `new[j:]`: how many pair up, how many of those are alike, and how."""
         if i == len(old) or j == len(new):
-            return 0, 0, ()
-        options, was, shape = [best(i, j + 1), best(i + 1, j)], shapes[old[i]], new_shapes[new[j]]
+            return 0, 0, {}
+        options = [best(i, j + 1), best(i + 1, j)]
+        was, shape = before.shapes[old[i]], now.shapes[new[j]]
         may_be_wider = old_names[old[i]] in ("", new_names[new[j]])
         if was == shape or (may_be_wider and _has_grown(was, shape)):
             count, alike, rest = best(i + 1, j + 1)
-            options.insert(0, (count + 1, alike + (was == shape), ((new[j], old[i]), *rest)))
+            options.insert(0, (count + 1, alike + (was == shape), {new[j]: old[i]} | rest))
         return max(options, key=lambda option: option[:2])
 
-    return pairs | dict(best(0, 0)[2])
+    return pairs | best(0, 0)[2]
 
 
 def _has_grown(old: Shape, new: Shape) -> bool:
@@ -299,37 +311,13 @@ def _is_rearranged(before: Layout, source: int, now: Layout, position: int) -> b
 
     A new tag adds a value to each ray, and a new ray changes the others' angles.
     """
-    old, new = before.spec.sensor_shapes[source], now.spec.sensor_shapes[position]
-    if old == new:
+    old, new, name = before.shapes[source], now.shapes[position], now.names[position]
+    if old == new or len(new) == 2:
         return False
     if len(new) == 3:
-        return bool(_STACKED.match(now.name(position)))
-    if len(new) == 2 or not _RAYS.search(now.name(position)):
-        return False
-    has_same_frame = old[0] // _frames(before, source) == new[0] // _frames(now, position)
-    return not (before.sensor_names and has_same_frame)
-
-
-def _sensors(spec: AgentSpec) -> list[int]:
-    return [position for position, shape in enumerate(spec.sensor_shapes) if all(shape)]
-
-
-def _frames(layout: Layout, position: int) -> int:
-    """A stacked vector holds its frames from the oldest on. Only its name tells how many."""
-    shape, stacked = layout.spec.sensor_shapes[position], _STACKED.match(layout.name(position))
-    return int(stacked[1]) if stacked and len(shape) == 1 and shape[0] % int(stacked[1]) == 0 else 1
-
-
-def _own_layers(spec: AgentSpec) -> dict[int, list[str]]:
-    """How the keys begin of the layers that read one sensor alone."""
-    keys, lists, layers = sensor_keys(spec.sensor_shapes), 0, {}
-    for position in _sensors(spec):
-        rank = len(spec.sensor_shapes[position])
-        layers[position] = [f"images.{keys[position]}."] if rank == 3 else []
-        if rank == 2:
-            layers[position] = [f"entities.from_row.{lists}.", f"entities.from_own.{lists}."]
-            lists += 1
-    return layers
+        return bool(_STACKED.match(name))
+    has_same_frame = old[0] // before.frames[source] == new[0] // now.frames[position]
+    return bool(_RAYS.search(name)) and not (before.sensor_names and has_same_frame)
 
 
 def _widened(stored: Tensor, fresh: Tensor) -> Tensor:
@@ -340,6 +328,7 @@ def _widened(stored: Tensor, fresh: Tensor) -> Tensor:
 
 
 def _move(state: State, key: str, axis: int, old: Labels, new: Labels, blank: int = 0) -> None:
+    """Reorder along `axis`, with `blank` where a label is new. What is not as `old` is dropped."""
     stored = state.pop(key, None)
     if stored is not None and stored.shape[axis] == len(old):
         places = {label: place for place, label in enumerate(old)}

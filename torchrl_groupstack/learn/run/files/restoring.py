@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from torchrl_groupstack.errors import DataError
 from torchrl_groupstack.learn.config.settings import NetworkSettings, RewardSignals
-from torchrl_groupstack.learn.learners.learner import Stateful
 from torchrl_groupstack.learn.run.files import results
 from torchrl_groupstack.learn.run.files.storage import read_checkpoint
 from torchrl_groupstack.learn.run.trainee import Trainee
@@ -45,32 +45,36 @@ def load_into(trainee: Trainee, checkpoint: dict[str, Any], path: Path, resume: 
     if (network := checkpoint["policy"].get("network")) != trainee.policy.settings.get("network"):
         log.warning("%s has another network_settings.network: %s.", path, network or "none")
 
-    parts: dict[str, Any] = {
-        name: part for name, part in trainee.parts().items() if resume or name not in RESUME_ONLY
-    }
+    parts = {k: part for k, part in trainee.parts().items() if resume or k not in RESUME_ONLY}
     kept, afresh = [], []
     # An optimiser goes last, since loading may change the shapes of its weights.
-    for name in sorted(parts, key=lambda name: "optimizer" in name):
-        part = parts[name]
+    for name, part in sorted(parts.items(), key=lambda item: isinstance(item[1], Optimizer)):
+        layers = []
         try:
             if isinstance(part, nn.Module):
-                if layers := _load_weights(part, change.adapt(part, states[name])):
-                    if name == "policy" and must_fit:
-                        raise _misfit(path, _settings_of(checkpoint))
-                    afresh.append(f"the {name}'s {', '.join(layers)}")
-                kept.append(f"the rest of the {name}" if layers else name)
-                continue
-            if "optimizer" in name and differences:
-                afresh.append(name)
-                continue
-            if is_unitys and name in ("optimizer", "sac_optimizer") and checkpoint["trained"]:
-                states[name] = conversion.optimizer_state(checkpoint, part, parts, change.adapt)
-            _load_part(part, states[name] if name in states else _own_file(path, name))
-            kept.append(name)
+                layers = _load_weights(part, change.adapt(part, states[name]))
+            elif isinstance(part, Optimizer):
+                if differences:
+                    raise ValueError("its moments are of other inputs and outputs")
+                if is_unitys and name in ("optimizer", "sac_optimizer") and checkpoint["trained"]:
+                    states[name] = conversion.optimizer_state(checkpoint, part, parts, change.adapt)
+                _load_optimizer(part, states[name])
+            elif name == "replay" and name not in states:  # It may be as large as the memory.
+                own_file = last_written(path.with_name(results.REPLAY))
+                part.load_state_dict(read_checkpoint(own_file, results.FORMAT, mmap=True)[name])
+            else:
+                part.load_state_dict(states[name])
         except (KeyError, RuntimeError, ValueError) as error:
             if name == "policy":
                 raise
             afresh.append(f"{name} ({error})" if isinstance(error, DataError) else name)
+            continue
+        if layers and name == "policy" and must_fit:
+            settings = (f"{k}: {value}" for k, value in checkpoint["policy"].items() if k != "spec")
+            raise _misfit(path, f"it has {', '.join(settings)}")
+        kept.append(f"the rest of the {name}" if layers else name)
+        if layers:
+            afresh.append(f"the {name}'s {', '.join(layers)}")
 
     if not learns:
         return
@@ -100,18 +104,17 @@ def _warn_of_images(trainee: Trainee) -> None:
     for shape, name in zip(spec.sensor_shapes, trainee.sensor_names, strict=False):
         if len(shape) != 3:
             continue
-        faults = []
+        text = (
+            "If %r %s, mlagents-learn trained on %s. It is now as in Unity's inference, so %s "
+            "will play worse until it has learnt it anew."
+        )
         if shape[0] > 1 and scrambles(spec.package_version or ""):
-            faults.append(("has the Compression Type None", "its pixels in the wrong order"))
+            fault = "its pixels in the wrong order"
+            log.warning(text, name, "has the Compression Type None", fault, trainee.name)
         has_one_channel = shape[0] == 1 or name.startswith(f"StackingSensor_size{shape[0]}_")
         if has_one_channel and not re.search("camera|rendertexture", name, re.I):
-            faults.append(("is a grid sensor that sends PNGs", "a third of its values"))
-        for condition, fault in faults:
-            log.warning(
-                "If %r %s, mlagents-learn trained on %s. It is now as in Unity's inference, so %s "
-                "will play worse until it has learnt it anew.",
-                *(name, condition, fault, trainee.name),
-            )
+            fault = "a third of its values"
+            log.warning(text, name, "is a grid sensor that sends PNGs", fault, trainee.name)
 
 
 def _say_what_is_lost(trainee: Trainee, path: Path) -> None:
@@ -126,16 +129,11 @@ def _say_what_is_lost(trainee: Trainee, path: Path) -> None:
 def _change(checkpoint: Mapping[str, Any], trainee: Trainee) -> Change:
     now = list(trainee.settings.reward_signals.given())
     # Ours do not list their signals. Each that is learnt is a part, and `extrinsic` seldom goes.
-    known = {*checkpoint["parts"], *({"extrinsic"} & {*now})}
+    known = [*checkpoint["parts"], "extrinsic"] if "extrinsic" in now else checkpoint["parts"]
     signals = checkpoint.get("signals", [n for n in RewardSignals.model_fields if n in known])
     spec = AgentSpec.from_dict(checkpoint["policy"]["spec"])
     before = Layout(spec, checkpoint["sensor_names"], signals, "mlagents" in checkpoint)
     return Change(before, Layout(trainee.policy.spec, trainee.sensor_names, now))
-
-
-def _settings_of(checkpoint: Mapping[str, Any]) -> str:
-    settings = (f"{key}: {value}" for key, value in checkpoint["policy"].items() if key != "spec")
-    return f"it has {', '.join(settings)}"
 
 
 def _misfit(path: Path, how: str) -> DataError:
@@ -156,26 +154,17 @@ def _load_weights(part: nn.Module, state: dict[str, Any]) -> list[str]:
     return list(dict.fromkeys(key.rpartition(".")[0] or key for key in missing + unexpected))
 
 
-def _own_file(checkpoint: Path, part: str) -> Mapping[str, Any]:
-    """The replay buffer lies beside the checkpoint, and may be as large as the memory."""
-    if part != "replay":
-        raise KeyError(part)
-    path = last_written(checkpoint.with_name(results.REPLAY))
-    return read_checkpoint(path, results.FORMAT, mmap=True)["replay"]
-
-
-def _load_part(part: Stateful, state: Any) -> None:
-    if isinstance(part, torch.optim.Optimizer):
-        # torch would take moments of any shape, and the old learning rate over the file's.
-        weights = [weight for group in part.param_groups for weight in group["params"]]
-        if len(weights) != sum(len(group["params"]) for group in state["param_groups"]) or any(
-            torch.is_tensor(value) and value.ndim and value.shape != weights[index].shape
-            for index, moments in state["state"].items()
-            for value in moments.values()
-        ):
-            raise ValueError("the optimiser is of other weights")
-        groups = part.state_dict()["param_groups"]
-        if "gain" in groups[0]:  # A rate that was steered down stays down. The file's may be new.
-            groups[0]["gain"] = min(state["param_groups"][0].get("gain", 1.0), 1.0)
-        state = state | {"param_groups": groups}
-    part.load_state_dict(state)
+def _load_optimizer(optimizer: Optimizer, state: dict[str, Any]) -> None:
+    """torch would take moments of any shape, and the old learning rate over the file's."""
+    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+    if len(weights) != sum(len(group["params"]) for group in state["param_groups"]):
+        raise ValueError("it has other weights")
+    for index, moments in state["state"].items():
+        if moments["exp_avg"].shape != weights[index].shape:
+            raise ValueError("its weights have other shapes")
+    groups = optimizer.state_dict()["param_groups"]
+    # The recipe's factor on the rate. One that was steered down stays down. A higher one would
+    # be too much for a rate that has been raised in the file.
+    if "gain" in groups[0]:
+        groups[0]["gain"] = min(state["param_groups"][0].get("gain", 1.0), 1.0)
+    optimizer.load_state_dict(state | {"param_groups": groups})
