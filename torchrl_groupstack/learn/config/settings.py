@@ -19,10 +19,10 @@ from pydantic import (
 )
 from pydantic_core import PydanticCustomError
 
-from torchrl_groupstack.errors import GroupStackError
+from torchrl_groupstack.errors import OptionError
 
 
-class ConfigError(GroupStackError, ValueError):
+class ConfigError(OptionError):
     """The configuration file or a flag is wrong."""
 
 
