@@ -62,7 +62,7 @@ def test_it_writes_legal_actions_in_the_envs_layout_and_their_probabilities(acti
     policy = shake(Policy(AgentSpec.from_env(env, "team")))
     rows = policy(env.reset()["team"])
     assert env.full_action_spec["team"].is_in(rows.select("action"))
-    continuous, choices = policy.split_action(rows["action"])
+    continuous, choices = policy.spec.split_action(rows["action"])
     close(continuous, rows["raw_action"].clamp(-3, 3) / 3)
     close(choices, rows["choices"])
     dist, _ = policy.distribution(rows, rows.get("action_mask", None))

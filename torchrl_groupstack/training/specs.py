@@ -101,7 +101,11 @@ class AgentSpec:
 
     @classmethod
     def from_env(cls, env: EnvBase, group: str | None = None) -> "AgentSpec":
-        """Read one group of an env, or with None its flat keys. The env may be closed."""
+        """Read one group of an env, or with None its flat keys. The env may be closed.
+
+        To export, read an env from `make_unity_env` or `as_vmas`, not a `SerialEnv` or
+        `ParallelEnv` of them, which does not tell how Unity divides the sensors.
+        """
         shapes, goals = (_noted(env, name, group) for name in ("sensor_shapes", "goal_sensors"))
         specs, version = read_specs(env, group), own_attribute(env, "package_version")
         spec = specs.agent(shapes, goals or (), version if isinstance(version, str) else None)

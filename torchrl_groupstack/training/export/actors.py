@@ -152,8 +152,9 @@ class ActorView(View):
                 "it gives only its choice, so the model could not obey Unity's mask. End it in a "
                 "QValueModule, or draw from a Categorical."
             )
-        size, choices = (described[k].shape[-1] if k in described else 0 for k in ("loc", "logits"))
-        branches = getattr(self.actor[-1], "branches", (choices,) if choices else ())
+        size = described["loc"].shape[-1] if "loc" in described else 0
+        one_branch = (described["logits"].shape[-1],) if "logits" in described else ()
+        branches = getattr(self.actor[-1], "branches", one_branch)
         if (size, branches) != (spec.continuous, spec.branches):
             raise ExportError(
                 f"it gives {size} continuous actions and the branches {branches}, but the env "

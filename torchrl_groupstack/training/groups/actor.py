@@ -127,9 +127,7 @@ class Sampler(ProbabilisticTensorDictModule):
     bounds: Tensor | None
 
     def __init__(self, group: str | None, specs: GroupSpecs) -> None:
-        names = []
-        if specs.continuous:
-            names += ["loc", "scale"]
+        names = ["loc", "scale"] if specs.continuous else []
         if specs.branches:
             names.append("logits")
         super().__init__(

@@ -39,12 +39,13 @@ class DecisionGAE(TensorDictModuleBase):
 
     It takes steps of shape `[*batch, time]`, and writes `advantage`, `value_target`, `state_value`
     and `loss_mask` into the group. `loss_mask` is `mask`, less the decisions whose outcome is not
-    in the batch. Elsewhere the advantage is 0. Nothing is carried between batches. It warns once if
-    that drops over half of the decisions, or over a quarter of the reward to the dead.
+    in the batch. Elsewhere the advantage is 0. Nothing is carried between batches, so a death is
+    credited only with what the group earns in its own batch. It warns once if over half of the
+    decisions are dropped, or over a quarter of the reward to the dead.
 
     Batches may be flattened, sliced or joined. A step continues the one before only if their
     `traj_ids`, `agent_id` and `decided_at` agree, or their sensors where there is no `decided_at`.
-    Endings come from `seat_state`, or else the group's flags, or else the root's.
+    Who has ended comes from `seat_state`, or else the group's flags, or else the root's.
 
     Args:
         group: the group whose advantages to compute.
@@ -192,9 +193,8 @@ class DecisionGAE(TensorDictModuleBase):
     def _warn_of_losses(self, seats: SeatSteps, spans: Spans, reward: Tensor) -> None:
         time, decisions = reward.shape[-2], int(seats.asked.sum())
         dropped = decisions - len(spans.first)
-        scrambled = seats.jumps.sum() > seats.jumps.numel() / 2
         longer = "Use longer runs of" if seats.jumps.any() else f"Use batches of more than {time}"
-        if scrambled:
+        if seats.jumps.sum() > seats.jumps.numel() / 2:
             self._warn_once(
                 "order",
                 f"Most steps of group {self.group!r} do not begin where the one before ends, so "

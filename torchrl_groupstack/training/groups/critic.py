@@ -71,7 +71,7 @@ def make_critic(
     A living team-mate that was not asked to act is present, with its last observation. Seats that
     have ended, are empty or have yet to decide are not, except that interrupted seats see each
     other. The order of the team-mates does not matter. Presence is read from `seat_state`, or in
-    data without it from `mask`, the group's flags and `agent_id`, and never from the sensors.
+    data without it from `mask` and the group's done flags, and never from the sensors.
 
     Args:
         env: an env with the VMAS keys. Only its specs are read.

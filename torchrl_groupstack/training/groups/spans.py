@@ -48,7 +48,7 @@ def read_steps(steps: TensorDictBase, group: str) -> SeatSteps:
     everyone = root_done.new_ones(now.shape)
     asked, reported = now.get("mask", everyone), after.get("mask", everyone)
     before, states = seat_states(now), seat_states(after)
-    ended, terminated = _endings(after, root_done, root_terminated)
+    ended, terminated = _ended(after, root_done, root_terminated)
 
     same = _same_moment(now, after)
     crosses = ~everyone
@@ -92,7 +92,7 @@ def find_spans(seats: SeatSteps, reward: Tensor) -> Spans:
     return Spans(first[known], outcome[known], earned[known], last[known], known[span])
 
 
-def _endings(after: TensorDictBase, done: Tensor, terminated: Tensor) -> tuple[Tensor, Tensor]:
+def _ended(after: TensorDictBase, done: Tensor, terminated: Tensor) -> tuple[Tensor, Tensor]:
     """Give the seats that have ended and those that have terminated, given the root's flags."""
     if (states := column(after, "seat_state")) is not None:
         died = states == SeatState.TERMINATED

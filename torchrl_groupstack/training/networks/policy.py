@@ -134,10 +134,6 @@ class Policy(nn.Module):
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         return tensordict.update(self.act(tensordict))
 
-    def split_action(self, action: Any) -> tuple[Tensor, Tensor]:
-        """See `AgentSpec.split_action`."""
-        return self.spec.split_action(action)
-
     def update_normalization(self, sensors: Readings) -> None:
         """Add rows to the running statistics of `observation`, if `normalize` was set."""
         self.backbone.update_normalization(sensors)
