@@ -8,7 +8,7 @@ from torchrl_groupstack.errors import GroupStackError
 if TYPE_CHECKING:
     from torchrl_groupstack.grouping.resolve import resolve_group_map
     from torchrl_groupstack.make import make_unity_env
-    from torchrl_groupstack.parallel.env import parallel_unity
+    from torchrl_groupstack.parallel.factories import parallel_unity
     from torchrl_groupstack.stacking.stack import StackAgents
     from torchrl_groupstack.stacking.unstack import UnstackAgents
     from torchrl_groupstack.unity.decisions.collector import DecisionCollector
@@ -39,7 +39,7 @@ __getattr__ = lazy_names(
         "UnstackAgents": ".stacking.unstack",
         "as_vmas": ".vmas.env",
         "make_unity_env": ".make",
-        "parallel_unity": ".parallel.env",
+        "parallel_unity": ".parallel.factories",
         "resolve_group_map": ".grouping.resolve",
     },
 )

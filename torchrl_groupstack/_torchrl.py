@@ -1,13 +1,12 @@
 """Every private TorchRL name that this library uses, beyond the hooks of a subclass."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from tensordict import TensorDictBase
 from torchrl.data import Bounded, Choice
 from torchrl.envs import EnvBase, ParallelEnv, SerialEnv, UnityMLAgentsWrapper, VmasWrapper
-from torchrl.envs.batched_envs import BatchedEnvBase, _dispatch_caller_parallel
+from torchrl.envs.batched_envs import _dispatch_caller_parallel
 
 
 def on_workers(env: EnvBase, name: str, *arguments: Any) -> list[Any]:
@@ -19,17 +18,6 @@ def on_workers(env: EnvBase, name: str, *arguments: Any) -> list[Any]:
         return _dispatch_caller_parallel(name, env)(*arguments)
     found = [getattr(each, name) for each in (env._envs if isinstance(env, SerialEnv) else [env])]
     return [value(*arguments) if callable(value) else value for value in found]
-
-
-def before_workers_start(callback: Callable[[EnvBase], None]) -> None:
-    """Have every `SerialEnv` and `ParallelEnv` call this as it starts. They offer no hook."""
-    make_buffers = BatchedEnvBase._create_td
-
-    def make_buffers_and_call(env: EnvBase) -> None:
-        make_buffers(env)
-        callback(env)
-
-    BatchedEnvBase._create_td = make_buffers_and_call
 
 
 def step_under_way(collector: Any) -> TensorDictBase | None:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torchrl_groupstack.parallel.env import parallel_unity
+from torchrl_groupstack.parallel.factories import parallel_unity
 from torchrl_groupstack.unity.checks import check_range
 from torchrl_groupstack.unity.seated.env import UnityGroupEnv
 
@@ -13,9 +13,9 @@ def make_unity_env(
     """Make a Unity scene into an env with the keys of `VmasEnv`.
 
     Args:
-        source: A build's path, a command as a list of words, a ready `mlagents_envs` `BaseEnv`, or
-            `None` for the editor.
-        players: How many copies of the build to run. Above 1 the batch is `[players, areas]`.
+        source: A build's path, a command as a list of words, a stand-in `Scene`, a ready
+            `mlagents_envs` `BaseEnv`, or `None` for the editor.
+        players: How many copies of the game to run. Above 1 the batch is `[players, areas]`.
         max_steps: The steps after which an area's episode is truncated. Its agents play on.
         **options: Those of `UnityGroupEnv`.
 

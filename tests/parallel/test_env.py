@@ -15,7 +15,7 @@ from torchrl.envs import (
     check_env_specs,
 )
 
-from tests.parallel.arena import SERIAL, lockstep
+from tests.parallel.arena import SERIAL, launch, lockstep
 from torchrl_groupstack import UnityGroupEnv, make_unity_env, parallel_unity
 from torchrl_groupstack.errors import DataError, LayoutError, PlayerError
 from torchrl_groupstack.standin import LocalEnvironment, Sensor, Team, write_build
@@ -110,9 +110,6 @@ def test_the_envs_options_and_attributes_pass_through(arena):
         assert not np.array_equal(env.render(env_index=0), env.render(env_index=3))
         env.step_and_maybe_reset(env.rand_action(env.reset()))
         assert (env.render().shape[-1], env.world.dt) == (3, 0.1)
-        with pytest.warns(UserWarning, match="seed only at launch") as caught:
-            env.set_seed(1)
-        assert len(caught) == 1
     after = data["next", "agents"]
     assert "done" not in after
     assert data["next", "truncated"][..., 0].tolist() == [[[False, False, True] * 2] * 2] * 2
@@ -121,6 +118,15 @@ def test_the_envs_options_and_attributes_pass_through(arena):
     assert after["pixels"].reshape(drawn.shape).tolist() == (drawn * 255).round().tolist()
     for each in arena.ledgers().values():
         assert ("capture_frame_rate", 60) in [(it.name, it.value) for it in each.settings]
+
+
+def test_set_seed_launches_each_player_with_its_own_seed(arena):
+    with lockstep(arena.command(areas=2), seed=40) as env:
+        env.set_seed(7)
+        data = env.rollout(5, break_when_any_done=False)
+        assert env.restarts == [0, 0]
+    assert arena.ledgers().keys() == {40, 41, 7, 8}
+    assert arena.audit(data, seed=7 - launch(0, 1)) == ({launch(0, 1): 10, launch(1, 1): 10}, {})
 
 
 def test_a_reset_after_close_launches_new_players_with_the_latest_parameters(arena):

@@ -11,7 +11,15 @@ from torchrl.envs import ExpandAs, RewardSum, check_env_specs
 from tests.unity import oracle
 from torchrl_groupstack import make_unity_env
 from torchrl_groupstack.errors import LayoutError, PlayerError
-from torchrl_groupstack.standin import PROBES, SCENES, Ledger, LocalEnvironment, Team, write_build
+from torchrl_groupstack.standin import (
+    PROBES,
+    SCENES,
+    Ledger,
+    LocalEnvironment,
+    Team,
+    make_scene,
+    write_build,
+)
 from torchrl_groupstack.vmas.keys import SeatState
 
 STAMPED = (*PROBES, "turns", "walljump", "earned", "growing")
@@ -122,3 +130,41 @@ def test_several_players_share_the_first_ones_layout():
     assert data["done"][..., :4, 0].any(-1).all()
     with pytest.raises(LayoutError, match="players=0"):
         make_unity_env(command, players=0)
+
+
+def test_each_of_several_players_of_a_scene_has_its_own_seed():
+    def first_observations(**options):
+        with make_unity_env(make_scene("ball"), warmup_steps=0, **options) as env:
+            return env.reset()["agents", "observation"]
+
+    both = first_observations(players=2, seed=3)
+    assert both.equal(torch.stack([first_observations(seed=seed) for seed in (3, 4)]))
+    assert not both[0].equal(both[1])
+
+
+def test_set_seed_repeats_a_game_from_the_next_reset():
+    with make_unity_env(make_scene("ball")) as env:
+        seen = []
+        for seed in (3, 4, 3):
+            env.set_seed(seed)
+            torch.manual_seed(0)
+            seen.append(play(env, 20)["next", "agents", "observation"])
+    assert seen[0].equal(seen[2])
+    assert not seen[0].equal(seen[1])
+
+
+def test_set_seed_in_mid_play_cuts_the_episodes_after_a_true_step():
+    def collect(seed):
+        torch.manual_seed(0)
+        env = make_unity_env(make_scene("ball"), warmup_steps=0)
+        collector = Collector(env, frames_per_batch=36, total_frames=36)
+        if seed is not None:
+            collector.set_seed(seed)
+        (batch,) = collector
+        return batch
+
+    kept, seeded, other = collect(None), collect(3), collect(4)
+    key = ("agents", "observation")
+    assert seeded["next"][key][:, 0].equal(kept["next"][key][:, 0])
+    assert seeded["next", "truncated"][..., 0].tolist() == [[True, False, False]] * 12
+    assert not seeded[key][:, 1].equal(other[key][:, 1])

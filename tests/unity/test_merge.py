@@ -8,7 +8,6 @@ from torchrl.envs import EnvBase
 from tests.unity.canned import Row, ends, rows, start
 from torchrl_groupstack import UnityGroupEnv
 from torchrl_groupstack.standin import LocalEnvironment
-from torchrl_groupstack.unity.seated.carry import carry_on
 
 
 class Reference(UnityGroupEnv):
@@ -50,14 +49,17 @@ def test_a_run_is_the_same_and_writes_no_returned_tensor(scene, monkeypatch):
         assert_same(kept, reference)
 
 
+@pytest.mark.parametrize("names", [None, ["area"]])
 @pytest.mark.parametrize("extra", [None, ("next", "agents", "hidden"), ("agents", "reward")])
-def test_step_mdp_is_the_same_and_is_short_only_for_the_envs_own_output(extra):
+def test_step_mdp_is_the_same_and_is_short_only_for_the_envs_own_output(extra, names, monkeypatch):
     with UnityGroupEnv(LocalEnvironment("masked")) as env:
         step = env.rand_step(env.reset())
+        step.names = names
         if extra:
             step[extra] = torch.ones_like(step["next", "agents", "reward"])
         assert_same(env.step_mdp(step), EnvBase._step_mdp.fget(env)(step))
-        is_short = carry_on(step, env._output_names) is not None
+        monkeypatch.setattr(EnvBase, "_step_mdp", lambda env, step: None)
+        is_short = env.step_mdp(step) is not None
         assert is_short == (extra != ("next", "agents", "hidden"))
 
 

@@ -14,7 +14,7 @@ from mlagents_envs.exception import UnityCommunicatorStoppedException, UnityObse
 from tests.unity import oracle
 from tests.unity.plain import plain_env
 from torchrl_groupstack.errors import DataError
-from torchrl_groupstack.standin import LocalEnvironment, write_build
+from torchrl_groupstack.standin import LocalEnvironment, record_demo, write_build
 
 RECORDINGS = [
     "Expert3DBall",
@@ -141,7 +141,18 @@ def flat(steps):
 
 @pytest.mark.parametrize("name", RECORDINGS)
 def test_a_recording_arrives_unchanged(recordings, name, tmp_path, free_port):
-    path = recordings / f"{name}.demo"
+    check_recording(recordings / f"{name}.demo", tmp_path, free_port)
+
+
+@pytest.mark.parametrize("scene", ["grid", "camera"])
+def test_a_recording_of_the_stand_in_arrives_unchanged(scene, tmp_path, free_port):
+    """The two write their PNGs in different layouts."""
+    path = tmp_path / f"{scene}.demo"
+    record_demo(scene, path, "random", episodes=2)
+    check_recording(path, tmp_path, free_port, image=(3, 8, 10))
+
+
+def check_recording(path, tmp_path, free_port, image=(3, 84, 84)):
     try:
         rows = [message[0] for message in messages(path)]
     except UnityObservationException:
@@ -150,7 +161,7 @@ def test_a_recording_arrives_unchanged(recordings, name, tmp_path, free_port):
             plain_env(LocalEnvironment(path))
         with plain_env(write_build(path, tmp_path), base_port=free_port) as env:
             pixels = env.rollout(5)["agents", "pixels"]
-        assert pixels.shape[-3:] == (3, 84, 84)
+        assert pixels.shape[-3:] == image
         assert 0 <= pixels.min() < pixels.max() <= 1
         return
     while not rows[-1][0]:

@@ -172,6 +172,11 @@ TEAM = rows(0, 1, 2, group=1)
             id="death and win in one step",
         ),
         pytest.param(
+            [[ends(0, 1, shared=0.5), ends(1, 1, shared=1.5), ends(2, 1, shared=1.5)], TEAM],
+            [1],
+            id="death and win in one tick",
+        ),
+        pytest.param(
             [[ends(0, 1), Row(1, 1)], [Row(1, 1, shared=1)], [Row(2, 1, shared=1)]],
             [0, 1, 0],
             id="two team-mates report one payment",
@@ -227,6 +232,14 @@ TEAM = rows(0, 1, 2, group=1)
 )
 def test_posthumous_reward(messages, paid):
     assert posthumous(TEAM, *messages, steps=len(paid)) == paid
+
+
+def test_rows_of_one_tick_are_not_compared_before_their_agents_have_decided_together():
+    """The newcomer's first row may hold reward from its body's last life."""
+    messages = [Row(5, 1, shared=0.25)], [ends(1, 1), ends(5, 1)], rows(1, 5, group=1)
+    env, _, now = start(rows(1, group=1), *messages, spare_seats=1)
+    then, _ = step(env, step(env, now)[1])
+    assert (flags(then), seen(then, "info", "posthumous_reward")) == ("T:TT", [0, 0])
 
 
 def test_a_team_mate_that_restarts_alone_reports_for_the_dead():

@@ -182,3 +182,14 @@ def test_envs_pickled_in_mid_episode_by_the_first_release_play_on():
     assert (env.n_agents, env.goal_sensors, env.package_version) == (2, {"team": []}, None)
     again = pickle.loads(pickle.dumps(env))
     assert again.rollout(3)["next", "team", "observation"][:, 1, 1].tolist() == [1, 2]
+
+
+def test_an_env_with_flattened_branches_that_0_1_0_pickled_plays_on():
+    """As above, with branches of (2, 2) and (2, 3)."""
+    env, data = pickle.loads((Path(__file__).parent / "env-0.1.0.pickle").read_bytes())
+    after = env.rand_step(data)["next", "team"]
+    assert after["seat_state"].flatten().tolist() == [TERMINATED, TERMINATED]
+    assert after["episode_reward"].flatten().tolist() == [1, 4]
+    assert after["action_mask"].int().tolist() == [[1, 1, 0, 1, 1, 0], [1] * 6]
+    assert env.render().shape[-1] == 3
+    check_env_specs(env)

@@ -235,6 +235,15 @@ def test_step_takes_its_argument_by_name(make):
     assert "next" in env.step(tensordict=env.rand_action(env.reset()))
 
 
+@pytest.mark.parametrize("make", [direct, wrapped])
+@pytest.mark.parametrize("wrap", [lambda env: env, lambda env: TransformedEnv(env, RewardSum())])
+def test_an_env_that_nothing_else_holds_can_step(make, wrap):
+    twin = wrap(make(game(size=2)))
+    step = twin.rand_action(twin.reset())
+    stepped = wrap(make(game(size=2))).step(step)
+    assert stepped["next", "agents", "mask"].all()
+
+
 @pytest.mark.parametrize("way", ["direct", "wrapped", "outside"])
 def test_holding_keeps_the_gradients_and_the_policys_own_tensors(way):
     each = (game(size=2, periods=(1, 3)) for _ in range(2))

@@ -5,18 +5,11 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
-from multiprocessing.util import Finalize
 
 _GRACE = 15.0  # Seconds: more than the link gives a player that is quitting.
 _FOLLOWER = "unity-parent"
-
-
-def call_on_exit(owner: object, cleanup: Callable[[], None]) -> None:
-    """Call `cleanup` when `owner` is collected or the process ends. Forks would skip `atexit`."""
-    Finalize(owner, cleanup, exitpriority=0)
 
 
 def leave_with_parent() -> None:
@@ -31,10 +24,6 @@ def leave_with_parent() -> None:
         threading.Thread(target=_follow, args=arguments, name=_FOLLOWER, daemon=True).start()
 
 
-def carry_on(*_: object) -> None:
-    """A signal handler that does nothing. Players would inherit `SIG_IGN`."""
-
-
 def _follow(parent: BaseProcess, pid: int) -> None:
     """A worker that waits for its player would not notice until the timeout."""
     # The parent's other forks hold the sentinel open, and on Windows the id never changes.
@@ -46,5 +35,6 @@ def _follow(parent: BaseProcess, pid: int) -> None:
 
 
 def _leave(number: int, _: object) -> None:
-    signal.signal(number, carry_on)  # A second one would interrupt the cleaning up.
+    # A second one would interrupt the cleaning up. Players would inherit `SIG_IGN`.
+    signal.signal(number, lambda *_: None)
     raise SystemExit(128 + number)

@@ -9,12 +9,20 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 from torchrl.data import Bounded, Composite, TensorSpec, Unbounded
+from torchrl.envs import EnvBase
 
-from torchrl_groupstack._compat import bounded, draw_under
+from torchrl_groupstack._compat import (
+    bounded,
+    draw_under,
+    episode_state,
+    innermost,
+    is_unity_wrapper,
+)
 from torchrl_groupstack.errors import DataError, LayoutError
 from torchrl_groupstack.grouping.agents import format_key, listing
 from torchrl_groupstack.grouping.kinds import Kind, Path, Shape, kind_of, leaves
 from torchrl_groupstack.stacking.padding import Padding
+from torchrl_groupstack.stacking.plan import Plan
 from torchrl_groupstack.vmas import keys
 from torchrl_groupstack.vmas.legal import FORBIDDEN_CHOICE, is_allowed, made_legal
 
@@ -22,21 +30,14 @@ logger = logging.getLogger("torchrl_groupstack")
 
 
 class GroupActions:
-    """One group's actions. Continuous leaves are concatenated, and so are discrete branches.
+    """One group's actions. Continuous leaves are concatenated, and so are discrete branches."""
 
-    Attributes:
-        detaches: Whether the env must get its actions without their gradients.
-    """
-
-    def __init__(
-        self,
-        group: str,
-        agents: list[str],
-        stacked: Composite,
-        rows: Shape,
-        paddings: Mapping[Path, Padding],
-    ) -> None:
-        self._group, self._agents, self._rows = group, agents, rows
+    def __init__(self, env: EnvBase, plan: Plan, group: str, stacked: Composite) -> None:
+        self._group, self._agents = group, plan.group_map[group]
+        self._rows = rows = (*env.batch_size, len(self._agents))
+        self._notes, self._is_stateless = episode_state(env), not env.batch_locked
+        # Unity's wrapper calls `numpy()` on actions. A differentiable env keeps their gradients.
+        self._detaches = is_unity_wrapper(innermost(env))
         specs = dict(leaves(stacked))
         self.kinds = {key: kind_of(spec, len(rows)) for key, spec in specs.items()}
         self._discrete = {key: b for key, kind in self.kinds.items() if (b := _branches(kind))}
@@ -47,8 +48,8 @@ class GroupActions:
             kind = self.kinds[key]
             if not (kind.can_pad and kind.dtype is not None and kind.dtype.is_floating_point):
                 raise LayoutError(
-                    f"Group {group!r} ({listing(agents)}) has the action {format_key(key)}, which "
-                    f"is {kind}. The VMAS keys hold only floats and choices: make it a "
+                    f"Group {group!r} ({listing(self._agents)}) has the action {format_key(key)}, "
+                    f"which is {kind}. The VMAS keys hold only floats and choices: make it a "
                     "Categorical, or use StackAgents alone."
                 )
         self.branches = tuple(size for sizes in self._discrete.values() for size in sizes)
@@ -58,42 +59,27 @@ class GroupActions:
         self.continuous_key: Path = ("action", "continuous") if hybrid else ("action",)
         self.discrete_key: Path = ("action", "discrete") if hybrid else ("action",)
         self._shapes = {key: spec.shape for key, spec in leaves(self.spec)}
-        self._real = self._real_choices(paddings)
-        self._has_padding = not self._real.all()
+        self._real = self._real_choices(plan.paddings(group))
         self._sizes = torch.tensor(self.branches, dtype=torch.int64)
-        self._own_places: tuple[Tensor, Tensor] | None = None
-        self._state: dict[Any, Any] = {}
-        self._is_stateless = self.detaches = False
+        self._own_mask: tuple[Tensor, Tensor] | None = None
         if self.branches:
-            self._allowed = self.mask(stacked, None)
+            # One mask serves for as long as the env lives, since the specs of outer envs share it.
+            spec, first = self.spec[self.discrete_key], self.mask(stacked, None)
+            self._allowed = self._notes.setdefault((group, first.shape, spec.device), first)
+            draw_under(spec, self._allowed)
 
-    def expect_own_mask(self, shape: Shape, padding: Padding | None) -> None:
-        """Line up the env's `action_mask` with the choices, which are padded branch by branch."""
-        given = (
-            padding.real.reshape(len(self._agents), -1)
-            if padding
-            else torch.ones(len(self._agents), prod(shape), dtype=torch.bool)
-        )
-        places = torch.zeros_like(self._real, dtype=torch.int64)
-        for agent, row, own, real in zip(self._agents, places, given, self._real, strict=True):
-            if own.any() and own.sum() != real.sum():
+    def expect_own_mask(self, given: Tensor) -> None:
+        """Take the marks of those elements of the env's `action_mask` that are not padding."""
+        given = given.reshape(prod(self._rows[:-1]), len(self._agents), -1)[0]
+        for agent, own, real in zip(self._agents, given.sum(-1), self._real.sum(-1), strict=True):
+            if own not in (0, real):
                 raise LayoutError(
-                    f"In group {self._group!r}, 'action_mask' has {int(own.sum())} elements for "
-                    f"{agent}, which has {int(real.sum())} choices. Give it one for each choice, "
+                    f"In group {self._group!r}, 'action_mask' has {int(own)} elements for "
+                    f"{agent}, which has {int(real)} choices. Give it one for each choice, "
                     "or use StackAgents alone."
                 )
-            if own.any():
-                row[real] = own.nonzero().flatten()
-        self._own_places = places, ~given.any(-1, keepdim=True)
-
-    def keep_mask_in(self, state: dict[Any, Any], is_stateless: bool) -> None:
-        """Use one mask for as long as the env lives, since the specs of outer envs share it."""
-        self._state, self._is_stateless = state, is_stateless
-        if self.branches:
-            spec = self.spec[self.discrete_key]
-            key = self._group, self._allowed.shape, spec.device
-            self._allowed = state.setdefault(key, self._allowed)
-            draw_under(spec, self._allowed)
+        # It is padded at its end, and the choices at the end of each branch.
+        self._own_mask = given, self._real & given.any(-1, keepdim=True)
 
     def publish(self, mask: Tensor, reset: Tensor | None) -> Tensor:
         """Make this the mask that actions must obey. A partial `reset` leaves the other envs'."""
@@ -111,13 +97,10 @@ class GroupActions:
                 masks.append(torch.ones(shape, dtype=torch.bool, device=spec.device))
             else:
                 masks.append(keys.cast(spec.mask, shape, torch.bool))
-        mask = torch.cat(masks, -1)
-        if self._has_padding:
-            mask &= self._real.to(mask.device)
-        if own is not None and self._own_places:
-            places, has_none = (table.to(mask.device) for table in self._own_places)
-            allowed = own.reshape(*self._rows, -1).bool().gather(-1, places.expand_as(mask))
-            mask &= allowed | has_none
+        mask = torch.cat(masks, -1) & self._real.to(masks[0].device)
+        if own is not None and self._own_mask:
+            elements, choices = self._own_mask
+            mask[..., choices] &= own.reshape(*self._rows, -1).bool()[..., elements]
         for branch in mask.split(self.branches, -1):
             # A distribution cannot be made over no choices.
             branch[..., 0] |= ~branch.any(-1)
@@ -175,7 +158,7 @@ class GroupActions:
                 f"In group {self._group!r} ({listing(self._agents)}), {format_key(key)} {found}. "
                 f"Give it shape {list(shape)}, with one row for each agent."
             )
-        return value.detach() if self.detaches and value.requires_grad else value
+        return value.detach() if self._detaches and value.requires_grad else value
 
     def _legal(self, choices: Tensor, values: Mapping[Path, Any]) -> Tensor:
         allowed = self._allowed
@@ -185,8 +168,8 @@ class GroupActions:
         if legal.all():
             return choices
         counts = ~legal.all(-1) & values.get(("mask",), True)
-        if counts.any() and not self._state.get("warned of masks"):
-            self._state["warned of masks"] = True
+        if counts.any() and not self._notes.get("warned of masks"):
+            self._notes["warned of masks"] = True
             logger.warning(FORBIDDEN_CHOICE, f"group {self._group!r}")
         return made_legal(choices, allowed, self.branches)
 

@@ -11,7 +11,8 @@ from torchrl.envs import Transform
 
 from torchrl_groupstack._compat import draw_under
 from torchrl_groupstack.errors import DataError, LayoutError
-from torchrl_groupstack.vmas.keys import Shape, flag_spec
+from torchrl_groupstack.grouping.kinds import Shape, kind_of
+from torchrl_groupstack.stacking.specs import flag_spec
 
 _MOST_CHOICES = 1 << 16
 
@@ -100,20 +101,19 @@ def _find(action_spec: Composite) -> list[_Branched]:
     for key, spec in action_spec.items(True, True):
         if not isinstance(spec, MultiCategorical):
             continue
-        rows = spec.nvec.expand(spec.shape).reshape(-1, spec.shape[-1])
-        if key[1:] not in (("action",), ("action", "discrete")) or (rows != rows[0]).any():
+        sizes = kind_of(spec, spec.ndim - 1).branches
+        if key[1:] not in (("action",), ("action", "discrete")) or not sizes:
             raise LayoutError(
                 f"Cannot flatten {key!r}: FlattenBranches takes a group's 'action', with the same "
                 "branches for every agent. Put it right after as_vmas or make_unity_env."
             )
-        sizes = tuple(rows[0].tolist())
         if math.prod(sizes) > _MOST_CHOICES:
             raise LayoutError(
                 f"The branches {sizes} of group {key[0]!r} have {math.prod(sizes):,} combinations, "
                 f"and at most {_MOST_CHOICES:,} can be flattened. Use a learner that takes "
                 "branches, such as make_actor with MaskedPPOLoss."
             )
-        allowed = rows.new_ones(*spec.shape[:-1], math.prod(sizes), dtype=torch.bool)
+        allowed = spec.nvec.new_ones(*spec.shape[:-1], math.prod(sizes), dtype=torch.bool)
         found.append(_Branched(key, (key[0], "action_mask"), sizes, allowed))
     return found
 

@@ -12,7 +12,7 @@ from torchrl_groupstack.stacking.done_flags import Done
 from torchrl_groupstack.stacking.stack import StackAgents
 from torchrl_groupstack.vmas import keys, render, wrappers
 from torchrl_groupstack.vmas.naming import VmasNaming, VmasTable
-from torchrl_groupstack.vmas.seat_rules import follow_seat_rules
+from torchrl_groupstack.vmas.seat_rules import Seated
 
 
 def as_vmas(
@@ -78,7 +78,7 @@ def as_vmas(
     return _VmasLikeEnv(env, transform, naming.screen)
 
 
-class _VmasLikeEnv(TransformedEnv):
+class _VmasLikeEnv(Seated, TransformedEnv):
     """TorchRL unwraps only a plain `TransformedEnv`, so these attributes survive transforms."""
 
     # TransformedEnv's own refuses to sample when it wraps another one with other actions.
@@ -86,19 +86,16 @@ class _VmasLikeEnv(TransformedEnv):
 
     def __init__(self, env: EnvBase, transform: StackAgents, screen: render.Screen) -> None:
         super().__init__(env, transform)
-        rows, agents = transform.group_map, {a.name: a for a in transform._planned().agents}
-        groups = cast(VmasTable, transform._keys()).groups
-        sensors = {name: group.sensors for name, group in groups.items()}
-        self.group_map = {group: rows[group] for group in keys.in_reward_order(rows)}
-        self.n_agents = sum(map(len, rows.values()))
-        self.sensor_shapes = {group: sensors[group].shapes for group in self.group_map}
+        plan, groups = transform._planned(), cast(VmasTable, transform._keys()).groups
+        self.group_map = {name: plan.group_map[name] for name in keys.in_reward_order(groups)}
+        self.n_agents = sum(map(len, self.group_map.values()))
+        self.sensor_shapes = {name: groups[name].sensors.shapes for name in self.group_map}
         self.goal_sensors = {
-            group: wrappers.goal_sensors(env, [agents[n] for n in names], sensors[group].kinds)
-            for group, names in self.group_map.items()
+            name: wrappers.goal_sensors(env, plan, name, groups[name].sensors.kinds)
+            for name in self.group_map
         }
         self.package_version = wrappers.package_version(env)
         self._screen = screen
-        follow_seat_rules(self)
         for group in groups.values():
             group.report_unused()
 
@@ -106,7 +103,6 @@ class _VmasLikeEnv(TransformedEnv):
         """Give an env from the first release the attributes that it lacks."""
         no_goals: dict[str, list[int]] = {group: [] for group in state["group_map"]}
         super().__setstate__({"goal_sensors": no_goals, "package_version": None, **state})
-        follow_seat_rules(self)
 
     def __getattr__(self, name: str) -> Any:
         """Give VMAS's `render` and `world` to an env that has none of its own."""

@@ -1,14 +1,16 @@
 """Give one stacked group the VMAS keys."""
 
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 from torchrl.data import Bounded, Composite
+from torchrl.envs import EnvBase
 
 from torchrl_groupstack._tensordict import assemble, flat_entries
 from torchrl_groupstack.errors import LayoutError
@@ -16,12 +18,12 @@ from torchrl_groupstack.grouping.agents import format_key, listing
 from torchrl_groupstack.grouping.kinds import Kind, Path, Shape, kind_of, leaves
 from torchrl_groupstack.stacking import quick
 from torchrl_groupstack.stacking.done_flags import who_is_asked
-from torchrl_groupstack.stacking.padding import Padding
+from torchrl_groupstack.stacking.plan import Plan
 from torchrl_groupstack.stacking.table import VALID
 from torchrl_groupstack.vmas import keys, wrappers
 from torchrl_groupstack.vmas.actions import GroupActions
 from torchrl_groupstack.vmas.keys import SeatState
-from torchrl_groupstack.vmas.sensors import GroupSensors, sensors_in
+from torchrl_groupstack.vmas.sensors import GroupSensors, bookkeeping_in, sensors_in
 
 _MASK, _ACTION_MASK, _GROUP_REWARD = ("mask",), ("action_mask",), ("group_reward",)
 _PLAYING, _TERMINATED, _INTERRUPTED = torch.tensor(
@@ -49,18 +51,16 @@ class GroupKeys:
 
     def __init__(
         self,
+        env: EnvBase,
+        plan: Plan,
         name: str,
-        agents: list[str],
         specs: Mapping[str, Composite],
-        paddings: Mapping[Path, Padding],
-        bookkeeping: Collection[str],
-        turns: wrappers.Turns | None,
         options: KeyOptions,
     ) -> None:
-        observation = specs["observation"]
-        self.name, self._agents = name, agents
-        self._options, self._turns = options, turns
+        observation, bookkeeping = specs["observation"], bookkeeping_in(env)
+        self.name, self._agents, self._options = name, plan.group_map[name], options
         self._rows, self._device = observation.shape, observation.device
+        self._paddings, self._turns = plan.paddings(name), wrappers.turns_of(env, plan, name)
         kinds = {
             key: kind_of(leaf, len(self._rows))
             for part, spec in specs.items()
@@ -72,7 +72,7 @@ class GroupKeys:
         sensors = sensors_in(kinds, bookkeeping, options.integer_sensors)
         self._candidates = sensors_in(kinds, bookkeeping, options.integer_sensors is not False)
         self.sensors = GroupSensors({key: observation[key] for key in sensors}, tuple(self._rows))
-        self.actions = GroupActions(name, agents, specs["action"], tuple(self._rows), paddings)
+        self.actions = GroupActions(env, plan, name, specs["action"])
         self.rewards = in_part["reward"]
         self._state = set(in_part["state"])
         self._read_by_env = {key[1:] for key in kinds if key[1] != "action"}
@@ -81,10 +81,10 @@ class GroupKeys:
 
         replaced = {*sensors, *self.actions.kinds, *self.rewards, *in_part["done"], _MASK}
         if self.actions.branches and (own_mask := kinds.get(("observation", *_ACTION_MASK))):
-            self.actions.expect_own_mask(own_mask.shape, paddings.get(_ACTION_MASK))
+            self.actions.expect_own_mask(self._real(_ACTION_MASK, own_mask))
             replaced.add(_ACTION_MASK)
         self._replaced = replaced - self._state | {(VALID, *key) for key in replaced}
-        self._marks = self._marks_from(dict(leaves(observation)))
+        self._marks = self._padding_marks()
         self.specs = {
             "observation": self._observation_spec(observation),
             "action": self.actions.spec,
@@ -113,12 +113,15 @@ class GroupKeys:
         own, device = flat_entries(group), root["done"].device
         named = {key: value for key, value in own.items() if key not in self._replaced}
         named |= self.sensors.join(own, torch.float32)
-        if self._marks:
-            named |= self._joined_marks(own)
+        named |= {key: marks.to(device, copy=True) for key, marks in self._marks.items()}
         if self.actions.branches:
             mask = self.actions.mask(action_spec[self.name], own.get(_ACTION_MASK))
             named[_ACTION_MASK] = self.actions.publish(mask, reset)
-        named |= self._flags(own, root)
+        state = self._seat_states(own, root)
+        if self._options.seat_state:
+            named["seat_state",] = state
+        if self._options.agent_flags:
+            named |= {(flag,): value for flag, value in keys.seat_flags(state).items()}
         named[_MASK] = who_is_asked(group, device)
         if self._turns is not None and (asked := self._turns(root)) is not None:
             named[_MASK] = named[_MASK] & asked
@@ -139,29 +142,18 @@ class GroupKeys:
         own |= self.actions.split(named)
         return _nested(own, self._rows, group.device)
 
-    def _flags(self, own: Mapping[Path, Tensor], root: Mapping[str, Any]) -> dict[Path, Tensor]:
-        shape = (*self._rows, 1)
-        options = self._options
-        if options.seat_state and not options.agent_flags and _all_play(own, root):
-            playing = quick.full(shape, SeatState.PLAYING, torch.int8, root["done"].device)
-            return {("seat_state",): playing}
-        ended = root["done"].unsqueeze(-1)
-        if ("done",) in own:
-            done = keys.cast(own["done",], shape, torch.bool) | ended
+    def _seat_states(self, own: Mapping[Path, Tensor], root: Mapping[str, Any]) -> Tensor:
+        shape, has_flags = (*self._rows, 1), ("done",) in own
+        if not (quick.count(root["done"]) or (has_flags and quick.count(own["done",]))):
+            return quick.full(shape, SeatState.PLAYING, torch.int8, root["done"].device)
+        done = root["done"].unsqueeze(-1).expand(shape)
+        if has_flags:
+            done = done | keys.cast(own["done",], shape, torch.bool)
             terminated = keys.cast(own["terminated",], shape, torch.bool)
         else:
-            done = ended.expand(shape).clone()
-            terminated = root["terminated"].unsqueeze(-1).expand(shape).clone()
+            terminated = root["terminated"].unsqueeze(-1)
         # A reset restarts the agents too, so none is merely cut off from its episode.
-        state = torch.where(terminated, _TERMINATED, torch.where(done, _INTERRUPTED, _PLAYING))
-        flags: dict[Path, Tensor] = {("seat_state",): state} if options.seat_state else {}
-        if options.agent_flags:
-            flags |= {
-                ("done",): done,
-                ("terminated",): terminated,
-                ("truncated",): done > terminated,
-            }
-        return flags
+        return torch.where(terminated, _TERMINATED, torch.where(done, _INTERRUPTED, _PLAYING))
 
     def _rewards(
         self,
@@ -186,43 +178,34 @@ class GroupKeys:
             ("info", "group_reward"): together,
         }
 
-    def _marks_from(self, observation: Mapping[Path, Any]) -> dict[str, list[Path]]:
-        """The leaves behind each of the convention's entries that has padding."""
-        behind = {"sensors": list(self.sensors.kinds), "action": list(self.actions.continuous)}
-        return {
-            role: paths
-            for role, paths in behind.items()
-            if any((VALID, *path) in observation for path in paths)
-        }
+    def _real(self, path: Path, kind: Kind) -> Tensor:
+        """Mark the elements of a stacked leaf that are not padding."""
+        real = self._paddings[path].real if path in self._paddings else torch.tensor(True)
+        return real.expand(*self._rows, *kind.shape)
 
-    def _joined_marks(self, own: Mapping[Path, Tensor]) -> dict[Path, Tensor]:
-        def marks(path: Path, kind: Kind) -> Tensor:
-            whole = torch.ones((*self._rows, *kind.shape), dtype=torch.bool, device=self._device)
-            return own.get((VALID, *path), whole)
-
-        joined = {}
-        if "sensors" in self._marks:
-            each = {path: marks(path, kind) for path, kind in self.sensors.kinds.items()}
-            joined.update(self.sensors.join(each, torch.bool))
-        if "action" in self._marks:
-            flat = [
-                marks(path, self.actions.kinds[path]).reshape(*self._rows, -1)
-                for path in self.actions.continuous
-            ]
-            joined[self.actions.continuous_key] = torch.cat(flat, -1)
-        return {(VALID, *key): value for key, value in joined.items()}
+    def _padding_marks(self) -> dict[Path, Tensor]:
+        """The `valid` entries of the sensors and of the continuous action, if they have padding."""
+        marks: dict[Path, Tensor] = {}
+        sensors, actions = self.sensors, self.actions
+        if self._paddings.keys() & sensors.kinds:
+            real = {path: self._real(path, kind) for path, kind in sensors.kinds.items()}
+            marks |= sensors.join(real, torch.bool)
+        if self._paddings.keys() & actions.continuous:
+            parts = [self._real(path, actions.kinds[path]) for path in actions.continuous]
+            flat = [part.reshape(*self._rows, -1) for part in parts]
+            marks[actions.continuous_key] = torch.cat(flat, -1)
+        return {(VALID, *key): value for key, value in marks.items()}
 
     def _observation_spec(self, stacked: Composite) -> Composite:
         spec = keys.observation_spec(
             self._rows, self.sensors.shapes, self.actions.branches, keys.REWARD_PARTS, self._device
         )
-        if self._options.seat_state:
-            spec["seat_state"] = keys.seat_state_spec(self._rows, self._device)
+        spec.update(keys.seat_spec(self._rows, self._options.agent_flags, self._device))
+        if not self._options.seat_state:
+            del spec["seat_state"]
         for name in self.sensors.byte_keys:
             spec[name] = Bounded(0, 255, spec[name].shape, dtype=torch.uint8, device=self._device)
-        if self._options.agent_flags:
-            spec.update(keys.done_spec(self._rows, self._device))
-        for key, value in self._joined_marks({}).items():
+        for key, value in self._marks.items():
             spec[key] = keys.flag_spec(value.shape, self._device)
         made = dict(leaves(spec))
         taken, sensors = {*made, ("action",), ("reward",)}, made.keys() & self.sensors.kinds
@@ -248,17 +231,10 @@ class GroupKeys:
         )
 
 
-def _all_play(own: Mapping[Path, Tensor], root: Mapping[str, Any]) -> bool:
-    return not quick.count(root["done"]) and not (("done",) in own and quick.count(own["done",]))
-
-
 def _total(rewards: list[Tensor], shape: Shape, device: torch.device) -> Tensor:
     if not rewards:
         return torch.zeros(shape, dtype=torch.float32, device=device)
-    total = keys.cast(rewards[0], shape, torch.float32)
-    for reward in rewards[1:]:
-        total = total + keys.cast(reward, shape, torch.float32)
-    return total
+    return reduce(torch.add, [keys.cast(reward, shape, torch.float32) for reward in rewards])
 
 
 def _nested(flat: Mapping[Path, Any], shape: torch.Size, device: keys.Device) -> TensorDict:

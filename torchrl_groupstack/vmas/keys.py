@@ -6,8 +6,10 @@ Wherever a function takes `rows`, that is the group's batch size, `[*batch, n_ag
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from enum import IntEnum
+from typing import TypeVar
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torchrl.data import Bounded, Categorical, Composite, MultiCategorical, TensorSpec, Unbounded
 
@@ -17,6 +19,7 @@ from torchrl_groupstack.stacking.done_flags import FLAGS
 from torchrl_groupstack.stacking.specs import flag_spec
 
 Device = torch.device | None
+Array = TypeVar("Array", Tensor, NDArray)
 
 REWARD_PARTS = ("individual_reward", "group_reward")
 _SENSOR_KEYS = {1: "observation", 2: "entities", 3: "pixels"}
@@ -32,6 +35,9 @@ class SeatState(IntEnum):
     CUT = 4  # The area's episode ended, and the agent plays on in the next one.
 
 
+_TERMINATED = int(SeatState.TERMINATED)  # Arrays are slow to compare with an enum.
+
+
 def cast(value: Tensor, shape: Shape, dtype: torch.dtype | None) -> Tensor:
     """Reshape and convert. On a step's cold caches, even a call that changes nothing is slow."""
     if value.shape != shape:
@@ -39,8 +45,10 @@ def cast(value: Tensor, shape: Shape, dtype: torch.dtype | None) -> Tensor:
     return value if value.dtype == dtype else value.to(dtype)
 
 
-def seat_state_spec(rows: Shape, device: Device) -> TensorSpec:
-    return Categorical(len(SeatState), (*rows, 1), dtype=torch.int8, device=device)
+def seat_flags(state: Array) -> dict[str, Array]:
+    """Give the done flags that a `seat_state` stands for."""
+    done, terminated = state >= _TERMINATED, state == _TERMINATED
+    return {"done": done, "terminated": terminated, "truncated": done ^ terminated}
 
 
 def in_reward_order(groups: Iterable[str]) -> list[str]:
@@ -90,6 +98,13 @@ def done_spec(rows: Shape, device: Device) -> Composite:
     """The three flags: the root's done spec, and under `agent_flags` a group's."""
     flags = {flag: flag_spec((*rows, 1), device) for flag in FLAGS}
     return Composite(flags, shape=rows, device=device)
+
+
+def seat_spec(rows: Shape, agent_flags: bool, device: Device) -> Composite:
+    """A group's `seat_state`, and the flags that it stands for if they are wanted."""
+    spec = done_spec(rows, device) if agent_flags else Composite(shape=rows, device=device)
+    spec["seat_state"] = Categorical(len(SeatState), (*rows, 1), dtype=torch.int8, device=device)
+    return spec
 
 
 def reward_spec(rows: Shape, device: Device, names: Sequence[str] = ("reward",)) -> Composite:

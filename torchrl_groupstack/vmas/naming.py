@@ -3,12 +3,11 @@
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from tensordict import NestedKey, TensorDict, TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 from torchrl.data import Composite
-from torchrl.envs import EnvBase, RewardSum, TensorDictPrimer
+from torchrl.envs import EnvBase
 
-from torchrl_groupstack import _compat
 from torchrl_groupstack._tensordict import assemble, entries
 from torchrl_groupstack.errors import DataError, LayoutError
 from torchrl_groupstack.grouping.agents import Agent, specs_of
@@ -21,7 +20,7 @@ from torchrl_groupstack.vmas import keys, wrappers
 from torchrl_groupstack.vmas.group import GroupKeys, KeyOptions
 from torchrl_groupstack.vmas.render import Screen
 from torchrl_groupstack.vmas.rewards import SharedRewards
-from torchrl_groupstack.vmas.sensors import matched_by_position
+from torchrl_groupstack.vmas.sensors import bookkeeping_in, matched_by_position
 
 
 @dataclass(frozen=True)
@@ -30,7 +29,7 @@ class VmasNaming(KeyOptions, Naming):
     maker = "as_vmas"
 
     def match(self, env: EnvBase, agents: list[Agent]) -> list[Agent]:
-        return matched_by_position(agents, _bookkeeping_in(env), self.integer_sensors)
+        return matched_by_position(agents, bookkeeping_in(env), self.integer_sensors)
 
     def table(self, env: EnvBase, plan: Plan, adds_root_flags: bool) -> "VmasTable":
         if not (adds_root_flags or "done" in env.full_done_spec):
@@ -55,17 +54,10 @@ class VmasTable(KeyTable):
             part: move_spec(spec, plan.forward, marks_padding=part == "observation")
             for part, spec in specs_of(env).items()
         }
-        agents, bookkeeping = {agent.name: agent for agent in plan.agents}, _bookkeeping_in(env)
-        state = _compat.episode_state(env)
         self.groups: dict[str, GroupKeys] = {}
-        for name, rows in plan.group_map.items():
+        for name in plan.group_map:
             own = {part: spec.get(name, Composite()) for part, spec in specs.items()}
-            turns = wrappers.turns_of(env, [agents[row] for row in rows])
-            group = GroupKeys(name, rows, own, plan.paddings(name), bookkeeping, turns, naming)
-            group.actions.keep_mask_in(state, is_stateless=not env.batch_locked)
-            # Unity's wrapper calls `numpy()` on them. A differentiable env keeps its gradients.
-            group.actions.detaches = _compat.is_unity_wrapper(_compat.innermost(env))
-            self.groups[name] = group
+            self.groups[name] = GroupKeys(env, plan, name, own, naming)
         self._batch, self._screen = env.batch_size, naming.screen
         self._adds_root_flags, self._time_is_up = adds_root_flags, wrappers.time_limit_of(env)
         self._shared = SharedRewards(env.full_reward_spec, plan)
@@ -124,14 +116,3 @@ class VmasTable(KeyTable):
             root["truncated"] = root["done"] > root["terminated"]
         self._screen.keep(output, self.groups)
         return output
-
-
-def _bookkeeping_in(env: EnvBase) -> set[str]:
-    """The names of the leaves that transforms keep among an env's observations, as their state."""
-    found: list[NestedKey] = ["episode_reward"]  # A batched env hides its workers' transforms.
-    for transform in _compat.transforms_on(env):
-        if isinstance(transform, RewardSum):
-            found += transform.out_keys
-        elif isinstance(transform, TensorDictPrimer):
-            found += transform.primers.keys(True, True)
-    return {key if isinstance(key, str) else key[-1] for key in found}

@@ -5,29 +5,31 @@
 - When a transform such as `StepCounter` ends the episode, the seats say so.
 
 Both concern the data as stored, with every transform applied, so the outermost env sees to them.
+An env is not told when another wraps it or batches it, and then gets only a copy of each step. So
+this module adds the rules to TorchRL's classes that do so. Envs without seats pass through.
 """
 
 import weakref
 from collections.abc import Callable
+from functools import lru_cache, partial, wraps
 from typing import Any, NamedTuple
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import NestedKey, TensorDictBase
 from tensordict.utils import expand_as_right
-from torch import Tensor, nn
-from torchrl.data import Composite
+from torch import Tensor
 from torchrl.envs import EnvBase, ParallelEnv, SerialEnv, TransformedEnv
 
 from torchrl_groupstack._compat import episode_state, innermost
 from torchrl_groupstack._tensordict import entries, entries_at, flat_entries
-from torchrl_groupstack._torchrl import before_workers_start, step_under_way
-from torchrl_groupstack.grouping.kinds import Path, leaves
+from torchrl_groupstack._torchrl import step_under_way
+from torchrl_groupstack.grouping.kinds import Path
 from torchrl_groupstack.stacking import quick
-from torchrl_groupstack.vmas.keys import SeatState
+from torchrl_groupstack.vmas.keys import SeatState, seat_flags
 
 _NOT_THE_POLICYS = {"next", "collector", "_reset", "_step"}
 _PLAYING, _CUT = int(SeatState.PLAYING), int(SeatState.CUT)  # torch compares an enum slowly.
-_MAY_TRANSFORM = (TransformedEnv, SerialEnv, ParallelEnv)  # Any other env ends its own seats.
+_WRAPPERS = (TransformedEnv, SerialEnv, ParallelEnv)
 _collectors: weakref.WeakKeyDictionary[EnvBase, weakref.ref] = weakref.WeakKeyDictionary()
 
 
@@ -36,7 +38,6 @@ class _Group(NamedTuple):
 
     acts_at: Path
     state_at: Path
-    from_env: frozenset[str]  # The entries beside the action that the policy does not write.
     plays_on: bool  # Whether its agents outlive an episode, as Unity's do.
 
 
@@ -48,141 +49,137 @@ class _Decisions(NamedTuple):
     action_mask: Tensor | None
 
 
-def follow_seat_rules(env: EnvBase) -> None:
-    """Apply the rules to this env's steps, and to those of every env around it."""
-    if "step" not in vars(env):
-        step = _Step(env)
-        vars(env).update(step=step, _reset=step.reset, register_collector=step.register_collector)
-        if isinstance(env, ParallelEnv):
-            vars(env)["step_and_maybe_reset"] = step.and_maybe_reset
+class Seated:
+    """Marks an env that has seats. Every env around one follows the rules."""
 
 
-class _Step:
-    """Stands in for an env's `step`."""
+def add_seat_rules(cls: type) -> None:
+    """Have those envs of this class follow the rules that have seats, or wrap an env that has."""
+    _override(cls, "step", _step)
+    _override(cls, "reset", _reset)
+    _override(cls, "register_collector", _register_collector)
 
-    def __init__(self, env: EnvBase) -> None:
-        self._env: Callable[[], Any] = weakref.ref(env)
-        self._spec: Callable[[], Composite | None] = lambda: None
-        self._groups: list[_Group] = []
-        self._state: dict[Any, Any] | None = None
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Step, (self._env(),)
+def _override(cls: type, name: str, rule: Callable[..., Any]) -> None:
+    """Have envs with seats call `rule(env, the plain method, ...)` in place of a method."""
+    plain = getattr(cls, name)
 
-    def __call__(self, tensordict: TensorDictBase) -> TensorDictBase:
-        env = self._env()
-        if self._state is None:
-            self._state = episode_state(env)
-        if self._state.get("stepping"):  # Under `MultiAction`, an env further out has the rules.
-            return type(env).step(env, tensordict)
-        self._state["stepping"] = True
-        try:
-            return self._apply(env, tensordict, self._state.setdefault("decisions", {}))
-        finally:
-            self._state["stepping"] = False
+    @wraps(plain)
+    def method(self: EnvBase, *args: Any, **kwargs: Any) -> Any:
+        if _has_seats(self):
+            return rule(self, partial(plain, self), *args, **kwargs)
+        return plain(self, *args, **kwargs)
 
-    def _apply(
-        self, env: EnvBase, tensordict: TensorDictBase, last: dict[_Group, _Decisions]
-    ) -> TensorDictBase:
-        if env.output_spec is not self._spec():  # A spec that we kept alive would stay locked.
-            self._spec, self._groups = weakref.ref(env.output_spec), _groups_of(env)
-        repeated = {
-            group: self._hold(tensordict, group, last[group])
-            for group in self._groups
-            if group in last
-        }
-        output = type(env).step(env, tensordict)
-        after = entries(output)["next"]
-        has_ended = isinstance(env, _MAY_TRANSFORM) and _any_done(after)
-        last.clear()
-        for group in self._groups:
-            if has_ended:
-                _end_seats(after, group)
-            asked = entries_at(after, group.acts_at)["mask"]
-            if quick.count(asked) < asked.numel():  # Else nobody will wait.
-                last[group] = self._record(tensordict, after, group, repeated.get(group))
-        return output
+    setattr(cls, name, method)
 
-    def reset(self, tensordict: TensorDictBase | None = None, **options: Any) -> TensorDictBase:
-        """Forget the decisions of the agents that start again."""
-        env = self._env()
-        areas = None if tensordict is None else tensordict.get("_reset", None)
-        for group, last in episode_state(env).get("decisions", {}).items():
-            if areas is None:
-                last.stands.fill_(False)
-            elif not group.plays_on:
-                last.stands[areas.reshape(env.batch_size)] = False
-        return type(env)._reset(env, tensordict, **options)
 
-    def and_maybe_reset(self, tensordict: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
-        """A `ParallelEnv`'s own goes past its `step`, straight to the workers."""
-        return EnvBase.step_and_maybe_reset(self._env(), tensordict)
-
-    def register_collector(self, collector: Any) -> None:
-        """A collector may go on to wrap the env anew, so it is kept by the innermost one."""
-        env = self._env()
-        type(env).register_collector(env, collector)
-        _collectors[innermost(env)] = weakref.ref(collector)
-
-    def _hold(self, step: TensorDictBase, group: _Group, last: _Decisions) -> Tensor | None:
-        """Repeat decisions, also in a collector's own step if the env gets a copy of that."""
-        waits = _repeat(step, group, last)
-        if waits is not None and (collector := _collectors.get(innermost(self._env()))):
-            stored = step_under_way(collector())
-            if stored is not None and stored is not step:
-                for key in last.written:
-                    if key in stored and key in step:
-                        stored.set(key, step.get(key).to(stored.get(key).device))
-        return waits
-
-    def _record(
-        self, step: TensorDictBase, after: TensorDictBase, group: _Group, repeated: Tensor | None
-    ) -> _Decisions:
-        state = entries_at(after, group.state_at)["seat_state"].squeeze(-1)
-        stands = (state == _PLAYING) | (state == _CUT)
-        asked = entries_at(step, group.acts_at).get("mask")
-        if asked is not None:
-            stands &= asked if repeated is None else asked | repeated
-        own = entries_at(step, group.acts_at)
-        names = own.keys() - group.from_env - _NOT_THE_POLICYS
-        found = flat_entries({name: own[name] for name in names}, group.acts_at)
-        if len(self._groups) == 1:
-            found |= flat_entries(
-                {k: v for k, v in entries(step).items() if k.endswith("log_prob")}
-            )
-        written = {
-            key: value.detach().clone()
-            for key, value in found.items()
-            if isinstance(value, Tensor) and value.shape[: stands.ndim] == stands.shape
-        }
-        allowed = own.get("action_mask")
-        return _Decisions(written, stands, None if allowed is None else allowed.clone())
+def _has_seats(env: EnvBase) -> bool:
+    if isinstance(env, Seated):
+        return True
+    if isinstance(env, TransformedEnv):
+        return _has_seats(env.base_env)
+    return isinstance(env, _WRAPPERS) and bool(_groups_of(env))
 
 
 def _groups_of(env: EnvBase) -> list[_Group]:
-    seen, acts = env.full_observation_spec, env.full_action_spec
-    specs = (seen, env.full_state_spec, env.full_reward_spec, env.full_done_spec)
-    keys = [key for spec in specs for key, _ in leaves(spec)]
-    groups = []
-    for state_at in [key[:-1] for key, _ in leaves(seen) if key[-1] == "seat_state"]:
-        at = () if "action" in acts else state_at
-        if (*at, "mask") in keys:
-            names = frozenset(key[len(at)] for key in keys if key[: len(at)] == at)
-            groups.append(_Group(at, state_at, names, (*state_at, "decided_at") in keys))
-    return groups
+    return _groups_among(tuple(env.observation_keys), tuple(env.action_keys))
 
 
-def _repeat(step: TensorDictBase, group: _Group, last: _Decisions) -> Tensor | None:
-    """Put the waiting seats' last decisions in this step, and give those seats."""
-    asked = step.get((*group.acts_at, "mask"), None)
-    if asked is None or quick.count(asked) == asked.numel():
+@lru_cache
+def _groups_among(seen: tuple[NestedKey, ...], actions: tuple[NestedKey, ...]) -> list[_Group]:
+    keys = [(key,) if isinstance(key, str) else key for key in seen]
+    is_flat = any(key == "action" or key[0] == "action" for key in actions)
+    groups = [
+        _Group(() if is_flat else key[:-1], key[:-1], (*key[:-1], "decided_at") in keys)
+        for key in keys
+        if key[-1] == "seat_state"
+    ]
+    return [group for group in groups if (*group.acts_at, "mask") in keys]
+
+
+def _step(env: EnvBase, step: Callable, tensordict: TensorDictBase) -> TensorDictBase:
+    notes = episode_state(env)
+    if notes.get("stepping"):  # Under `MultiAction`, an env further out has the rules.
+        return step(tensordict)
+    groups, last = _groups_of(env), notes.get("decisions", {})
+    repeated = {g: _repeat(env, tensordict, g, last[g]) for g in groups if g in last}
+    notes["stepping"] = True
+    try:
+        output = step(tensordict)
+    finally:
+        notes["stepping"] = False
+    after, notes["decisions"] = entries(output)["next"], {}
+    for group in groups:
+        if isinstance(env, _WRAPPERS):  # Any other env has no transforms, and ends its own seats.
+            _end_seats(after, group)
+        if (waits := _who_will_wait(after, group)) is not None:
+            own = entries_at(tensordict, group.acts_at)
+            if "mask" in own:
+                waits &= own["mask"] | repeated.get(group, False)
+            written = _policys_entries(output, group, waits.shape, len(groups) == 1)
+            allowed = own["action_mask"].clone() if "action_mask" in own else None
+            notes["decisions"][group] = _Decisions(written, waits, allowed)
+    return output
+
+
+def _reset(env: EnvBase, reset: Callable, tensordict: Any = None, **options: Any) -> TensorDictBase:
+    """Forget the decisions of the agents that start again."""
+    areas = None if tensordict is None else tensordict.get("_reset", None)
+    for group, last in episode_state(env).get("decisions", {}).items():
+        if areas is None:
+            last.stands.fill_(False)
+        elif not group.plays_on:
+            last.stands[areas.reshape(env.batch_size)] = False
+    return reset(tensordict, **options)
+
+
+def _register_collector(env: EnvBase, register: Callable, collector: Any) -> None:
+    """A collector may go on to wrap the env anew, so it is kept by the innermost one."""
+    register(collector)
+    _collectors[innermost(env)] = weakref.ref(collector)
+
+
+def _step_and_maybe_reset(env: EnvBase, _: Callable, tensordict: TensorDictBase) -> Any:
+    """A `ParallelEnv`'s own goes past its `step`, straight to the workers."""
+    return EnvBase.step_and_maybe_reset(env, tensordict)
+
+
+def _who_will_wait(after: TensorDictBase, group: _Group) -> Tensor | None:
+    """The seats that play on without being asked, if there are any."""
+    asked = entries_at(after, group.acts_at)["mask"]
+    if quick.count(asked) == asked.numel():
         return None
+    state = entries_at(after, group.state_at)["seat_state"].squeeze(-1)
+    waits = ((state == _PLAYING) | (state == _CUT)) & ~asked
+    return waits if quick.count(waits) else None
+
+
+def _policys_entries(
+    step: TensorDictBase, group: _Group, rows: torch.Size, is_only_group: bool
+) -> dict[Path, Tensor]:
+    """Copy what the policy wrote for each of a group's seats, which is all that "next" lacks."""
+    own, from_env = entries_at(step, group.acts_at), entries_at(step, ("next", *group.acts_at))
+    names = own.keys() - from_env.keys() - _NOT_THE_POLICYS
+    found = flat_entries({name: own[name] for name in names}, group.acts_at)
+    if is_only_group:
+        found |= flat_entries({k: v for k, v in entries(step).items() if k.endswith("log_prob")})
+    return {
+        key: value.detach().clone()
+        for key, value in found.items()
+        if isinstance(value, Tensor) and value.shape[: len(rows)] == rows
+    }
+
+
+def _repeat(env: EnvBase, step: TensorDictBase, group: _Group, last: _Decisions) -> Tensor | bool:
+    """Put the waiting seats' last decisions in this step, and give those seats."""
+    if (asked := step.get((*group.acts_at, "mask"), None)) is None:
+        return False
     waits = last.stands & ~asked
     allowed = step.get((*group.acts_at, "action_mask"), None)
     if allowed is not None and last.action_mask is not None:
         waits &= (allowed >= last.action_mask).reshape(*waits.shape, -1).all(-1)
     if not waits.any():
-        return None
+        return False
     values = {key: step.get(key, None) for key in last.written}
     fitting = {
         key: value
@@ -191,35 +188,33 @@ def _repeat(step: TensorDictBase, group: _Group, last: _Decisions) -> Tensor | N
     }
     # A ParallelEnv's worker must keep its tensors, which it shares with the parent.
     in_place = not any(value.requires_grad or value.is_inference() for value in fitting.values())
+    collector = _collectors.get(innermost(env))
+    stored = step_under_way(collector and collector())
     for key, value in fitting.items():
         held = torch.where(expand_as_right(waits, value), last.written[key].to(value), value)
         if in_place and 0 not in value.stride():
             value.copy_(held)
         else:
             step.set(key, held)
+        if stored is not None and stored is not step and key in stored:
+            stored.set(key, held.to(stored.get(key).device))
     return waits
-
-
-def _any_done(after: TensorDictBase) -> bool:
-    done = entries(after).get("done")
-    return done is not None and quick.count(done) > 0
 
 
 def _end_seats(after: TensorDictBase, group: _Group) -> None:
     """End the seats that still play in an episode that a transform has ended."""
-    seats = entries_at(after, group.state_at)
+    root, seats = entries(after), entries_at(after, group.state_at)
+    if "done" not in root or not quick.count(root["done"]):
+        return
     state = seats["seat_state"]
-
-    def in_areas(flag: str) -> Tensor:
-        return expand_as_right(entries(after)[flag].squeeze(-1), state)
-
-    ends = in_areas("done") & (state == _PLAYING)
+    ends = expand_as_right(root["done"].squeeze(-1), state) & (state == _PLAYING)
     if not ends.any():
         return
-    dies = ends & in_areas("terminated")
+    dies = ends & expand_as_right(root["terminated"].squeeze(-1), state)
     state = state.masked_fill(ends, SeatState.CUT if group.plays_on else SeatState.INTERRUPTED)
-    after.set((*group.state_at, "seat_state"), state.masked_fill(dies, SeatState.TERMINATED))
-    for flag, raised in (("done", ends), ("terminated", dies), ("truncated", ends & ~dies)):
+    state = state.masked_fill(dies, SeatState.TERMINATED)
+    after.set((*group.state_at, "seat_state"), state)
+    for flag, raised in seat_flags(state).items():
         if flag in seats:
             after.set((*group.state_at, flag), seats[flag] | raised)
     if group.plays_on:
@@ -227,23 +222,7 @@ def _end_seats(after: TensorDictBase, group: _Group) -> None:
         after.set(mask, after.get(mask) & ~ends.squeeze(-1))
 
 
-def _has_seats(env: nn.Module | None) -> bool:
-    if isinstance(env, SerialEnv | ParallelEnv):
-        return any(key[-1] == "seat_state" for key, _ in leaves(env.full_observation_spec))
-    return env is not None and isinstance(vars(env).get("step"), _Step)
-
-
-def _on_wrapping(outer: nn.Module, name: str, inner: nn.Module | None) -> None:
-    if name == "base_env" and isinstance(outer, TransformedEnv) and _has_seats(inner):
-        follow_seat_rules(outer)
-
-
-def _on_batching(batched: EnvBase) -> None:
-    if _has_seats(batched):
-        follow_seat_rules(batched)
-
-
-# An env is not told when another wraps it or batches it, and then gets only a copy of each step.
 # Remove when a base env can hook the outermost `step`.
-nn.modules.module.register_module_module_registration_hook(_on_wrapping)
-before_workers_start(_on_batching)
+for _wrapper in _WRAPPERS:
+    add_seat_rules(_wrapper)
+_override(ParallelEnv, "step_and_maybe_reset", _step_and_maybe_reset)

@@ -2,12 +2,16 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from itertools import compress
 from math import prod
 
 import torch
+from tensordict import NestedKey
 from torch import Tensor
 from torchrl.data import Bounded, TensorSpec
+from torchrl.envs import EnvBase, RewardSum, TensorDictPrimer
 
+from torchrl_groupstack._compat import transforms_on
 from torchrl_groupstack.grouping.agents import Agent
 from torchrl_groupstack.grouping.kinds import Kind, Path, Shape, kind_of
 from torchrl_groupstack.vmas import keys
@@ -15,6 +19,17 @@ from torchrl_groupstack.vmas import keys
 _NO_SENSORS = ("info", "mask", "action_mask")
 # Integer entries that TorchRL's transforms, or the padding, add to an env's observations.
 _NO_INTEGER_SENSORS = ("step_count", "is_init", "valid", *keys.FLAGS)
+
+
+def bookkeeping_in(env: EnvBase) -> set[str]:
+    """The names of the leaves that transforms keep among an env's observations, as their state."""
+    found: list[NestedKey] = ["episode_reward"]  # A batched env hides its workers' transforms.
+    for transform in transforms_on(env):
+        if isinstance(transform, RewardSum):
+            found += transform.out_keys
+        elif isinstance(transform, TensorDictPrimer):
+            found += transform.primers.keys(True, True)
+    return {key if isinstance(key, str) else key[-1] for key in found}
 
 
 def sensors_in(
@@ -75,7 +90,7 @@ class GroupSensors:
 
     def __init__(self, specs: Mapping[Path, TensorSpec], rows: Shape) -> None:
         self._rows, dim = rows, len(rows)
-        self.kinds, self._dim = {key: kind_of(spec, dim) for key, spec in specs.items()}, dim
+        self.kinds = {key: kind_of(spec, dim) for key, spec in specs.items()}
         are_bytes = [_is_byte_image(spec, dim) for spec in specs.values()]
         own = [kind.shape for kind in self.kinds.values()]
         self._turned = [len(shape) == 3 and keys.is_channels_last(shape) for shape in own]
@@ -84,14 +99,16 @@ class GroupSensors:
             if not shape or (is_bytes and len(shape) == 2):
                 shape = (1, *shape)
             self.shapes.append((shape[2], *shape[:2]) if turned else shape)
-        self._keys = keys.sensor_keys(self.shapes)
-        self.byte_keys = [key for key, byte in zip(self._keys, are_bytes, strict=True) if byte]
+        self._places, self._joined = (
+            keys.sensor_places(self.shapes),
+            keys.joined_shapes(self.shapes),
+        )
+        self.byte_keys = list(compress(keys.sensor_keys(self.shapes), are_bytes))
 
     def join(self, values: Mapping[Path, Tensor], dtype: torch.dtype) -> dict[Path, Tensor]:
         parts: dict[Path, list[Tensor]] = {}
-        for path, key, shape, turned in zip(
-            self.kinds, self._keys, self.shapes, self._turned, strict=True
-        ):
+        for i, path in enumerate(self.kinds):
+            (key, _), shape, turned = self._places[i], self.shapes[i], self._turned[i]
             value = values[path].movedim(-1, -3).contiguous() if turned else values[path]
             own_dtype = value.dtype if key in self.byte_keys else dtype
             parts.setdefault((key,), []).append(keys.cast(value, self._rows + shape, own_dtype))
@@ -99,16 +116,12 @@ class GroupSensors:
 
     def split(self, values: Mapping[Path, Tensor]) -> dict[Path, Tensor]:
         """Undo `join`, for envs that read their input. What was reshaped since is left out."""
-        widths = [shape[0] for shape in self.shapes if len(shape) == 1]
-        vector = values.get(("observation",))
-        fits = vector is not None and vector.shape[self._dim :] == (sum(widths),)
-        pieces = iter(vector.split(widths, -1) if vector is not None and widths and fits else ())
-        own = {}
-        for (path, kind), key, shape, turned in zip(
-            self.kinds.items(), self._keys, self.shapes, self._turned, strict=True
-        ):
-            value = next(pieces, None) if len(shape) == 1 else values.get((key,))
-            if value is not None and value.shape[self._dim :] == shape:
-                value = value.movedim(-3, -1) if turned else value
-                own[path] = value.reshape((*value.shape[: self._dim], *kind.shape)).to(kind.dtype)
+        own, dim = {}, len(self._rows)
+        for i, (path, kind) in enumerate(self.kinds.items()):
+            key, place = self._places[i]
+            value = values.get((key,))
+            if value is not None and value.shape[dim:] == self._joined[key]:
+                value = value.narrow(dim, place.start, place.stop - place.start)
+                value = value.movedim(-3, -1) if self._turned[i] else value
+                own[path] = keys.cast(value, value.shape[:dim] + kind.shape, kind.dtype)
         return own

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,7 @@ from torchrl_groupstack._compat import innermost, is_unity_wrapper
 from torchrl_groupstack._torchrl import on_workers, unity_beneath, unity_messages, vmas_beneath
 from torchrl_groupstack.grouping.agents import Agent
 from torchrl_groupstack.grouping.kinds import Path
+from torchrl_groupstack.stacking.plan import Plan
 
 # Given the root's entries, who of a group is asked to act. None stands for everyone.
 Turns = Callable[[Mapping[str, Any]], Tensor | None]
@@ -33,13 +34,13 @@ def package_version(env: EnvBase) -> str | None:
     return getattr(unity_beneath(wrapper), "package_version", None)
 
 
-def goal_sensors(env: EnvBase, agents: Sequence[Agent], sensors: Iterable[Path]) -> list[int]:
+def goal_sensors(env: EnvBase, plan: Plan, group: str, sensors: Iterable[Path]) -> list[int]:
     """The positions of the stacked sensors that Unity marks as goal signals."""
     wrapper = innermost(env)
     if not isinstance(wrapper, UnityMLAgentsWrapper):
         return []
     behaviors, goals = unity_beneath(wrapper).behavior_specs, set()
-    for agent in agents:
+    for agent in _agents_of(plan, group):
         if (behavior := wrapper.agent_name_to_behavior_map.get(agent.name)) is None:
             continue
         for position, sensor in enumerate(behaviors[behavior].observation_specs):
@@ -57,9 +58,9 @@ def time_limit_of(env: EnvBase) -> Callable[[], Tensor] | None:
     return lambda: (game.steps >= game.max_steps).unsqueeze(-1)
 
 
-def turns_of(env: EnvBase, agents: Sequence[Agent]) -> Turns | None:
+def turns_of(env: EnvBase, plan: Plan, group: str) -> Turns | None:
     """Find who is asked in Unity or OpenSpiel. Any other env must say so in its own `mask`."""
-    game = innermost(env)
+    game, agents = innermost(env), _agents_of(plan, group)
     if is_unity_wrapper(game):
         names = [re.fullmatch(r"agent_(-?\d+)", agent.name) for agent in agents]
         ids = [int(name[1]) for name in names if name]
@@ -76,6 +77,11 @@ def turns_of(env: EnvBase, agents: Sequence[Agent]) -> Turns | None:
             "env or a regrouping. Call it on the OpenSpiel env itself, inside each worker."
         )
     return None
+
+
+def _agents_of(plan: Plan, group: str) -> list[Agent]:
+    by_name = {agent.name: agent for agent in plan.agents}
+    return [by_name[name] for name in plan.group_map[group]]
 
 
 def _open_spiel_turns(players: Tensor, root: Mapping[str, Any]) -> Tensor:

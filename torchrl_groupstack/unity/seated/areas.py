@@ -4,33 +4,24 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
-from numbers import Integral
+from itertools import chain
 from typing import Any, Literal
 
-from torchrl_groupstack.errors import LayoutError, OptionError
+from torchrl_groupstack.errors import LayoutError
 from torchrl_groupstack.unity.names import parse_name
-from torchrl_groupstack.unity.seated.discovery import Family, Occupant, Population
+from torchrl_groupstack.unity.seated.discovery import Occupant, Population
 
 Areas = Literal["auto", "agents"] | int | Callable[[str, int, int, int], Hashable]
 Area = list[Occupant]
 Unit = list[Occupant]
 
 
-def check_areas(areas: object) -> None:
-    counted = isinstance(areas, Integral) and int(areas) > 0
-    if not (counted or callable(areas) or areas in ("auto", "agents")):
-        raise OptionError(
-            f"areas={areas!r} is not understood. Pass 'auto', 'agents', a positive number, or a "
-            "function of (behavior, team, agent_id, group_id) that returns the area's key."
-        )
-
-
-def find_areas(population: Population, areas: Areas, *, complete: bool) -> dict[Family, list[Area]]:
-    """Give each family's agents, area by area, in the order of their seats.
+def find_areas(population: Population, areas: Areas, *, complete: bool) -> dict[str, list[Area]]:
+    """Give each behaviour's agents, area by area, in the order of their seats.
 
     The population is `complete` if a longer warm-up would not be expected to add to it.
     """
-    units = {family: _units(agents) for family, agents in population.items()}
+    units = {name: _units(agents) for family, agents in population.items() for name in family}
     counts = {len(found) for found in units.values()}
     if areas == "auto":
         areas = counts.pop() if len(counts) == 1 else 1
@@ -40,7 +31,7 @@ def find_areas(population: Population, areas: Areas, *, complete: bool) -> dict[
         return _by_key(units, areas)
     elif any(count % areas for count in counts):
         raise _uneven(units, areas, complete)
-    return {family: _in_runs(found, areas) for family, found in units.items()}
+    return {behavior: _in_runs(found, areas) for behavior, found in units.items()}
 
 
 def _units(agents: Sequence[Occupant]) -> list[Unit]:
@@ -53,32 +44,29 @@ def _units(agents: Sequence[Occupant]) -> list[Unit]:
 
 def _in_runs(units: list[Unit], count: int) -> list[Area]:
     length = len(units) // count
-    runs = (units[start : start + length] for start in range(0, len(units), length))
-    return [[agent for unit in run for agent in unit] for run in runs]
+    return [list(chain(*units[start : start + length])) for start in range(0, len(units), length)]
 
 
-def _by_key(
-    units: dict[Family, list[Unit]], key_of: Callable[..., Hashable]
-) -> dict[Family, list[Area]]:
-    areas: dict[Any, dict[Family, Area]] = defaultdict(lambda: defaultdict(list))
-    for family, found in units.items():
-        for agent in (agent for unit in found for agent in unit):
+def _by_key(units: dict[str, list[Unit]], key_of: Callable[..., Hashable]) -> dict[str, list[Area]]:
+    areas: dict[Any, dict[str, Area]] = defaultdict(lambda: defaultdict(list))
+    for behavior, found in units.items():
+        for agent in chain(*found):
             name = parse_name(agent.behavior)
             key = key_of(name.behavior, name.team, agent.first_id, agent.group_id)
-            areas[key][family].append(agent)
+            areas[key][behavior].append(agent)
     keys = list(areas)
     with suppress(TypeError):  # Keys that cannot be ordered stay as they came.
         keys = sorted(keys)
-    return {family: [areas[key][family] for key in keys] for family in units}
+    return {behavior: [areas[key][behavior] for key in keys] for behavior in units}
 
 
-def _uneven(units: dict[Family, list[Unit]], areas: int, complete: bool) -> LayoutError:
-    family = next(family for family, found in units.items() if len(found) % areas)
+def _uneven(units: dict[str, list[Unit]], areas: int, complete: bool) -> LayoutError:
+    behavior = next(name for name, found in units.items() if len(found) % areas)
     most = math.gcd(*map(len, units.values()))
     fitting = [count for count in range(1, most + 1) if not most % count]
     late = "" if complete else " If some agents have yet to appear, pass warmup_steps='auto'."
     return LayoutError(
-        f"Cannot cut behaviour {family[0]!r} into areas={areas} equal parts: it has "
-        f"{len(units[family])} units (Unity groups, or agents with no group). Pass one of "
+        f"Cannot cut behaviour {behavior!r} into areas={areas} equal parts: it has "
+        f"{len(units[behavior])} units (Unity groups, or agents with no group). Pass one of "
         f"{fitting}, or for unequal areas a function.{late}"
     )

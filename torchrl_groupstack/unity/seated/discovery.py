@@ -3,10 +3,9 @@
 import heapq
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
-
-import numpy as np
+from itertools import count
 
 from torchrl_groupstack.unity.game import DecisionSteps, Message, TerminalSteps
 from torchrl_groupstack.unity.names import parse_name
@@ -83,8 +82,8 @@ class Discovery:
                 vacancies[family].add(occupant, group, left_at, disbanded[group])
         return found
 
-    def _note(self, behavior: str, rows: "DecisionSteps | TerminalSteps", step: int) -> list[int]:
-        ids = np.asarray(rows.agent_id).tolist()
+    def _note(self, behavior: str, rows: DecisionSteps | TerminalSteps, step: int) -> list[int]:
+        ids = rows.agent_id.tolist()
         if not ids:
             return ids
         if behavior not in self._seen:
@@ -92,9 +91,8 @@ class Discovery:
             self._family.setdefault(behavior, {behavior})
         if not self._seen[behavior].issuperset(ids):
             self._note_arrivals(behavior, ids, step)
-        if (groups := np.asarray(rows.group_id)).any():
-            members = np.asarray(rows.agent_id)[groups != 0].tolist()
-            self._groups.update(zip(members, groups[groups != 0].tolist(), strict=True))
+        members, groups = rows.agent_id[rows.group_id != 0], rows.group_id[rows.group_id != 0]
+        self._groups.update(zip(members.tolist(), groups.tolist(), strict=True))
         return ids
 
     def _note_arrivals(self, behavior: str, ids: list[int], step: int) -> None:
@@ -111,12 +109,13 @@ class _Vacancies:
     """The agents whose id has gone, queued by the message from which a new id may be theirs."""
 
     def __init__(self) -> None:
-        self._occupants: list[Occupant | None] = []
+        self._occupants: dict[int, Occupant] = {}
+        self._places = count()
         self._queues: dict[int | str, list[tuple[float, float, int]]] = defaultdict(list)
 
     def add(self, occupant: Occupant, group: int, left_at: int, disbanded_at: float) -> None:
-        place, own = len(self._occupants), group or occupant.group_id
-        self._occupants.append(occupant)
+        place, own = next(self._places), group or occupant.group_id
+        self._occupants[place] = occupant
         for queue, since in ((own, left_at), ("any", left_at), ("disbanded", disbanded_at)):
             heapq.heappush(self._queues[queue], (since, left_at, place))
 
@@ -126,16 +125,12 @@ class _Vacancies:
         An id with no group may have yet to be registered. One in another group continues an agent
         only if that agent's whole group has gone, as when a scene is loaded again.
         """
-        for place in self._ready((group, "disbanded" if group else "any"), message):
-            occupant, self._occupants[place] = self._occupants[place], None
-            if occupant is not None:
-                return occupant
-        return None
-
-    def _ready(self, queues: Iterable[int | str], message: int) -> Iterator[int]:
-        for queue in map(self._queues.__getitem__, queues):
+        for queue in self._queues[group], self._queues["disbanded" if group else "any"]:
             while queue and queue[0][0] <= message:
-                yield heapq.heappop(queue)[-1]
+                *_, place = heapq.heappop(queue)
+                if place in self._occupants:  # Else another queue has given it.
+                    return self._occupants.pop(place)
+        return None
 
 
 def head_count(population: Population) -> Counter[Family]:

@@ -1,11 +1,12 @@
 """A player's messages, step by step, with the resets that some games wait for."""
 
 import math
-import threading
+import time
 from collections.abc import Iterator
 
 from torchrl_groupstack.unity.advice import MAY_WAIT, PATIENCE, Advice
 from torchrl_groupstack.unity.game import Actions, DecisionSteps, Message
+from torchrl_groupstack.unity.link.connection import wait_for_any
 from torchrl_groupstack.unity.link.failures import PlayerSilentError
 from torchrl_groupstack.unity.players.player import Player
 
@@ -22,7 +23,6 @@ class Driver:
         self.steps = 0  # Since the launch.
         self.waits = False  # Whether another message must be received before the next move.
         self._advice, self._reset_when_done = advice, reset_when_done
-        self._never_times_out = player.connection is not None and player.timeout == math.inf
         self._follows_endings = False
         self._playing: set[int] = set()
         self._ended: set[int] = set()  # Since the last reset.
@@ -43,7 +43,8 @@ class Driver:
         message = self._after_endings() if self._follows_endings else self.player.receive()
         if self._reset_when_done and self._ends_everyone(message):
             self.send_reset()
-            return self._endings(message)
+            specs = self.player.specs
+            return {name: (DecisionSteps.empty(specs[name]), message[name][1]) for name in message}
         self.waits = not any(len(asked) for asked, _ in message.values())
         if self.waits:
             has_endings = any(len(ended) for _, ended in message.values())
@@ -57,19 +58,15 @@ class Driver:
 
     def _after_endings(self) -> Message:
         """Give the next message. If none comes, name the option for a game that waits."""
-        reminder = None
-        if self._never_times_out:
-            reminder = threading.Timer(PATIENCE, self._advice.silent_after_an_ending)
-            reminder.daemon = True  # Ctrl-C may land inside `start`.
-            reminder.start()
+        player, remind_at = self.player, time.monotonic() + PATIENCE
+        while player.connection and player.timeout == math.inf and not player.has_news():
+            wait_for_any([player.connection], PATIENCE)
+            if time.monotonic() > remind_at:
+                self._advice.silent_after_an_ending()
         try:
             return self.player.receive()
         except PlayerSilentError as error:
             raise PlayerSilentError(f"{error} {MAY_WAIT}") from None
-        finally:
-            if reminder is not None:
-                reminder.cancel()
-                reminder.join()
 
     def _ends_everyone(self, message: Message) -> bool:
         ended = self._playing & {i for _, rows in message.values() for i in rows.agent_id.tolist()}
@@ -82,7 +79,3 @@ class Driver:
         for decisions, _ in message.values():
             self._playing.update(decisions.agent_id.tolist())
         return False
-
-    def _endings(self, message: Message) -> Message:
-        specs = self.player.specs
-        return {name: (DecisionSteps.empty(specs[name]), message[name][1]) for name in message}

@@ -1,43 +1,31 @@
 """A Unity scene as a vectorised multi-agent TorchRL env."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from difflib import get_close_matches
-from functools import partial
-from typing import Any, Literal, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 from torchrl.data import Composite
 from torchrl.envs import EnvBase
 
 from torchrl_groupstack._compat import draw_under
-from torchrl_groupstack._tensordict import assemble, entries
+from torchrl_groupstack._tensordict import entries
 from torchrl_groupstack.errors import PlayerError
-from torchrl_groupstack.grouping.resolve import GroupMap
 from torchrl_groupstack.unity.game import Flags
 from torchrl_groupstack.unity.parameters import Parameters
-from torchrl_groupstack.unity.players.player import PLAYER_OPTIONS, Player, Source
-from torchrl_groupstack.unity.reader import check_pixel_dtype
-from torchrl_groupstack.unity.seated.areas import Areas
-from torchrl_groupstack.unity.seated.carry import carry_on, names_of
-from torchrl_groupstack.unity.seated.lockstep import Lockstep, Losses
-from torchrl_groupstack.unity.seated.merge import merge_reset
-from torchrl_groupstack.unity.seated.scene import SceneOptions
-from torchrl_groupstack.unity.seated.tensors import (
-    GroupTensors,
-    as_tensordict,
-    scene_arrays,
-    stacked,
-    tensors,
-)
+from torchrl_groupstack.unity.players.player import Player, close_all
+from torchrl_groupstack.unity.players.sources import Source, has_copies
+from torchrl_groupstack.unity.seated import shortcuts, tensors
+from torchrl_groupstack.unity.seated.lockstep import Lockstep
+from torchrl_groupstack.unity.seated.options import EnvOptions, split_options
 from torchrl_groupstack.unity.statistics import merge_statistics, summarize
 from torchrl_groupstack.vmas import keys
 from torchrl_groupstack.vmas.render import WORLD, Picture, Screen
-from torchrl_groupstack.vmas.seat_rules import follow_seat_rules
+from torchrl_groupstack.vmas.seat_rules import Seated, add_seat_rules
 
 
 @dataclass(frozen=True)
@@ -47,7 +35,7 @@ class SeveralPlayers:
     players: Sequence[Player]
 
 
-class UnityGroupEnv(EnvBase):
+class UnityGroupEnv(Seated, EnvBase):
     """A Unity ML-Agents scene as a vectorised env, with the keys of `VmasEnv`.
 
     The copies of the game in the scene, its areas, are the batch dimension. Each area has a fixed
@@ -55,26 +43,28 @@ class UnityGroupEnv(EnvBase):
     whose action is used. An area's episode ends without disturbing the others.
 
     Args:
-        source: A build's path, a command as a list of words, a ready `mlagents_envs` `BaseEnv`
-            (closed with this env), or `None` for the editor.
-        areas: `"auto"` makes area k from the k-th Unity group, or lone agent, of each behaviour,
-            and one area if their numbers differ. A number cuts each behaviour into that many
-            areas. `"agents"` gives each agent its own. A function of `(behavior, team, agent_id,
-            group_id)` gives the key of each agent's area.
+        source: A build's path, a command as a list of words, a stand-in `Scene`, a ready
+            `mlagents_envs` `BaseEnv` (closed with this env), or `None` for the editor.
+        **options: Those below, and the player's that `DecisionCollector` takes too, such as
+            `no_graphics`, `seed`, `time_scale` and `side_channels`. The docs' Unity page has all.
+
+    Keyword Args:
+        areas: `"auto"`, the default, makes area k from the k-th Unity group, or lone agent, of each
+            behaviour, and one area if their numbers differ. A number cuts each behaviour into that
+            many areas. `"agents"` gives each agent its own. A function of `(behavior, team,
+            agent_id, group_id)` gives the key of each agent's area.
         group_map: As for `resolve_group_map`, over seats named like `Striker?team=0?seat=1`. By
             default each behaviour and team is a group.
-        spare_seats: Empty seats to add to each area, for each behaviour.
-        warmup_steps: `"auto"` plays legal random actions before the specs are fixed, until no
-            more agents appear, for 100 to 3,200 steps. It discards the statistics of those steps.
-            A number plays that many steps with idle actions.
+        spare_seats: Empty seats to add to each area, for each behaviour. By default none.
+        warmup_steps: `"auto"`, the default, plays legal random actions before the specs are fixed,
+            until no more agents appear, for 100 to 3,200 steps. It discards the statistics of
+            those steps. A number plays that many steps with idle actions.
         max_steps: The steps after which an area's episode is truncated. Its agents play on.
-        agent_flags: Whether each group has `done`, `terminated` and `truncated` for its seats.
-            `seat_state` says the same, and is always there.
-        reset_when_done: Reset Unity whenever every agent has ended, for a game that waits for it.
-        pixel_dtype: `torch.float32` for images from 0 to 1, or `torch.uint8` for 0 to 255.
+        agent_flags: Pass True to give each group `done`, `terminated` and `truncated` for its
+            seats. `seat_state` says the same, and is always there.
+        reset_when_done: Pass True for a game that waits for a reset once every agent has ended.
+        pixel_dtype: `torch.float32`, the default, for images from 0 to 1, or `torch.uint8`.
         device: Where the tensors go.
-        **player_options: How to launch and run the player, such as `no_graphics`, `seed`,
-            `time_scale`, `timeout_wait` and `side_channels`. The docs' Unity page lists them.
 
     Attributes:
         group_map: Each group's seats, in the order of its rows.
@@ -92,45 +82,25 @@ class UnityGroupEnv(EnvBase):
 
     world = WORLD
 
-    def __init__(
-        self,
-        source: Source | Player | SeveralPlayers = None,
-        *,
-        areas: Areas = "auto",
-        group_map: GroupMap = None,
-        spare_seats: int = 0,
-        warmup_steps: int | Literal["auto"] = "auto",
-        max_steps: int | None = None,
-        agent_flags: bool = False,
-        reset_when_done: bool = False,
-        pixel_dtype: torch.dtype | str = torch.float32,
-        device: torch.device | str | int | None = None,
-        **player_options: Any,
-    ) -> None:
-        dtype = check_pixel_dtype(pixel_dtype)
-        options = SceneOptions(
-            areas, group_map, spare_seats, warmup_steps, max_steps, reset_when_done, dtype
-        )
-        check_options(player_options)
+    def __init__(self, source: Source | Player | SeveralPlayers = None, **options: Any) -> None:
+        own, for_player = split_options(options)
+        checked = EnvOptions(**own)
         if isinstance(source, SeveralPlayers):
             players, batch = source.players, [len(source.players)]
         else:
-            players = [source if isinstance(source, Player) else Player(source, **player_options)]
+            players = [source if isinstance(source, Player) else Player(source, **for_player)]
             batch = []
-        lockstep = Lockstep(players, options)
+        lockstep = Lockstep(players, checked)
         try:
             lockstep.start()
             layout = lockstep.scenes[0].layout
-            super().__init__(device=device, batch_size=(*batch, layout.areas))
-            self._lockstep, self._layout, self._agent_flags = lockstep, layout, agent_flags
-            self._groups = [GroupTensors(group, self.batch_size) for group in layout.groups]
+            super().__init__(device=checked.device, batch_size=(*batch, layout.areas))
+            self._lockstep, self._layout, self._options = lockstep, layout, checked
             self._screen = Screen()
-            self._warned_of_seed = self._has_failed = False
-            self._adopt_scenes()
-            self._make_specs(dtype)
-            follow_seat_rules(self)
+            self.is_closed = self._has_failed = self._has_new_seed = self._warned_of_seed = False
+            self._make_specs()
         except BaseException:
-            lockstep.close()
+            close_all(players)
             raise
 
     @property
@@ -152,16 +122,12 @@ class UnityGroupEnv(EnvBase):
         `sampler_parameters`.
 
         Examples:
-            >>> from torchrl_groupstack.standin import LocalEnvironment
-            >>> from mlagents_envs.side_channel.environment_parameters_channel import (
-            ...     EnvironmentParametersChannel)
-            >>> channels = [EnvironmentParametersChannel()]  # Only a ready env needs this.
-            >>> unity = LocalEnvironment("ball", side_channels=channels)
-            >>> with UnityGroupEnv(unity, side_channels=channels) as env:
+            >>> from torchrl_groupstack.standin import make_scene
+            >>> with UnityGroupEnv(make_scene("probe")) as env:
             ...     env.set_environment_parameters({"gravity": 4.0})
             ...     _ = env.reset()
-            >>> unity.game.parameters["gravity"]
-            4.0
+            >>> env.pop_stats()  # This scene reports what it is told.
+            {'Parameter/gravity': 4.0}
         """
         for player in self._lockstep.players:
             player.channels.set_parameters(parameters)
@@ -173,11 +139,8 @@ class UnityGroupEnv(EnvBase):
         its mean, or with `histograms` an array of all its values.
 
         Examples:
-            >>> from torchrl_groupstack.standin import LocalEnvironment
-            >>> from mlagents_envs.side_channel.stats_side_channel import StatsSideChannel
-            >>> channels = [StatsSideChannel()]  # Only a ready env needs this.
-            >>> unity = LocalEnvironment("ball", side_channels=channels, statistics=True)
-            >>> with UnityGroupEnv(unity, side_channels=channels) as env:
+            >>> from torchrl_groupstack.standin import make_scene
+            >>> with UnityGroupEnv(make_scene("ball")) as env:
             ...     _ = env.rollout(50, break_when_any_done=False)
             >>> list(env.pop_stats()), env.pop_stats()
             (['Ball/Drops'], {})
@@ -196,15 +159,17 @@ class UnityGroupEnv(EnvBase):
             return tensordict
         if count < done.size == self.batch_size.numel() and "_reset" not in entries(tensordict):
             self._reset_areas(done)
-            fresh = self._arrays(with_reward=False, copy=False)
-            if merge_reset(tensordict, fresh, done.reshape(self.batch_size).nonzero()):
+            rows = done.reshape(self.batch_size).nonzero()
+            with suppress(shortcuts.UnusualError):
+                merged = shortcuts.merged(tensordict, self._arrays(with_reward=False), rows)
+                entries(tensordict).update(entries(merged))
                 return tensordict
         return super().maybe_reset(tensordict)
 
     def close(self, *, raise_if_closed: bool = True) -> None:
         """Stop the player. Closing twice is harmless, and `reset()` launches a build again."""
         self.is_closed = True
-        self._lockstep.close()
+        close_all(self._lockstep.players)
 
     def __enter__(self) -> "UnityGroupEnv":
         return self
@@ -223,59 +188,51 @@ class UnityGroupEnv(EnvBase):
         about = f"{self._lockstep.players[0].describe()}, batch_size={list(self.batch_size)}"
         return f"{type(self).__name__}({about}, device={self.device}){table}"
 
-    def _adopt_scenes(self) -> None:
-        for place, group in enumerate(self._groups):
-            group.follow([scene.sensors[place] for scene in self._lockstep.scenes])
-        self.is_closed = False
-
-    def _make_specs(self, pixel_dtype: torch.dtype) -> None:
-        groups, device = self._layout.groups, self.device
+    def _make_specs(self) -> None:
+        groups, batch, device = self._layout.groups, self.batch_size, self.device
         self.group_map = {group.name: list(group.seats) for group in groups}
         self.n_agents = sum(map(len, self.group_map.values()))
         self.sensor_shapes = {group.name: list(group.body.sensors) for group in groups}
         self.goal_sensors = {group.name: list(group.goals) for group in groups}
-
-        def by_group(spec: Callable[[GroupTensors], Composite]) -> Composite:
-            specs = {group.name: spec(group) for group in self._groups}
-            return Composite(specs, shape=self.batch_size, device=device)
-
-        self.full_observation_spec = by_group(
-            lambda group: group.observation_spec(device, pixel_dtype, agent_flags=self._agent_flags)
-        )
-        self.full_action_spec = by_group(lambda group: group.body.action_spec(group.rows, device))
-        self.full_reward_spec = by_group(lambda group: keys.reward_spec(group.rows, device))
-        self.full_done_spec = keys.done_spec(self.batch_size, device)
-        self._output_names = names_of(
-            self.full_observation_spec.clone()
-            .update(self.full_reward_spec)
-            .update(self.full_done_spec)
-        )
+        self._groups = [tensors.GroupSpecs(group, batch, self._options, device) for group in groups]
+        seen, actions, rewards = (Composite(shape=batch, device=device) for _ in range(3))
         for group in self._groups:
-            if group.discrete_key:
-                spec = self.full_action_spec[group.discrete_key]
-                draw_under(spec, torch.from_numpy(group.allowed), is_local=True)
+            seen[group.name], rewards[group.name] = group.observation, group.reward
+            actions[group.name] = group.action
+            if "discrete" in group.actions:
+                key, _ = group.actions["discrete"]
+                draw_under(actions[key], torch.from_numpy(group.allowed), is_local=True)
+        done = keys.done_spec(batch, device)
+        self._output_names = shortcuts.names_in(seen.clone().update(rewards).update(done))
+        self.full_observation_spec, self.full_action_spec = seen, actions
+        self.full_reward_spec, self.full_done_spec = rewards, done
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
         if self.is_closed:
             raise self._closed()
         scenes = self._lockstep.scenes
-        actions = zip(*(group.actions(tensordict) for group in self._groups), strict=True)
+        actions = [group.read_actions(tensordict) for group in self._groups]
         stepped = _areas_in(tensordict, "_step")
-        left_out = [None] * len(scenes) if stepped is None else ~stepped.reshape(len(scenes), -1)
-        moves = [
-            partial(scene.send, its_actions, its_left_out)
-            for scene, its_actions, its_left_out in zip(scenes, actions, left_out, strict=True)
-        ]
-        with self._closing_on_failure():
-            losses = self._lockstep.play(moves)
-            # A lost player's episodes end on the last that it said. The new one's areas then wait
-            # for their reset, as any that have ended do.
-            for place in losses:
-                scenes[place].episodes.cut_all()
+        try:
+            for place, scene in scenes.items():
+                left_out = False if stepped is None else ~stepped.reshape(len(scenes), -1)[place]
+                scene.send([group[place] for group in actions], left_out)
+            losses = self._lockstep.wait()
+            # The episodes of a player that goes end on the last that it said. The new one's areas
+            # then wait for their reset, as any that have ended do.
+            going = list(scenes if self._has_new_seed else losses)
+            for place in going:
+                scenes[place].episodes.cut_short()
             output = self._output(with_reward=True)
-            self._replace(losses)
-            for place in losses:
-                scenes[place].episodes.cut_all()
+            if self._has_new_seed:
+                self._launch()
+            else:
+                self._lockstep.replace(losses)
+            for place in going:
+                scenes[place].episodes.cut_short()
+        except BaseException:
+            self._fail()
+            raise
         return output
 
     def _step_proc_data(self, output: TensorDictBase) -> TensorDictBase:
@@ -283,8 +240,12 @@ class UnityGroupEnv(EnvBase):
         return super()._step_proc_data(output) if self.run_type_checks else output
 
     def _step_mdp(self, step: TensorDictBase) -> TensorDictBase:
-        carried = carry_on(step, self._output_names)
-        return super()._step_mdp(step) if carried is None else carried
+        if type(step) is TensorDict:
+            now = dict(entries(step))
+            now.pop("_reset", None)
+            with suppress(shortcuts.UnusualError):
+                return shortcuts.carried_on(now, now.pop("next", None), self._output_names)
+        return super()._step_mdp(step)
 
     @classmethod
     def _complete_done(cls, done_spec: Composite, data: TensorDictBase) -> TensorDictBase:
@@ -298,45 +259,50 @@ class UnityGroupEnv(EnvBase):
             return self._output(with_reward=False)
         if self.is_closed and (self._has_failed or not self._can_launch):
             raise self._closed()
-        with self._closing_on_failure():
-            if self.is_closed:
-                self._lockstep.start()
-                self._adopt_scenes()
-            self._replace(self._lockstep.play([each.send_reset for each in self._lockstep.scenes]))
+        try:
+            if self.is_closed or self._has_new_seed:
+                self._launch()
+            for scene in self._lockstep.scenes.values():
+                scene.send_reset()
+            self._lockstep.replace(self._lockstep.wait())
+        except BaseException:
+            self._fail()
+            raise
         return self._output(with_reward=False)
 
     def _reset_areas(self, areas: Flags) -> None:
         scenes = self._lockstep.scenes
-        for scene, its_own in zip(scenes, areas.reshape(len(scenes), -1), strict=True):
-            scene.episodes.reset(its_own)
+        for place, own in enumerate(areas.reshape(len(scenes), -1)):
+            scenes[place].episodes.reset(own)
 
     def _set_seed(self, seed: int | None) -> None:
-        if seed is not None and not self._warned_of_seed:
+        """Unity takes a seed only at launch, so the next reset or step launches it again."""
+        if seed is None:
+            return
+        if self._can_launch:
+            for player in self._lockstep.players:
+                player.reseed(seed)
+            self._has_new_seed = True
+        elif not self._warned_of_seed:
             self._warned_of_seed = True
             warnings.warn(
-                "Unity takes its seed only at launch, so set_seed() does not change the game. "
-                "Pass seed= when you make the env.",
+                "Unity takes its seed only at launch, and this env cannot launch its game again, "
+                "so set_seed() does not change it. Pass seed= where the game is started.",
                 stacklevel=3,
             )
 
-    def _replace(self, losses: Losses) -> None:
-        if losses:
-            self._lockstep.replace(losses)
-            self._adopt_scenes()
+    def _launch(self) -> None:
+        self._lockstep.start()
+        self.is_closed = self._has_new_seed = False
 
-    @contextmanager
-    def _closing_on_failure(self) -> Iterator[None]:
+    def _fail(self) -> None:
         """An error leaves Python and Unity out of step, so the players go with it."""
-        try:
-            yield
-        except BaseException:
-            self._has_failed = True
-            self.close()
-            raise
+        self._has_failed = True
+        self.close()
 
     @property
     def _can_launch(self) -> bool:
-        return isinstance(self._lockstep.players[0].source, str | list)
+        return has_copies(self._lockstep.players[0].source, {})
 
     def _closed(self) -> PlayerError:
         if self._has_failed:
@@ -347,29 +313,26 @@ class UnityGroupEnv(EnvBase):
         )
 
     def _output(self, *, with_reward: bool) -> TensorDictBase:
-        arrays, device = self._arrays(with_reward=with_reward, copy=True), self.device
-        groups = {g.name: as_tensordict(arrays.pop(g.name), g.rows, device) for g in self._groups}
-        output = assemble({**tensors(arrays, device), **groups}, self.batch_size, device)
-        self._screen.keep(output, groups)
+        arrays = self._arrays(with_reward=with_reward)
+        output = tensors.as_tensordict(arrays, self.batch_size, self.device)
+        self._screen.keep(output, self.group_map)
         return output
 
-    def _arrays(self, *, with_reward: bool, copy: bool) -> dict[str, Any]:
+    def _arrays(self, *, with_reward: bool) -> shortcuts.Tree:
         trees = [
-            scene_arrays(
-                scene, self._groups, flags=self._agent_flags, reward=with_reward, copy=copy
-            )
-            for scene in self._lockstep.scenes
+            tensors.scene_arrays(scene, self._options.agent_flags, with_reward)
+            for scene in self._lockstep.scenes.values()
         ]
-        return stacked(trees) if len(self.batch_size) > 1 else trees[0]
+        arrays = tensors.stacked(trees) if len(self.batch_size) > 1 else trees[0]
+        for group in self._groups:
+            if "discrete" in group.actions:
+                group.allowed[:] = arrays[group.name]["action_mask"]
+        return arrays
 
 
-def check_options(options: Iterable[str]) -> None:
-    known = PLAYER_OPTIONS.union(UnityGroupEnv.__init__.__kwdefaults__ or ())
-    for name in sorted(set(options) - known):
-        nearest = "".join(f" Did you mean {each}=?" for each in get_close_matches(name, known, 1))
-        raise TypeError(f"A Unity env has no option {name}=.{nearest}")
+add_seat_rules(UnityGroupEnv)
 
 
 def _areas_in(tensordict: TensorDictBase | None, key: str) -> Flags | None:
-    flags = None if tensordict is None else tensordict.get(key, None)
+    flags = None if tensordict is None else entries(tensordict).get(key)
     return None if flags is None else np.asarray(flags.numpy(force=True), bool).reshape(-1)

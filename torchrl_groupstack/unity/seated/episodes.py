@@ -11,50 +11,39 @@ from torchrl_groupstack.vmas.keys import SeatState
 
 INDIVIDUAL, GROUP, POSTHUMOUS = range(3)
 # NumPy is slow to convert an enum.
-_TERMINATED, _INTERRUPTED, _CUT = (
-    SeatState[name].value for name in ("TERMINATED", "INTERRUPTED", "CUT")
-)
+_TERMINATED, _INTERRUPTED = int(SeatState.TERMINATED), int(SeatState.INTERRUPTED)
+_CUT = int(SeatState.CUT)
 
 
 class Episodes:
     """Turns Unity's rows, once they have seats, into rewards and endings.
 
     Unity never waits for a reset, so two accounts are kept. `playing` and `asked` follow Unity.
-    The flags follow each area's episode, and stand still from its end until its reset.
+    The rest follows each area's episode, and stands still from its end until its reset.
     """
 
     def __init__(self, seats: Seats, max_steps: int | None, advice: Advice) -> None:
-        self.seats = seats
-        self._max_steps, self._advice = max_steps, advice
-        self._steps = np.zeros(seats.shape[0], np.int64)
-        self.area_terminated = np.zeros(
-            seats.shape[0], bool
-        )  # An agent's termination ended its episode.
-        count = seats.area.size
+        self.seats, self._max_steps, self._advice = seats, max_steps, advice
+        areas, count = seats.shape[0], seats.area.size
+        self.done = np.zeros(areas, bool)
+        self.terminated = np.zeros(areas, bool)  # An agent's termination ended its episode.
+        self._steps = np.zeros(areas, np.int64)
         self.playing = np.zeros(count, bool)  # It has an open decision.
         self.asked = np.zeros(count, bool)  # Unity waits for its action now.
-        self.terminated = np.zeros(count, bool)
-        self.truncated = np.zeros(count, bool)
-        self.done = np.zeros(seats.shape[0], bool)
-        self.rewards = np.zeros((3, count), np.float32)
-        self.ended = np.zeros(count, bool)
-        self._cut = np.zeros(count, bool)  # It was cut short in this step.
-        self._died = np.zeros(count, bool)  # It terminated in this step.
-        self._ending = np.zeros(count, np.int8)  # A `SeatState`, or 0 until it ends.
         self._acted = np.zeros(count, bool)  # Its open decision got the policy's action.
-        self._last_ids = np.zeros((2, count), np.int64)
+        self.rewards = np.zeros((3, count), np.float32)
+        self._ending = np.zeros(count, np.int8)  # A `SeatState`, or 0 until it ends.
+        self._new_ending = np.zeros(count, np.int8)  # The same, if it ended in this step.
+        self._last_agent, self._last_group = np.zeros((2, count), np.int64)
         self.decided_at = np.zeros(count, np.int64)  # The message of its last decision.
         self._messages = 0
         self.posthumous = Posthumous(count)
 
     def reset(self, areas: Flags) -> None:
         """Begin new episodes in these areas, with whoever is playing there."""
-        self.done[areas] = self.area_terminated[areas] = False
+        self.done[areas] = self.terminated[areas] = False
         self._steps[areas] = 0
-        others = ~areas.repeat(self.seats.shape[1])
-        for flags in (self.terminated, self.truncated, self.ended):
-            flags &= others
-        self._ending *= others
+        self._ending.reshape(self.seats.shape)[areas] = 0
         self._begin()
 
     def forget(self) -> None:
@@ -77,55 +66,55 @@ class Episodes:
             self.posthumous.regroup(self.seats.group_id)
 
     def end(self, seats: Ints, reward: Floats, group_reward: Floats, interrupted: Flags) -> None:
-        """Take a message's terminal rows, each of a seat that is playing."""
+        """Take one behaviour's terminal rows, each of a seat that is playing."""
         self._pay(seats, reward, group_reward)
         self.playing[seats] = self._acted[seats] = False
         self.seats.leave(seats)
-        if self.posthumous.has_groups:
-            self._pay_the_dead(*self.posthumous.end(seats, group_reward, self.playing))
         self._advice.count_endings(seats.size)
         counts = ~self.done[self.seats.area[seats]]
-        self._finish(seats[counts], interrupted[counts])
-        ending = self._any_by_area(self.ended) & ~self._any_by_area(self.playing) & ~self.done
+        self._finish(seats[counts], np.where(interrupted[counts], _INTERRUPTED, _TERMINATED))
+        if self.posthumous.has_groups:
+            self._pay_the_dead(*self.posthumous.end(seats, group_reward, self.playing))
+
+    def end_areas(self) -> None:
+        """After a message's terminal rows, end the episodes in which nobody is left."""
+        ending = self._any_by_area(self._ending > 0) & ~self._any_by_area(self.playing) & ~self.done
         self.done |= ending
-        self.area_terminated |= ending & self._any_by_area(self._died)
+        self.terminated |= ending & self._any_by_area(self._new_ending == _TERMINATED)
 
     def decide(self, seats: Ints, reward: Floats, group_reward: Floats) -> None:
         """Take a message's decision rows."""
         self._pay(seats, reward, group_reward)
         if self.posthumous.has_groups:
             self._pay_the_dead(*self.posthumous.decide(seats, group_reward, self.playing))
-        again = seats[self.ended[seats]]
+        again = seats[self._ending[seats] > 0]
         if again.size:
-            deaths = self._any_by_area(self._died)
-            deaths[self.seats.area[again[self.terminated[again]]]] = True
-            self.area_terminated |= self.cut_short(self.seats.area[again]) & deaths
-            self._advice.count_cuts(int(np.count_nonzero(self._cut)))
+            deaths = self._any_by_area(self._new_ending == _TERMINATED)
+            deaths[self.seats.area[again[self._ending[again] == _TERMINATED]]] = True
+            self.terminated |= self.cut_short(self.seats.area[again]) & deaths
+            self._advice.count_cuts(int(np.count_nonzero(self._new_ending == _CUT)))
         self.asked.fill(False)
         self.asked[seats] = self.playing[seats] = True
         self._messages += 1
         self.decided_at[seats] = self._messages
 
-    def cut_short(self, areas: Ints) -> Flags:
+    def cut_short(self, areas: Ints | Flags | slice = slice(None)) -> Flags:
         """End these areas' episodes, cut their playing seats, and give those that ended now."""
         ending = np.zeros_like(self.done)
         ending[areas] = True
         ending &= ~self.done
         if np.count_nonzero(ending):
-            cut = (self.playing & ending[self.seats.area]).nonzero()[0]
-            self._finish(cut, True)
-            self._cut[cut], self._ending[cut] = True, _CUT
+            self._finish((self.playing & ending[self.seats.area]).nonzero()[0], _CUT)
             self.done |= ending
         return ending
 
-    def cut_all(self) -> None:
-        self.cut_short(np.arange(self.done.size))
-
-    def count_step(self, idle: Flags) -> None:
-        """End a step, and cut the areas that have reached `max_steps`."""
+    def finish_step(self, idle: Flags) -> None:
+        """Pay the `idle` areas nothing, and cut those that have reached `max_steps`."""
+        if np.count_nonzero(idle):
+            self.rewards[:, idle[self.seats.area]] = 0
         if self._max_steps is not None:
             self._steps += ~idle
-            self.cut_short((self._steps >= self._max_steps).nonzero()[0])
+            self.cut_short(self._steps >= self._max_steps)
 
     def states(self, observed: Flags) -> NDArray[np.int8]:
         """Give each seat's `SeatState`."""
@@ -136,20 +125,19 @@ class Episodes:
         if not np.count_nonzero(self.done):
             return self.playing, self.asked
         running = ~self.done[self.seats.area]
-        return self.playing & running | self._cut, self.asked & running
+        return self.playing & running | (self._new_ending == _CUT), self.asked & running
 
     def ids(self) -> tuple[Ints, Ints]:
         """Give each seat's agent and group. One that ended keeps those that it ended with."""
-        now = self.seats.agent_id, self.seats.group_id
-        if not np.count_nonzero(self.ended):
-            return now
-        last = self._last_ids
-        return np.where(self.ended, last[0], now[0]), np.where(self.ended, last[1], now[1])
+        agents, groups = self.seats.agent_id, self.seats.group_id
+        if not np.count_nonzero(self._ending):
+            return agents, groups
+        ended = self._ending > 0
+        return np.where(ended, self._last_agent, agents), np.where(ended, self._last_group, groups)
 
     def _begin(self) -> None:
         self.rewards.fill(0)
-        self._cut.fill(False)
-        self._died.fill(False)
+        self._new_ending.fill(0)
 
     def _pay(self, seats: Ints, reward: Floats, group_reward: Floats) -> None:
         acted = self._acted[seats]
@@ -158,16 +146,13 @@ class Episodes:
 
     def _pay_the_dead(self, seats: Ints, owed: Floats) -> None:
         if seats.size:
-            due = self.terminated[seats] & ~self.done[self.seats.area[seats]]
+            due = (self._ending[seats] == _TERMINATED) & ~self.done[self.seats.area[seats]]
             self.rewards[POSTHUMOUS][seats] += owed * due
 
-    def _finish(self, seats: Ints, truncated: Flags | bool) -> None:
-        self.ended[seats] = True
-        self.truncated[seats], self.terminated[seats] = truncated, np.logical_not(truncated)
-        self._died[seats] = self.terminated[seats]
-        self._ending[seats] = np.where(truncated, _INTERRUPTED, _TERMINATED)
-        self._last_ids[0][seats] = self.seats.agent_id[seats]
-        self._last_ids[1][seats] = self.seats.group_id[seats]
+    def _finish(self, seats: Ints, states: Ints | int) -> None:
+        self._ending[seats] = self._new_ending[seats] = states
+        self._last_agent[seats] = self.seats.agent_id[seats]
+        self._last_group[seats] = self.seats.group_id[seats]
 
     def _any_by_area(self, flags: Flags) -> Flags:
         found = np.zeros_like(self.done)

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 
 from torchrl.data import Composite, Unbounded
 
@@ -14,6 +13,7 @@ from torchrl_groupstack.unity.game import BehaviorSpec
 from torchrl_groupstack.unity.names import check_group_names, group_names, seat_name
 from torchrl_groupstack.unity.seated.areas import Area
 from torchrl_groupstack.unity.seated.discovery import Family
+from torchrl_groupstack.unity.seated.options import EnvOptions
 from torchrl_groupstack.vmas import keys
 
 
@@ -54,44 +54,40 @@ class Layout:
 
 
 def lay_out(
-    found: Mapping[Family, Sequence[Area]],
+    areas: Mapping[str, Sequence[Area]],
     specs: Mapping[str, BehaviorSpec],
-    spare_seats: int,
-    group_map: GroupMap,
+    options: EnvOptions,
+    head_count: Counter[Family],
 ) -> Layout:
     """Give each behaviour as many seats as its largest area needs, and put the seats in groups."""
-    areas = _by_behavior(found)
     bodies = {behavior: AgentShape.of(specs[behavior]) for behavior in areas}
     names = {
-        behavior: [seat_name(behavior, i) for i in range(max(map(len, agents)) + spare_seats)]
-        for behavior, agents in areas.items()
+        behavior: [seat_name(behavior, i) for i in range(max(map(len, own)) + options.spare_seats)]
+        for behavior, own in areas.items()
     }
     behavior_of = {seat: behavior for behavior, seats in names.items() for seat in seats}
-    members = _members(names, bodies, group_map)
+    members = _members(names, bodies, options.group_map)
     check_group_names(members)
-    order = keys.in_reward_order(members)
-    groups = []
-    for name, stop in zip(order, accumulate(len(members[name]) for name in order), strict=True):
-        seats = tuple(members[name])
-        behaviors = tuple(behavior_of[seat] for seat in seats)
-        columns = slice(stop - len(seats), stop)
-        goals = goal_sensors(specs[behaviors[0]])
-        groups.append(Group(name, bodies[behaviors[0]], seats, behaviors, columns, goals))
-    column = {seat: i for i, seat in enumerate(seat for group in groups for seat in group.seats)}
+    groups, order = [], list[str]()
+    for name in keys.in_reward_order(members):
+        behaviors = tuple(behavior_of[seat] for seat in members[name])
+        body, goals = bodies[behaviors[0]], goal_sensors(specs[behaviors[0]])
+        columns = slice(len(order), len(order) + len(behaviors))
+        groups.append(Group(name, body, tuple(members[name]), behaviors, columns, goals))
+        order += members[name]
+    column = {seat: i for i, seat in enumerate(order)}
     places = {behavior: [column[seat] for seat in seats] for behavior, seats in names.items()}
-    counts = Counter({family: sum(map(len, agents)) for family, agents in found.items()})
-    return Layout(len(next(iter(areas.values()))), tuple(groups), places, counts)
+    return Layout(len(next(iter(areas.values()))), tuple(groups), places, head_count)
 
 
 def check_fit(
-    found: Mapping[Family, Sequence[Area]],
+    areas: Mapping[str, Sequence[Area]],
     specs: Mapping[str, BehaviorSpec],
     layout: Layout,
     *,
     complete: bool,
 ) -> None:
     """Check that a player's agents fit the layout that was made for another player."""
-    areas = _by_behavior(found)
     late = "a number of warmup_steps= that finds them all" if complete else "warmup_steps='auto'"
     bodies = {behavior: group.body for group in layout.groups for behavior in group.behaviors}
     if areas.keys() != bodies.keys():
@@ -113,10 +109,6 @@ def check_fit(
                 f"If some appear late, pass {late}. Where numbers depend on the seed, fix areas= "
                 "and make room with spare_seats=."
             )
-
-
-def _by_behavior(found: Mapping[Family, Sequence[Area]]) -> dict[str, Sequence[Area]]:
-    return {behavior: areas for family, areas in found.items() for behavior in family}
 
 
 def _members(

@@ -58,12 +58,15 @@ class Posthumous:
         self._total[seats] += reported
 
     def end(self, seats: Ints, reported: Floats, playing: Flags) -> tuple[Ints, Floats]:
-        """Take terminal rows. Give the seats that are owed something, and how much."""
+        """Take terminal rows, earliest first. Give the seats that are owed something, and what."""
         groups = self._group[seats]
         self._total[seats] += reported
-        self._level[groups] = self._paid_to[seats] = self._total[seats]
+        self._paid_to[seats] = self._total[seats]
         self.follows[seats], self._ended_at[seats] = groups > 0, self._message
-        owed = self._settle(groups)
+        # What the last row has beyond an earlier one was paid in between, if both totals have
+        # been counted from the same message.
+        in_step = (self._report(seats) == self._joined_at[seats]) & (groups > 0)
+        owed = self._settle(np.concatenate([self._dead_of(groups), seats[in_step]]))
         finished = self._among(groups)
         finished[self._group[playing]] = False
         self._restart(finished)
@@ -80,12 +83,9 @@ class Posthumous:
         # a first row held older ones, so the total that goes back furthest is written last.
         seats = seats[self._joined_at[seats].argsort(kind="stable")[::-1]]
         groups = self._group[seats]
-        self._level[groups] = self._total[seats]
+        self._joined_at[seats] = self._report(seats)
         self._total[seats] = self._level[groups]
-        joined_at = np.empty(self._level.size, np.int64)
-        joined_at[groups] = self._joined_at[seats]
-        self._joined_at[seats] = joined_at[groups]
-        owed = self._settle(groups)
+        owed = self._settle(self._dead_of(groups))
         self.follows[seats] = False
         return owed
 
@@ -98,12 +98,19 @@ class Posthumous:
         late = self.follows[seats] | (first_rows == 0)
         self._total[seats] = np.where(late, self._level[self._group[seats]], first_rows)
 
-    def _settle(self, reporting: Ints) -> tuple[Ints, Floats]:
+    def _report(self, seats: Ints) -> Ints:
+        """Take each group's total from the last of its seats. Give each seat that one's start."""
+        groups, joined_at = self._group[seats], np.empty(self._level.size, np.int64)
+        self._level[groups], joined_at[groups] = self._total[seats], self._joined_at[seats]
+        return joined_at[groups]
+
+    def _dead_of(self, groups: Ints) -> Ints:
+        """Give these groups' seats that ended before this message."""
         seats = self.follows.nonzero()[0]
-        if not seats.size:
-            return seats, self._level[:0]
-        heard = self._among(reporting)[self._group[seats]]
-        seats = seats[heard & (self._ended_at[seats] < self._message)]
+        heard = self._among(groups)[self._group[seats]]
+        return seats[heard & (self._ended_at[seats] < self._message)]
+
+    def _settle(self, seats: Ints) -> tuple[Ints, Floats]:
         level = self._level[self._group[seats]]
         owed = level - self._paid_to[seats]
         self._paid_to[seats] = level

@@ -1,154 +1,110 @@
-"""The tensordicts of a seated env: each group's specs, entries and actions."""
+"""The tensordicts of a seated env: its specs, its output and the actions in its input."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from tensordict import TensorDict, TensorDictBase
-from torchrl.data import Composite, Unbounded
+from torch import Tensor
+from torchrl.data import Unbounded
 
-from torchrl_groupstack._tensordict import assemble
+from torchrl_groupstack._tensordict import assemble, entries, is_node
 from torchrl_groupstack.errors import DataError
+from torchrl_groupstack.grouping.kinds import leaves
 from torchrl_groupstack.unity.agents import retype_pixels
-from torchrl_groupstack.unity.game import Flags, Floats
-from torchrl_groupstack.unity.seated.behavior import Actions
+from torchrl_groupstack.unity.game import ActionTuple
 from torchrl_groupstack.unity.seated.layout import Group
+from torchrl_groupstack.unity.seated.options import EnvOptions
 from torchrl_groupstack.unity.seated.scene import SeatedScene
-from torchrl_groupstack.unity.seated.sensors import Sensors
+from torchrl_groupstack.unity.seated.shortcuts import Tree
 from torchrl_groupstack.vmas import keys
 from torchrl_groupstack.vmas.keys import Device
 
 INFO = (*keys.REWARD_PARTS, "posthumous_reward")
-IDS = ("agent_id", "group_id", "decided_at")
 
 
-def tensors(arrays: dict[str, NDArray], device: Device) -> dict[str, torch.Tensor]:
-    if device is None or device.type == "cpu":
-        return {key: torch.from_numpy(array) for key, array in arrays.items()}
-    return {key: torch.from_numpy(array).to(device) for key, array in arrays.items()}
+class GroupSpecs:
+    """A group's specs, and the reading of the actions that they describe.
 
+    Attributes:
+        actions: The key and the spec of its "continuous" action, and of its "discrete" one.
+        allowed: The latest `action_mask`, which random actions obey.
+    """
 
-def as_tensordict(arrays: dict[str, Any], rows: torch.Size, device: Device) -> TensorDict:
-    """Turn the result of `GroupTensors.arrays` into tensors, which take over its memory."""
-    info = assemble(tensors(arrays.pop("info"), device), rows, device)
-    return assemble({**tensors(arrays, device), "info": info}, rows, device)
-
-
-class GroupTensors:
-    """Cuts a group's entries out of arrays that are laid out as `[areas, all seats, ...]`."""
-
-    def __init__(self, group: Group, batch: torch.Size) -> None:
-        self.name = group.name
-        self.body = group.body
-        self.rows = torch.Size((*batch, len(group.seats)))
-        self._columns = (slice(None), group.columns)
-        self._players = batch[:-1].numel()
-        # The action mask of each seat's last decision, which the players' sensors keep up to date.
-        self.allowed = np.ones((*self.rows, sum(self.body.branches)), bool)
-        action = self.body.action_spec(self.rows)
-        self._actions = {
-            "continuous" if spec.dtype.is_floating_point else "discrete": (
-                (self.name, *key) if isinstance(key, tuple) else (self.name, key),
-                spec.shape,
-            )
-            for key, spec in action.items(True, True)
+    def __init__(
+        self, group: Group, batch: torch.Size, options: EnvOptions, device: Device
+    ) -> None:
+        self.name, body = group.name, group.body
+        self._rows = rows = torch.Size((*batch, len(group.seats)))
+        seen = keys.observation_spec(rows, body.sensors, body.branches, INFO, device)
+        seen.update(keys.seat_spec(rows, options.agent_flags, device))
+        retype_pixels(seen, options.pixel_dtype)
+        for key in ("agent_id", "group_id", "decided_at"):
+            seen[key] = Unbounded((*rows, 1), dtype=torch.int64, device=device)
+        self.observation, self.action = seen, body.action_spec(rows, device)
+        self.reward = keys.reward_spec(rows, device)
+        self.actions = {
+            "continuous" if spec.dtype.is_floating_point else "discrete": (key, spec.shape)
+            for key, spec in leaves(self.action, (self.name,))
         }
+        self.allowed = np.ones((*rows, sum(body.branches)), bool)
 
-    def observation_spec(
-        self, device: Device, pixel_dtype: torch.dtype, *, agent_flags: bool
-    ) -> Composite:
-        spec = keys.observation_spec(self.rows, self.body.sensors, self.body.branches, INFO, device)
-        retype_pixels(spec, pixel_dtype)
-        spec["seat_state"] = keys.seat_state_spec(self.rows, device)
-        if agent_flags:
-            spec.update(keys.done_spec(self.rows, device))
-        for key in IDS:
-            spec[key] = Unbounded((*self.rows, 1), dtype=torch.int64, device=device)
-        return spec
+    def read_actions(self, step: TensorDictBase) -> list[ActionTuple]:
+        """Give each player's actions, a row for each seat."""
+        continuous, discrete = self._read(step, "continuous"), self._read(step, "discrete")
+        return [ActionTuple(continuous[i], discrete[i]) for i in range(len(continuous))]
 
-    def arrays(
-        self, sensors: Sensors, state: dict[str, NDArray], rewards: Floats, blank: Flags, copy: bool
-    ) -> dict[str, Any]:
-        """Give the group's part of one player's `state`, with its sensors and rewards."""
-        arrays = {key: values[self._columns] for key, values in state.items()}
-        info = {key: rewards[i][self._columns] for i, key in enumerate(INFO)}
-        if copy:
-            arrays = {key: values.copy() for key, values in arrays.items()}
-            info = {key: values.copy() for key, values in info.items()}
-        for key, values in sensors.read(blank[self._columns].ravel().nonzero()[0]).items():
-            arrays[key] = values.reshape(*self.rows[-2:], *values.shape[1:])
-        return {**arrays, "info": info}
-
-    def actions(self, tensordict: TensorDictBase) -> list[Actions]:
-        """Give each player's actions."""
-        kinds = self._action(tensordict, "continuous"), self._action(tensordict, "discrete")
-        return [Actions(kinds[0][place], kinds[1][place]) for place in range(self._players)]
-
-    @property
-    def discrete_key(self) -> tuple[str, ...] | None:
-        return self._actions["discrete"][0] if "discrete" in self._actions else None
-
-    def follow(self, sensors: Sequence[Sensors]) -> None:
-        """Have each player's sensors write their masks into `allowed`."""
-        masks = self.allowed.reshape(len(sensors), *sensors[0].allowed.shape)
-        for each, mask in zip(sensors, masks, strict=True):
-            mask[:], each.allowed = each.allowed, mask
-
-    def _action(self, tensordict: TensorDictBase, kind: str) -> NDArray:
-        if kind not in self._actions:
-            return np.zeros((self._players, 0, 0))
-        key, shape = self._actions[kind]
-        action = _get(tensordict, key)
-        if not isinstance(action, torch.Tensor) or action.shape != shape:
+    def _read(self, step: TensorDictBase, kind: str) -> Any:
+        players, seats = self._rows[:-2].numel(), self._rows[-2:].numel()
+        if kind not in self.actions:
+            return np.zeros((players, seats, 0))
+        key, shape = self.actions[kind]
+        action: Any = step
+        for name in key:  # `get` would raise where the path runs into a tensor.
+            action = entries(action).get(name) if is_node(action) else None
+        if not isinstance(action, Tensor) or action.shape != shape:
             found = f"has shape {list(action.shape)}" if action is not None else "is missing"
             raise DataError(
                 f"The action {key} {found}, but group {self.name!r} needs shape {list(shape)}: "
                 "a row for each area and seat. See env.full_action_spec."
             )
         if kind == "continuous":
-            action = action if action.dtype == torch.float32 else action.float()
+            action = keys.cast(action, shape, torch.float32)
         elif action.is_floating_point():
             raise DataError(
                 f"The action {key} is {action.dtype}, but group {self.name!r} takes the index of "
                 "each discrete choice. Pass integers."
             )
-        return action.numpy(force=True).reshape(self._players, self.rows[-2:].numel(), -1)
+        return action.numpy(force=True).reshape(players, seats, -1)
 
 
-def scene_arrays(
-    scene: SeatedScene, groups: Sequence[GroupTensors], *, flags: bool, reward: bool, copy: bool
-) -> dict[str, Any]:
-    """Give one player's output as a tree of arrays, with or without the seats' flags and reward."""
+def scene_arrays(scene: SeatedScene, agent_flags: bool, with_reward: bool) -> Tree:
+    """Give one player's output, in new arrays."""
     episodes = scene.episodes
-    seats = episodes.seats.shape
-    shape = (*seats, 1)
+    shape = (*episodes.seats.shape, 1)
     observed, mask = episodes.observed()
     agent_id, group_id = episodes.ids()
     rewards = episodes.rewards.reshape(-1, *shape)
-    state = {
-        "mask": mask.reshape(seats),
+    seats = {
+        "mask": mask.reshape(shape[:-1]),
         "seat_state": episodes.states(observed).reshape(shape),
         "agent_id": agent_id.reshape(shape),
         "group_id": group_id.reshape(shape),
         "decided_at": episodes.decided_at.reshape(shape),
     }
-    if flags:
-        state["done"] = episodes.ended.reshape(shape)
-        state["terminated"] = episodes.terminated.reshape(shape)
-        state["truncated"] = episodes.truncated.reshape(shape)
-    if reward:
-        state["reward"] = rewards[0] + rewards[1] + rewards[2]
-    done, terminated = episodes.done[:, None].copy(), episodes.area_terminated[:, None].copy()
-    arrays: dict[str, Any] = {
-        "done": done,
-        "terminated": terminated,
-        "truncated": done ^ terminated,
-    }
-    blank = ~observed.reshape(seats)
-    for group, sensors in zip(groups, scene.sensors, strict=True):
-        arrays[group.name] = group.arrays(sensors, state, rewards, blank, copy)
+    if with_reward:
+        seats["reward"] = rewards[0] + rewards[1] + rewards[2]
+    done, terminated = episodes.done[:, None].copy(), episodes.terminated[:, None].copy()
+    arrays: Tree = {"done": done, "terminated": terminated, "truncated": done ^ terminated}
+    blank = ~observed.reshape(shape[:-1])
+    for group, sensors in zip(scene.layout.groups, scene.router.sensors, strict=True):
+        own = sensors.read(blank[:, group.columns])
+        own |= {key: values[:, group.columns].copy() for key, values in seats.items()}
+        if agent_flags:
+            own |= keys.seat_flags(own["seat_state"])
+        info = {key: rewards[part, :, group.columns].copy() for part, key in enumerate(INFO)}
+        arrays[group.name] = {**own, "info": info}
     return arrays
 
 
@@ -158,8 +114,15 @@ def stacked(trees: Sequence[Any]) -> Any:
     return np.stack(trees)
 
 
-def _get(tree: TensorDictBase | None, key: tuple[str, ...]) -> TensorDictBase | torch.Tensor | None:
-    """As `tree.get(key, None)`, but also where the path runs into a tensor."""
-    for part in key:
-        tree = tree.get(part, None) if isinstance(tree, TensorDictBase) else None
-    return tree
+def as_tensordict(arrays: Tree, size: torch.Size, device: Device) -> TensorDict:
+    """Turn arrays into tensors, which take over their memory. A group's size is its mask's."""
+    values = {}
+    for key, value in arrays.items():
+        if type(value) is dict:
+            own_size = torch.Size(value["mask"].shape) if "mask" in value else size
+            values[key] = as_tensordict(value, own_size, device)
+        elif device is None:
+            values[key] = torch.from_numpy(value)
+        else:
+            values[key] = torch.from_numpy(value).to(device)
+    return assemble(values, size, device)

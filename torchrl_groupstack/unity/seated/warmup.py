@@ -29,7 +29,7 @@ class WarmUp:
 
     def __init__(self, driver: Driver, steps: int | Literal["auto"]) -> None:
         self._driver, self._steps = driver, steps
-        self._rng = np.random.default_rng(driver.player.launch)
+        self._rng = np.random.default_rng(driver.player.worker_id)
         self.is_auto = steps == "auto"
         self._has_settled = False
         self._played = 0
