@@ -128,7 +128,7 @@ def test_our_pairing_of_rows_is_that_of_unitys_trainer(traces, name):
 @pytest.mark.parametrize("name", ["solo", "dungeon"])
 def test_the_encoder_writes_unitys_bytes(traces, name):
     replay = Playback(traces / f"{name}-1.trace")
-    decode, specs, announced = StockDecoder({}), {}, set()
+    decode, specs, announced = StockDecoder(), {}, set()
     for _ in range(60):
         recorded = replay.exchange({})
         new, message, _ = decode(recorded)

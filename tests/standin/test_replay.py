@@ -9,11 +9,21 @@ from mlagents_envs.environment import UnityEnvironment
 from mlagents_envs.exception import UnityCommunicatorStoppedException
 
 from tests.standin.rows import play, read
+from tests.standin.test_local import CHANNELS_FIRST
 from torchrl_groupstack.errors import DataError, LayoutError
-from torchrl_groupstack.standin import LocalEnvironment, record_demo, wire, write_build
+from torchrl_groupstack.standin import (
+    LocalEnvironment,
+    Probe,
+    Sensor,
+    Team,
+    record_demo,
+    wire,
+    write_build,
+)
 from torchrl_groupstack.standin.replay import Playback
 from torchrl_groupstack.unity.link import schema
 from torchrl_groupstack.unity.link.failures import PlayerStoppedError
+from torchrl_groupstack.unity.mlagents import spec_in
 
 DEMOS = {
     "Expert3DBall": 549,
@@ -137,6 +147,18 @@ def test_only_a_reset_straight_after_a_reset_repeats_a_message(demo):
         command()
         positions.append(env.game.position)
     assert positions == [0, 0, 1, 2, 2, 3]
+
+
+def test_a_replay_says_which_sensors_were_pngs(tmp_path):
+    shape = (3, 4, 5) if CHANNELS_FIRST else (4, 5, 3)
+    sensors = [Sensor(shape, png=True, channels_first=CHANNELS_FIRST), Sensor((6,))]
+    record_demo(
+        Probe([Team("Eye", sensors=sensors)], max_step=5), tmp_path / "a.demo", "random", episodes=1
+    )
+    env = LocalEnvironment(tmp_path / "a.demo", package_version="3.0.0")
+    env.reset()
+    assert env.uncompressed_sensors == {"Eye": [1]}
+    assert [sensor.is_bytes for sensor in spec_in(env, "Eye").observation_specs] == [True, False]
 
 
 def test_loop_starts_again(demo):

@@ -137,7 +137,7 @@ class Academy:
     def disable(self, bodies: Bodies) -> None:
         """Kill agents. The last row of each still holds its group id."""
         bodies = self._living(bodies)
-        self._finish(bodies, False)
+        self._finish(bodies)
         self.enabled[bodies] = False
         self.group_id[bodies] = 0
 
@@ -160,7 +160,7 @@ class Academy:
     def switch(self, bodies: Bodies, behavior: Behavior) -> None:
         """Move agents to a behaviour with the same actions. They keep their ids."""
         bodies = self._living(bodies)
-        self._finish(bodies, False)
+        self._finish(bodies)
         if behavior not in self.behaviors:
             self.behaviors.append(behavior)
         self.behavior[bodies] = self.behaviors.index(behavior)
@@ -195,9 +195,9 @@ class Academy:
         if len(bodies):
             self.scene.begin(bodies)
 
-    def _finish(self, bodies: np.ndarray, interrupted: bool) -> None:
+    def _finish(self, bodies: np.ndarray, interrupted: bool = False) -> None:
         # A second ending before a decision is silent, and leaves rewards and requests pending.
-        self._write(bodies[~self._ended[bodies]], True, interrupted)
+        self._write(bodies[~self._ended[bodies]], done=True, interrupted=interrupted)
 
     def _receive(self, actions: Actions) -> None:
         for behavior, bodies, forbidden in self._asked:
@@ -225,7 +225,7 @@ class Academy:
                 self.discrete[same] = self.discrete[lender]
         tired = (self._max_step > 0) & (self.steps >= self._max_step)
         if tired.any():
-            self.end(np.flatnonzero(tired), interrupted=True)
+            self.end(tired, interrupted=True)
         if self.step or self.scene.updates_on_reset:
             self.scene.update()
 
@@ -242,7 +242,7 @@ class Academy:
         elif len(bodies):
             # Unity calls agents in the order in which they were last enabled.
             bodies = bodies[np.argsort(self.agent_id[bodies])]
-        self._write(bodies, False, False)
+        self._write(bodies, done=False, interrupted=False)
 
     def _write(self, bodies: np.ndarray, done: bool, interrupted: bool) -> None:
         if not len(bodies):

@@ -9,6 +9,7 @@ import numpy as np
 from torchrl_groupstack.unity.link import frames
 
 AGGREGATIONS = {"AVERAGE": 0, "MOST_RECENT": 1, "SUM": 2, "HISTOGRAM": 3}
+UNIFORM, GAUSSIAN = 0, 1  # The third kind of sampler is uniform over several ranges.
 
 
 class PlayerChannels:
@@ -58,12 +59,12 @@ class PlayerChannels:
 
 
 def _sampler(message: frames.Reader) -> Callable[[], float]:
-    if message.take("i") == (0,):
+    if message.take("i") == (0,):  # a constant
         return partial(float, *message.take("f"))
     seed, kind = message.take("Ii")
     rng = np.random.default_rng(seed)
-    if kind < 2:
-        return partial((rng.uniform, rng.normal)[kind], *message.take("ff"))
+    if kind in (UNIFORM, GAUSSIAN):
+        return partial(rng.uniform if kind == UNIFORM else rng.normal, *message.take("ff"))
     ranges = np.reshape(message.take(f"{message.take('i')[0]}f"), (-1, 2))
     widths = np.diff(ranges)[:, 0]
     weights = widths / widths.sum() if widths.any() else None

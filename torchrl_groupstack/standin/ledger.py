@@ -188,8 +188,9 @@ class Bookkeeper:
 
     def settle(self, body: int, serial: int, message: int, done: bool, interrupted: bool) -> None:
         """Close the body's open decision, if it has one, with the row that followed it."""
-        if (decision := self._open.pop(body, None)) is None:
+        if body not in self._open:
             return
+        decision = self._open.pop(body)
         reward, group_reward = self.reward.item(body), self.group_reward.item(body)
         outcome = (reward, group_reward, done, interrupted, serial, message)
         self.ledger.transitions.append(Transition(*decision, *outcome))

@@ -7,7 +7,6 @@ import numpy as np
 
 from torchrl_groupstack.standin.game import LocalGame
 from torchrl_groupstack.standin.runtime import Runtime, Source
-from torchrl_groupstack.standin.scene import Scene
 from torchrl_groupstack.unity import mlagents
 
 
@@ -56,19 +55,15 @@ class LocalEnvironment(mlagents.GameEnvironment):
         self.game.start(seed, num_areas)
         self.ledger = self.game.ledger
         self.package_version = self.game.package_version or None
-        self._recorded_raw: dict[str, list[int]] = {}
-        decode = mlagents.StockDecoder(self._recorded_raw)
-        self._game = self._local = LocalGame(self.game, self._channels, decode)
+        self._game = self._local = LocalGame(self.game, self._channels, mlagents.StockDecoder())
 
     @property
     def uncompressed_sensors(self) -> dict[str, list[int]]:
         if not self.package_version:
             return {}
-        if not isinstance(scene := self.game.source, Scene):
-            return self._recorded_raw
         return {
-            behavior.name: [i for i, sensor in enumerate(behavior.sensors) if not sensor.png]
-            for behavior in scene.academy.behaviors
+            name: [i for i, sensor in enumerate(spec.observation_specs) if not sensor.is_bytes]
+            for name, spec in self._game.specs.items()
         }
 
     def close(self) -> None:

@@ -239,19 +239,20 @@ def close(env: base_env.BaseEnv) -> None:
 class StockDecoder:
     """Reads a player's messages with mlagents-envs' own functions."""
 
-    def __init__(self, uncompressed: dict[str, list[int]]) -> None:
+    def __init__(self) -> None:
         self._specs: dict[str, base_env.BehaviorSpec] = {}
-        self._uncompressed = uncompressed
 
     def __call__(self, data: bytes) -> tuple[dict[str, game.BehaviorSpec], game.Message, bytes]:
         """Give the new behaviours' specs, the rows, and the side channels' bytes."""
         output = unity_message_pb2.UnityMessageProto.FromString(data).unity_output
-        _note_uncompressed(output.rl_output, self._uncompressed)
         rows, new = {name: infos.value for name, infos in output.rl_output.agentInfos.items()}, {}
         for brain in output.rl_initialization_output.brain_parameters:
             if rows.get(name := brain.brain_name):
                 self._specs[name] = rpc_utils.behavior_spec_from_proto(brain, rows[name][0])
                 new[name] = our_spec(self._specs[name])
+                sensors = new[name].observation_specs
+                for index, sent in enumerate(rows[name][0].observations):
+                    sensors[index] = sensors[index]._replace(is_bytes=bool(sent.compression_type))
         message = {
             name: our_steps(*rpc_utils.steps_from_proto(rows.get(name, []), spec))
             for name, spec in self._specs.items()
@@ -263,20 +264,17 @@ def note_uncompressed_sensors(env: Any) -> None:
     """Have a stock env list its `uncompressed_sensors` as they come, since its specs do not say."""
     if type(env).step is not UnityEnvironment.step or hasattr(env, "uncompressed_sensors"):
         return
-    env.uncompressed_sensors, update_state = {}, env._update_state
+    found: dict[str, list[int]] = {}
+    env.uncompressed_sensors, update_state = found, env._update_state
 
     def note(output: Any) -> None:
-        _note_uncompressed(output, env.uncompressed_sensors)
+        for name, rows in output.agentInfos.items():
+            if rows.value and name not in found:
+                sensors = enumerate(rows.value[0].observations)
+                found[name] = [index for index, each in sensors if not each.compression_type]
         update_state(output)
 
     env._update_state = note
-
-
-def _note_uncompressed(output: Any, found: dict[str, list[int]]) -> None:
-    for name, rows in output.agentInfos.items():
-        if rows.value and name not in found:
-            sensors = enumerate(rows.value[0].observations)
-            found[name] = [index for index, each in sensors if not each.compression_type]
 
 
 def registered_build(name: str) -> tuple[str, list[str]]:

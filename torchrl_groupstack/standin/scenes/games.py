@@ -51,7 +51,7 @@ class Turns(RuledProbe):
         academy.add_reward(mover, score)
         academy.add_reward(mover ^ 1, -score)
         over = illegal | won | (self.board >= 0).all(1)
-        academy.end(np.flatnonzero(over[academy.area]))
+        academy.end(over[academy.area])
         self.mover = mover ^ 1
         self._restart(np.flatnonzero(over))
         academy.request(self.mover)
@@ -124,11 +124,11 @@ class Waits(RuledProbe):
         academy = self.academy
         if not self.left.any():
             return
-        last = np.flatnonzero(self.left == 1)
-        self.left -= self.left > 0
+        last = self.left == 1
+        self.left = np.maximum(self.left - 1, 0)
         academy.add_reward(last, 1.0)
         academy.end(last)
-        academy.request(np.flatnonzero(self.left))
+        academy.request(self.left > 0)
 
 
 class Earned(RuledProbe):
