@@ -29,7 +29,7 @@ def parse(arguments: list[str]) -> dict[str, Any]:
     add = parser.add_argument
     add("build", nargs="?", default=None, help="a build's path; leave it out for the editor")
     add("--steps", type=int, default=1000, help="how long to play (default: 1000)")
-    add("--areas", type=_count_or("auto", "agents"), help="copies of the game (default: auto)")
+    add("--areas", type=_count_or("auto", "agents"), help="game copies: N, agents, auto (default)")
     add("--spare-seats", type=int, help="empty seats to add to each area")
     add("--warmup-steps", type=_count_or("auto"), help="steps to find agents in (default: auto)")
     add("--reset-when-done", action="store_true", help="for a game that waits for Python's reset")

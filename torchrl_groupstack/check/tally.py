@@ -20,9 +20,11 @@ class Range:
             self.low = torch.minimum(self.low, rows.amin(0))
             self.high = torch.maximum(self.high, rows.amax(0))
 
-    @property
-    def is_constant(self) -> bool:
-        return bool(self.low.numel()) and torch.equal(self.low, self.high)
+    def size(self) -> torch.Tensor:
+        return torch.maximum(self.low.abs(), self.high.abs())
+
+    def __str__(self) -> str:
+        return f"{self.low.min():.3g} to {self.high.max():.3g}"
 
 
 class Tally:
@@ -36,8 +38,8 @@ class Tally:
         self.returns: list[float] = []
         self.lengths: list[int] = []
         self.decisions = torch.zeros(first.shape, dtype=torch.int64)
-        self.choices = first.get("action_mask", torch.zeros(0)).shape[-1]
-        self.ever_allowed = torch.zeros(self.choices, dtype=torch.bool)
+        choices = first.get("action_mask", torch.zeros(0)).shape[-1]
+        self.ever_allowed = torch.zeros(choices, dtype=torch.bool)
         self._places = sensor_places(sensors)
         self._return = torch.zeros(first.shape, dtype=torch.float64)
         self._length = torch.zeros_like(self.decisions)
@@ -49,7 +51,7 @@ class Tally:
         self.decisions += asked
         for sensor, (key, place) in zip(self.sensors, self._places, strict=True):
             sensor.widen(now[key][asked][:, place])
-        if self.choices:
+        if "action_mask" in now:
             self.ever_allowed |= now["action_mask"][asked].any(0)
         self.rewards.widen(after["reward"].flatten())
         self._return += after["info", "individual_reward"][..., 0]
