@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from tensordict import NonTensorStack, TensorDict, TensorDictBase
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 _BLANK = vars(TensorDict._new_unsafe({}, torch.Size()))
 
@@ -21,15 +21,16 @@ def assemble(
 
 
 def assemble_many(
-    rows: Sequence[dict[str, Any]],
+    rows: Iterable[dict[str, Any]],
     batch_size: torch.Size,
     device: torch.device | None,
     names: Sequence[str | None] | None = None,
 ) -> list[TensorDict]:
-    """Like `assemble` for each row. Each TensorDict takes over its dict."""
-    if names is not None or is_compiling():
+    """Like `assemble` for each row. Each takes over its dict. `names` may omit the last ones."""
+    if names is not None or is_dynamo_compiling():
+        unnamed = [None] * (len(batch_size) - len(names or ()))
         make = TensorDict._new_unsafe
-        return [make(row, batch_size, device, names and list(names), nested=False) for row in rows]
+        return [make(row, batch_size, device, names and [*names, *unnamed]) for row in rows]
     made, blank = [], {**_BLANK, "_batch_size": batch_size, "_device": device}
     for row in rows:
         tensordict = object.__new__(TensorDict)
@@ -41,7 +42,8 @@ def assemble_many(
 
 def is_node(value: Any) -> bool:
     """Tell a nested tensordict from a leaf, which a stack of non-tensors also is."""
-    if type(value) in (torch.Tensor, TensorDict, dict):  # `isinstance` is slow on abstract classes.
+    # `isinstance` is slow on abstract classes.
+    if value is None or type(value) in (torch.Tensor, TensorDict):
         return type(value) is TensorDict
     return isinstance(value, TensorDictBase) and not isinstance(value, NonTensorStack)
 
@@ -67,11 +69,6 @@ def flat_entries(node: TensorDictBase, path: tuple[str, ...] = ()) -> dict[tuple
         else:
             flat |= flat_entries(value, (*path, name))
     return flat
-
-
-def entries_of(nodes: Iterable[Any]) -> list[dict[str, Any]]:
-    """The `entries` of each node, with no call for each."""
-    return [node._tensordict if type(node) is TensorDict else entries(node) for node in nodes]
 
 
 def dimension_names(tensordict: TensorDictBase) -> list[str | None] | None:

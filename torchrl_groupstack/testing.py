@@ -1,6 +1,6 @@
 """A check for your own test suite."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -11,7 +11,7 @@ from torchrl.data import Bounded, Composite, TensorSpec
 from torchrl.envs import Compose, EnvBase, Transform, TransformedEnv
 
 from torchrl_groupstack._compat import unbind_spec
-from torchrl_groupstack.errors import LayoutError
+from torchrl_groupstack.errors import OptionError
 from torchrl_groupstack.grouping.agents import PARTS, Agent, find_agents, format_key, specs_of
 from torchrl_groupstack.grouping.kinds import Kind, Path, kind_of, leaves, widen
 from torchrl_groupstack.stacking.stack import StackAgents
@@ -39,7 +39,7 @@ def check_round_trip(
         >>> check_round_trip(env, StackAgents(MarlGroupMapType.ALL_IN_ONE_GROUP))
     """
     if steps < 1:
-        raise LayoutError(f"steps={steps} would check no action. Pass 1 or more.")
+        raise OptionError(f"steps={steps} would check no action. Pass 1 or more.")
     with suppress(NotImplementedError):  # Unity's wrapper takes no seed.
         env.set_seed(seed)
     with torch.random.fork_rng(), torch.no_grad():
@@ -91,23 +91,18 @@ class _Check:
     def specs(self) -> None:
         before, stacked = specs_of(self.env), specs_of(self.stacked)
         after = {p: getattr(self.unstack, f"transform_{p}_spec")(stacked[p]) for p in PARTS}
-        own, rows, back = (
-            {part: _SpecRows(specs[part], self.dim) for part in PARTS}
-            for specs in (before, stacked, after)
-        )
-        for agent, part, key, kind in self._leaves(PARTS):
-            group, row = self.seats[agent.name]
-            spec = own[part].get(agent.path, agent.row, key)
-            shown = rows[part].get((group,), row, key)
-            if shown is None or not _holds(shown, spec, kind, self.dim):
-                raise _fault(agent, key, f"its {part} spec is {spec}, but stacked it is {shown}")
-            again = back[part].get(agent.path, agent.row, key)
-            if (
-                again is None
-                or again.shape != spec.shape
-                or not _holds(again, spec, kind, self.dim)
-            ):
-                raise _fault(agent, key, f"its {part} spec is {spec}, but comes back as {again}")
+        in_env = {agent.name: (agent.path, agent.row) for agent in self.agents}
+        in_stack = {name: ((group,), row) for name, (group, row) in self.seats.items()}
+        for part in PARTS:
+            own = _by_agent(before[part], in_env)
+            rows, back = _by_agent(stacked[part], in_stack), _by_agent(after[part], in_env)
+            for agent, key, kind in self._leaves((part,)):
+                spec, shown, again = (each[agent.name].get(key) for each in (own, rows, back))
+                said = f"its {part} spec is {spec}"
+                if not _holds(shown, spec, kind, self.dim):
+                    raise _fault(agent, key, f"{said}, but stacked it is {shown}")
+                if not _holds(again, spec, kind, self.dim) or again.shape != spec.shape:
+                    raise _fault(agent, key, f"{said}, but comes back as {again}")
 
     def play(self, steps: int) -> None:
         data = None
@@ -117,11 +112,9 @@ class _Check:
                 self.outputs(self.spy.given, data, ("observation", "done"))
             sent = data.update(self.stacked.full_action_spec.rand()).clone()
             data = self.stacked.step(data)
-            for agent, _, key, kind in self._leaves(("action",)):
-                received, row = (
-                    self._own(self.spy.taken, agent, key),
-                    self._row(sent, agent, key, kind),
-                )
+            for agent, key, kind in self._leaves(("action",)):
+                received = self._own(self.spy.taken, agent, key)
+                row = self._row(sent, agent, key, kind)
                 if not _equal(received, row):
                     raise _fault(agent, key, f"its row holds {row}, but it received {received}")
             self.outputs(self.spy.given, data["next"], ("observation", "reward", "done"))
@@ -130,18 +123,18 @@ class _Check:
 
     def outputs(self, own: TensorDictBase, stacked: TensorDictBase, parts: tuple[str, ...]) -> None:
         back = self.unstack._call(stacked)
-        for agent, _, key, kind in self._leaves(parts):
+        for agent, key, kind in self._leaves(parts):
             value, row = self._own(own, agent, key), self._row(stacked, agent, key, kind)
             # done="all" clears the mask of an agent that ends.
-            ended = key == ("mask",) and _any(self._own(own, agent, ("done",)))
-            if not (ended or _equal(value, row)):
+            done = self._own(own, agent, ("done",)) if key == ("mask",) else None
+            if (done is None or not done.any()) and not _equal(value, row):
                 raise _fault(agent, key, f"the env gave {value}, but its row holds {row}")
             if not _equal(row, again := self._own(back, agent, key)):
                 raise _fault(agent, key, f"its row holds {row}, but it comes back as {again}")
 
-    def _leaves(self, parts: tuple[str, ...]) -> Iterator[tuple[Agent, str, Path, Kind]]:
+    def _leaves(self, parts: tuple[str, ...]) -> Iterator[tuple[Agent, Path, Kind]]:
         for agent in self.agents:
-            yield from ((agent, k[0], k[1:], kind) for k, kind in agent.kinds if k[0] in parts)
+            yield from ((agent, k[1:], kind) for k, kind in agent.kinds if k[0] in parts)
 
     def _own(self, data: TensorDictBase, agent: Agent, key: Path) -> Any:
         node = data.get(agent.path, None)
@@ -163,24 +156,22 @@ class _Check:
         return value if value is None or row is None else value[(*[slice(None)] * self.dim, row)]
 
 
-class _SpecRows:
-    def __init__(self, spec: Composite, dim: int) -> None:
-        self._spec, self._dim = spec, dim
-        self._rows: dict[Path, list[TensorSpec]] = {}
-
-    def get(self, path: Path, row: int | None, key: Path) -> Any:
-        node = self._spec.get(path, None)
-        if node is not None and row is not None:
-            if path not in self._rows:
-                n_rows = max((leaf.shape[self._dim] for _, leaf in leaves(node)), default=0)
-                self._rows[path] = unbind_spec(node, self._dim, n_rows)
-            node = self._rows[path][row] if row < len(self._rows[path]) else None
-        return None if node is None else node.get(key, None)
+def _by_agent(spec: Composite, places: Mapping[str, tuple[Path, int | None]]) -> dict[str, Any]:
+    """Each agent's leaves, given the path of its node and its row there."""
+    nodes: dict[tuple[Path, int | None], Composite] = {}
+    for path, row in places.values():
+        node = spec.get(path, Composite())
+        if row is None:
+            nodes[path, None] = node
+        elif (path, 0) not in nodes:
+            n_rows = max((leaf.shape[spec.ndim] for _, leaf in leaves(node)), default=0)
+            nodes |= {(path, i): own for i, own in enumerate(unbind_spec(node, spec.ndim, n_rows))}
+    return {name: dict(leaves(nodes.get(place, Composite()))) for name, place in places.items()}
 
 
-def _holds(spec: TensorSpec, own: TensorSpec, kind: Kind, dim: int) -> bool:
+def _holds(spec: TensorSpec | None, own: TensorSpec, kind: Kind, dim: int) -> bool:
     """Whether `spec` is the agent's own, perhaps padded."""
-    if widen(kind_of(spec, dim), kind) != kind_of(spec, dim):
+    if spec is None or widen(kind_of(spec, dim), kind) != kind_of(spec, dim):
         return False
     real = (..., *map(slice, kind.shape))
     ends = zip(spec.space, own.space, strict=True) if isinstance(own, Bounded) else ()
@@ -195,10 +186,6 @@ def _equal(a: Any, b: Any) -> bool:
     if (a.dtype, a.numel()) != (b.dtype, b.numel()):
         return False
     return bool(torch.isclose(a.flatten(), b.flatten(), 0, 0, equal_nan=True).all())
-
-
-def _any(flags: Tensor | None) -> bool:
-    return flags is not None and bool(flags.any())
 
 
 def _fault(agent: Agent, key: Path, what: str) -> AssertionError:

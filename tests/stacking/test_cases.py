@@ -455,6 +455,35 @@ def test_an_agent_that_skips_a_decision_under_unitys_wrapper():
     assert serials[:, 1].tolist() == [asked[1][0]] * 3 + [asked[1][1]] * 3
 
 
+def skipping():
+    return UnityMLAgentsWrapper(LocalEnvironment(Probe([Team(size=2, periods=(1, 3))], areas=1)))
+
+
+def doubled(env):
+    keys = [("group_0", f"agent_{k}", "VectorSensor_size6") for k in range(2)]
+    return TransformedEnv(env, ObservationNorm(0, 2, keys))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: chain(doubled(skipping()), StackAgents()),
+        lambda: chain(SerialEnv(2, lambda: doubled(skipping())), StackAgents()),
+        lambda: chain(
+            SerialEnv(2, [lambda: skipping(), lambda: skipping()]),
+            StackAgents(),
+            ObservationNorm(0, 2, [("group_0", "VectorSensor_size6")]),
+        ),
+    ],
+    ids=["an earlier transform", "a transform in each worker", "a factory for each worker"],
+)
+def test_a_repeated_observation_is_transformed_once(make):
+    key = ("group_0", "VectorSensor_size6")
+    plain = chain(skipping(), StackAgents()).rollout(6)[key][..., 2]
+    assert plain[4, 1] == plain[5, 1] != 0
+    assert make().rollout(6)[key][..., 2].eq(2 * plain).all()
+
+
 def test_an_agent_that_skips_a_decision_after_unstacking_into_a_new_group():
     unity = LocalEnvironment(Probe([Team(size=2, periods=(1, 3))], areas=1))
     key, regroup = ("all", "agent_1", "VectorSensor_size6"), UnstackAgents(lambda name: "all")

@@ -20,7 +20,7 @@ from torchrl.data import (
 
 from tests.stacking.envs import ALL, assert_same, chain, samples
 from torchrl_groupstack import StackAgents, resolve_group_map
-from torchrl_groupstack.stacking.move import move
+from torchrl_groupstack.stacking.move import move, move_data
 from torchrl_groupstack.stacking.tensors import TensorOps
 from torchrl_groupstack.testing import check_round_trip
 
@@ -132,31 +132,30 @@ def layout(data):
     return {key: (type(value), value.shape, value.device) for key, value in nodes}
 
 
-def check_shortcut(data, route, must_serve, reads=()):
-    """It gives just what the general move gives, or leaves the data to that."""
+def check_slices(data, route, reads=()):
     before = layout(data)
-    quick, wanted = route.shortcut(data, reads), move(data, route, TensorOps(data, reads))
+    sliced, wanted = (
+        move_data(data, route, reads),
+        move(data, route, TensorOps(data, reads, True, False)),
+    )
+    assert route.sliced
     assert layout(data) == before
-    if must_serve or quick is not None:
-        assert layout(quick) == layout(wanted)
-        assert_same(quick, wanted)
+    assert layout(sliced) == layout(wanted)
+    assert_same(sliced, wanted)
     return wanted
 
 
-@settings(max_examples=60)
-@given(st.booleans().flatmap(envs), st.booleans(), st.randoms())
-def test_the_shortcut_agrees_with_the_general_move(env, one_row, random):
-    if one_row:
-        env = chain(env, StackAgents(lambda name: f"row {name}"))
+@settings(max_examples=30)
+@given(st.booleans().flatmap(envs), st.randoms())
+def test_groups_of_one_row_move_as_slices_just_as_they_would_as_rows(env, random):
+    env = chain(env, StackAgents(lambda name: f"row {name}"))
     groups = resolve_group_map(env, ALL, pad=True)
     groups = {name: random.sample(agents, len(agents)) for name, agents in groups.items()}
     plan = StackAgents.from_env(env, groups, pad=True)._planned()
-    leaves = [{key: kind.family for key, kind in agent.kinds} for agent in plan.agents]
-    is_usual = all(own == leaves[0] and "NonTensor" not in own.values() for own in leaves)
     data = env.full_observation_spec.rand().update(env.full_action_spec.rand())
-    stacked = check_shortcut(data, plan.forward, is_usual)
-    for reads in [{"action"}, {"action", "observation"}]:
-        check_shortcut(stacked, plan.inverse, is_usual, reads)
+    stacked = check_slices(data, plan.forward)
+    for reads in [(), {"action"}, {"action", "observation"}]:
+        check_slices(stacked, plan.inverse, reads)
 
 
 SMALL_SPECS = st.dictionaries(

@@ -13,7 +13,7 @@ from torchrl.envs import UnityMLAgentsWrapper
 
 from tests.stacking.envs import ALL
 from torchrl_groupstack import StackAgents
-from torchrl_groupstack.standin import launch
+from torchrl_groupstack.standin import launch, record_demo
 
 
 def delimited(data, at=0):
@@ -64,6 +64,12 @@ def compare(path, messages, port):
     finally:
         env.close()
         player.wait(30)
+
+
+def test_a_recording_of_the_stand_in(tmp_path, free_port):
+    path = tmp_path / "solo.demo"
+    record_demo("solo", path, "random", episodes=2, areas=1)
+    assert compare(path, list(demo_messages(path, 6)), free_port) == 5
 
 
 @pytest.mark.parametrize("name", ["solo", "teams"])

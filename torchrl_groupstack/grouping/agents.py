@@ -42,8 +42,6 @@ class Agent:
 
     def stacked_kinds(self) -> dict[Path, Kind]:
         """Its leaves, by the names that they stack under."""
-        if not self.aliases:
-            return dict(self.kinds)
         aliases = dict(self.aliases)
         return {(key[0], *aliases.get(key[1:], key[1:])): kind for key, kind in self.kinds}
 

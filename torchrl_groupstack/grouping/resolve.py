@@ -20,7 +20,7 @@ from torchrl_groupstack.grouping.agents import (
 )
 from torchrl_groupstack.grouping.kinds import Kind, Path, widen
 
-Request: TypeAlias = MarlGroupMapType | Mapping[str, Iterable[str]] | Callable[[str], str] | None
+Request: TypeAlias = MarlGroupMapType | Mapping[str, Sequence[str]] | Callable[[str], str] | None
 GroupMap: TypeAlias = Request | str
 Groups = dict[str, list[Agent]]
 Kinds = dict[Path, Kind]
@@ -99,10 +99,10 @@ def assign(agents: Sequence[Agent], group_map: Request, keep_others: bool = Fals
                 groups.setdefault(name, []).append(agent)
     if not groups:
         names = listing(agent.name for agent in agents)
-        raise LayoutError(f"group_map puts no agent in a group. Choose from: {names}.")
+        raise OptionError(f"group_map puts no agent in a group. Choose from: {names}.")
     for group, members in groups.items():
         if not (isinstance(group, str) and group):
-            raise LayoutError(
+            raise OptionError(
                 f"group_map puts {members[0].name} in group {group!r}. A group's name must be a "
                 "string that is not empty."
             )
@@ -143,22 +143,22 @@ def _group_of(agent: Agent, group_map: MarlGroupMapType | Callable[[str], str] |
 
 
 def _as_given(
-    agents: Sequence[Agent], group_map: Mapping[str, Iterable[str]], keep_others: bool
+    agents: Sequence[Agent], group_map: Mapping[str, Sequence[str]], keep_others: bool
 ) -> Groups:
     known = {agent.name: agent for agent in agents}
     for group, names in group_map.items():
         if unknown := [name for name in names if name not in known]:
-            raise LayoutError(
+            raise OptionError(
                 f"Group {group!r} names {listing(map(repr, unknown))}, which the env does not "
                 f"have. Choose from its agents: {listing(known)}."
             )
         if not names:
-            raise LayoutError(f"Group {group!r} is empty. Remove it from group_map.")
+            raise OptionError(f"Group {group!r} is empty. Remove it from group_map.")
     uses = Counter(name for names in group_map.values() for name in names)
     if repeated := [name for name, n in uses.items() if n > 1]:
-        raise LayoutError(f"group_map repeats {listing(repeated)}. List each agent once.")
+        raise OptionError(f"group_map repeats {listing(repeated)}. List each agent once.")
     if not keep_others and (absent := [name for name in known if name not in uses]):
-        raise LayoutError(
+        raise OptionError(
             f"group_map leaves out {listing(absent)}. Put each agent in a group. Only StackAgents "
             "can leave some where they are, with keep_others=True."
         )
@@ -169,28 +169,22 @@ def _partition(members: Sequence[Agent], pad: bool) -> list[list[Agent]]:
     """Put each agent in the first part that it fits. Parts only widen, so no two could merge."""
     parts: list[list[Agent]] = []
     widest: list[Kinds] = []
-    part_of: dict[frozenset[tuple[Path, Kind]], int] = {}
     for agent in members:
         kinds = agent.stacked_kinds()
-        signature = frozenset(kinds.items())
-        if signature not in part_of:
-            part_of[signature] = _fit(kinds, widest) if pad else len(parts)
-        if part_of[signature] == len(parts):
-            parts.append([])
-        parts[part_of[signature]].append(agent)
+        for part, others in enumerate(widest):
+            if (merged := _merge(others, kinds, pad)) is not None:
+                parts[part].append(agent)
+                widest[part] = merged
+                break
+        else:
+            parts.append([agent])
+            widest.append(kinds)
     return parts
 
 
-def _fit(kinds: Kinds, widest: list[Kinds]) -> int:
-    for index, others in enumerate(widest):
-        if (merged := _merge(others, kinds)) is not None:
-            widest[index] = merged
-            return index
-    widest.append(kinds)
-    return len(widest) - 1
-
-
-def _merge(a: Kinds, b: Kinds) -> Kinds | None:
+def _merge(a: Kinds, b: Kinds, pad: bool = True) -> Kinds | None:
+    if not pad:
+        return a if a == b else None
     merged = {key: kind for key in a | b if (kind := widen(a.get(key), b.get(key)))}
     # A key cannot be a tensor for one agent and a nested tensordict for another.
     nodes = {key[:end] for key in merged for end in range(1, len(key))}

@@ -40,9 +40,11 @@ def fitted(values: list[Any], column: Column, batch: Shape, is_optional: bool) -
         refuse_gaps(values, column, DataError)
         if not column.padding and _may_stay(values, column, batch, is_optional):
             return values
-        kinds: Any = column.padding.kinds if column.padding else [column] * len(values)
-        rows = zip(column.agents, values, kinds, strict=True)
-        return [k and _fit(value, (*batch, *k.shape), name, column) for name, value, k in rows]
+        shapes = column.padding.shapes if column.padding else [column.shape] * len(values)
+        return [
+            None if own is None else _fit(value, (*batch, *own), agent, column)
+            for agent, value, own in zip(column.agents, values, shapes, strict=True)
+        ]
     except DataError:
         if is_optional:
             return None
@@ -78,17 +80,18 @@ def padded_choice(wrong: Tensor, column: Column, dim: int) -> DataError:
 def _may_stay(values: list[Any], column: Column, batch: Shape, is_optional: bool) -> bool:
     """Whether rows of one shape may keep it, though it is not their spec's."""
     first = values[0]
-    odd = next((row for row, value in enumerate(values) if value.shape != first.shape), 0)
-    if column.shape is None or (-1 in column.shape and odd):
+    odd = next((row for row, value in enumerate(values) if value.shape != first.shape), -1)
+    are_alike = odd == -1
+    if column.shape is None or (-1 in column.shape and not are_alike):
         raise DataError(
             f"{cannot_stack(column)} has shape {list(first.shape)} for {column.agents[0]} and "
-            f"{list(values[odd or -1].shape)} for {column.agents[odd or -1]}. Give it one shape, "
-            "type and device, or exclude it."
+            f"{list(values[odd].shape)} for {column.agents[odd]}. Give it one shape, type and "
+            "device, or exclude it."
         )
     # A replay buffer may hold observations that other transforms have reshaped.
     is_reshaped = first.shape[len(batch) :].numel() != prod(column.shape)
     may_differ = is_reshaped and not (is_optional or "action" in column.parts)
-    return not odd and (may_differ or -1 in column.shape or not isinstance(first, Tensor))
+    return are_alike and (may_differ or -1 in column.shape or not isinstance(first, Tensor))
 
 
 def _fit(value: Any, shape: Shape, agent: str, column: Column) -> Tensor:

@@ -1,15 +1,14 @@
 """Root done flags, for an env that has only nested ones."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import reduce
 from typing import Any, Literal
 
 import torch
 from tensordict import TensorDict, TensorDictBase
 from tensordict.utils import expand_right
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 from torchrl.data import Composite
 from torchrl.envs import EnvBase
 
@@ -83,18 +82,6 @@ class DoneFlags:
             group["mask"] = mask
         return spec
 
-    def add_to_step(self, data: TensorDict, held: Held) -> TensorDict:
-        """Like `add`, but quicker in the usual step, where nobody has ended."""
-        if self.waits or not self.nodes or is_compiling():
-            return self.add(data, held)
-        for path in self.nodes:
-            done = entries_at(data, path).get("done")
-            if done is None or not done.is_cpu or quick.count(done):
-                return self.add(data, held)
-        no = quick.full((*data.batch_size, 1), False, torch.bool, _CPU)
-        entries(data).update(done=no, terminated=no.clone(), truncated=no.clone())
-        return data
-
     def add(self, data: TensorDict, held: Held, reset: Tensor | None = None) -> TensorDict:
         """Add the root's flags to a step's output, or to a reset's, and update `held`."""
         if self.waits:
@@ -103,6 +90,9 @@ class DoneFlags:
             self._add_masks(data)
             self._add_to_root(data, before)
             self._hold(data, held, reset, [()])
+        elif self.nodes and self._all_play(data):  # The usual step, in fewer operations.
+            no = quick.full((*data.batch_size, 1), False, torch.bool, _CPU)
+            entries(data).update(done=no, terminated=no.clone(), truncated=no.clone())
         elif self.nodes:
             self._add_to_root(data, {})
         return data
@@ -131,9 +121,17 @@ class DoneFlags:
             data.set((*path, "_reset"), expand_right(reset, (*data.shape, *shape)).clone())
         return data
 
+    def _all_play(self, data: TensorDict) -> bool:
+        """Whether nobody has ended. It says no where a look would stall a GPU or break a graph."""
+        for path in self.nodes:
+            done = entries_at(data, path).get("done")
+            if done is None or not done.is_cpu or is_dynamo_compiling() or quick.count(done):
+                return False
+        return True
+
     def _add_to_root(self, data: TensorDict, before: Held) -> None:
         """The episode is terminated if an agent terminates in the step that ends it."""
-        ended, finished, dim = [], [], data.batch_dims
+        ended, finished = [], []
         for path in self.nodes:
             flags: Any = entries_at(data, path)
             done, terminated = flags.get("done"), flags.get("terminated")
@@ -143,12 +141,11 @@ class DoneFlags:
                 terminated = done > flags.get("truncated", False)
             if path in before:
                 terminated = terminated > before[path]["done"]
-            ended.append(_over_agents(torch.all if self.waits else torch.any, done, dim))
-            finished.append(_over_agents(torch.any, terminated, dim))
-        done = reduce(torch.logical_and if self.waits else torch.logical_or, ended)
-        terminated = reduce(torch.logical_or, finished)
-        if self.waits:
-            terminated = terminated & done
+            ended.append(done.unsqueeze(-1).flatten(data.ndim))
+            finished.append(terminated.unsqueeze(-1).flatten(data.ndim))
+        over_agents = torch.all if self.waits else torch.any
+        done = over_agents(torch.cat(ended, -1), -1, keepdim=True)
+        terminated = torch.cat(finished, -1).any(-1, keepdim=True) & done
         entries(data).update(done=done, terminated=terminated, truncated=done > terminated)
 
     def _hold(
@@ -188,10 +185,3 @@ def who_is_asked(group: TensorDictBase, device: torch.device) -> Tensor:
         return quick.full(group.batch_size, True, torch.bool, device)
     mask, valid = mask.reshape(group.shape).bool(), group.get((VALID, "mask"), None)
     return mask if valid is None else mask | ~valid.reshape(group.shape)
-
-
-def _over_agents(reduction: Callable[..., Tensor], flag: Tensor, dim: int) -> Tensor:
-    """Reduce a flag to `[*batch, 1]`."""
-    if flag.ndim != dim + 2 or flag.shape[-1] != 1:
-        flag = flag.reshape(*flag.shape[:dim], -1, 1)
-    return reduction(flag, dim)

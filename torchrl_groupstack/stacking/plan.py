@@ -11,7 +11,6 @@ from torchrl_groupstack.errors import LayoutError
 from torchrl_groupstack.grouping.agents import Agent, node_at, specs_of
 from torchrl_groupstack.grouping.kinds import Path
 from torchrl_groupstack.stacking.padding import Padding
-from torchrl_groupstack.stacking.shortcut import with_shortcuts
 from torchrl_groupstack.stacking.table import VALID, AnyGroup, KeyedGroup, Route, StackedGroup
 
 # TorchRL gives these first-level keys a meaning, or refuses them in a Composite.
@@ -76,18 +75,24 @@ class Plan:
             old, new = ([group for group in end if group not in unchanged] for end in (old, new))
 
         beside = {path: entries for path, _, entries in self.shared}
-        keyed = {g.path: g.keys + beside.get(g.path, ()) for g in old if isinstance(g, KeyedGroup)}
+        keyed = {g.path: g.agents for g in old if isinstance(g, KeyedGroup)}
+        keyed_anew = {g.path: g.agents for g in new if isinstance(g, KeyedGroup)}
         shared = [(path, (key,)) for path, key, _ in self.shared if path in keyed]
-        keyed_anew = {group.path: group.keys for group in new if isinstance(group, KeyedGroup)}
+        staying = {path: [*keys, *beside.get(path, ())] for path, keys in keyed.items()}
         restored = {name: [(b, a) for a, b in pairs] for name, pairs in renames.items()}
-        return with_shortcuts(
-            Route(old, new, shared, renames, keyed_anew),
-            Route(new, old, [(b, a) for a, b in shared], restored, keyed),
-        )
+        forward = Route(old, new, shared, renames, keyed_anew)
+        inverse = Route(new, old, [(b, a) for a, b in shared], restored, staying)
+
+        are_dense = all(isinstance(g, StackedGroup) and not g.lazy for g in (*old, *new))
+        if are_dense and not renames and all(len(g.agents) == len(g.path) == 1 for g in old):
+            slices = [KeyedGroup((), {g.path[0]: name for g in old for name in g.agents})]
+            forward = replace(forward, sliced=replace(forward, source=slices))
+            inverse = replace(inverse, sliced=replace(inverse, target=slices))
+        return forward, inverse
 
     def _new_groups(self) -> list[AnyGroup]:
         if not self.stacks:
-            return [KeyedGroup((group,), names, names) for group, names in self.groups]
+            return [KeyedGroup((group,), {n: n for n in names}) for group, names in self.groups]
         kinds = {agent.name: agent.stacked_kinds() for agent in self.agents}
         return [
             StackedGroup.of((group,), {name: kinds[name] for name in names})
@@ -96,10 +101,12 @@ class Plan:
 
 
 def make_plan(
-    env: EnvBase, groups: Mapping[str, Sequence[Agent]], stacks: bool, others: Sequence[Agent] = ()
+    env: EnvBase, agents: Sequence[Agent], groups: Mapping[str, Sequence[Agent]], stacks: bool
 ) -> Plan:
-    """Plan to move agents into `groups`, and to leave the `others` where they are."""
+    """Plan to move agents into `groups`, and to leave the others where they are."""
     moved = [agent for members in groups.values() for agent in members]
+    listed = {agent.name for agent in moved}
+    others = [agent for agent in agents if agent.name not in listed]
     taken = {key for spec in specs_of(env).values() for key in spec}
     taken -= {agent.path[0] for agent in moved} - {agent.path[0] for agent in others}
     for name in groups:
@@ -150,8 +157,7 @@ def _groups_in_env(agents: Iterable[Agent]) -> Iterator[AnyGroup]:
         if is_stacked:
             yield StackedGroup.of(path, {a.name: dict(a.kinds) for a in members}, members[0].lazy)
         else:
-            names, keys = zip(*((a.name, a.path[-1]) for a in members), strict=True)
-            yield KeyedGroup(path, names, keys)
+            yield KeyedGroup(path, {a.path[-1]: a.name for a in members})
 
 
 def _nodes_of(agents: Iterable[Agent]) -> set[Path]:

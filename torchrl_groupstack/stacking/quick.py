@@ -16,7 +16,7 @@ def count(flags: Tensor) -> int:
     """How many of the flags are set."""
     if flags.numel() > _FEW:
         return int(flags.count_nonzero())
-    return flags.flatten().tolist().count(True)
+    return flags.reshape(-1).tolist().count(True)
 
 
 def full(shape: tuple[int, ...], value: int, dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -1,6 +1,6 @@
 """Stack and unstack specs. Stacked ones are dense, and keep each agent's bounds and mask."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -22,17 +22,16 @@ def flag_spec(shape: tuple[int, ...], device: torch.device | None) -> TensorSpec
 
 
 class SpecOps:
-    """What a move does with specs. It remembers which masks were made from which."""
+    """What a move does with specs.
+
+    Attributes:
+        mask_moves: Each brings a mask in the moved spec up to date with those it was made from.
+    """
 
     def __init__(self, spec: Composite, marks_padding: bool = False) -> None:
-        self.batch, self._dim, self._device = spec.shape, spec.ndim, spec.device
-        self._marks_padding = marks_padding
-        self._mask_moves: list[Callable[[], None]] = []
-
-    def move_masks(self) -> None:
-        """Bring the masks in the moved spec up to date with those in the original."""
-        for mask_move in self._mask_moves:
-            mask_move()
+        self.batch = self.row = spec.shape
+        self._dim, self._device, self._marks_padding = spec.ndim, spec.device, marks_padding
+        self.mask_moves: list[Callable[[], None]] = []
 
     def stack(self, values: list[Any], column: Column) -> TensorSpec:
         padding, rows = column.padding, (*self.batch, len(values))
@@ -68,7 +67,7 @@ class SpecOps:
         if padding:
             ends = (value.low, value.high) if isinstance(value, Bounded) else ()
             rows = zip(padding.kinds, *(padding.cut(end, self._dim) for end in ends), strict=True)
-            specs = [kind and _build(kind, self.batch, value, bounds) for kind, *bounds in rows]
+            specs = [_build(k, self.batch, value, bounds) if k else None for k, *bounds in rows]
         else:
             specs = unbind_spec(value, self._dim, n_agents)
         if not isinstance(value, LAZY) and hasattr(value, "update_mask"):
@@ -84,7 +83,7 @@ class SpecOps:
     def node(self, entries: Entries, shape: torch.Size) -> Composite:
         return Composite(entries, shape=shape, device=self._device)
 
-    def nodes(self, rows: Sequence[Entries], shape: torch.Size) -> list[Composite]:
+    def nodes(self, rows: Iterable[Entries], shape: torch.Size) -> list[Composite]:
         return [self.node(row, shape) for row in rows]
 
     def lazy_stack(self, nodes: list[Any]) -> Composite:
@@ -108,7 +107,7 @@ class SpecOps:
 
     def _follow(self, mask_move: Callable[[], None]) -> None:
         mask_move()
-        self._mask_moves.append(mask_move)
+        self.mask_moves.append(mask_move)
 
     def _stack_masks(
         self, specs: list[Any], kinds: Sequence[Any], padding: Padding | None, stacked: TensorSpec

@@ -54,7 +54,10 @@ class StackAgents(Regroup):
         done: Done = "any",
         keep_others: bool = False,
     ) -> "StackAgents":
-        """Make a transform for `env`'s data without appending it, as a replay buffer needs."""
+        """Make a transform for `env`'s data without appending it, as a replay buffer needs.
+
+        It takes the constructor's options. A call stacks a tensordict, `"next"` included.
+        """
         transform = cls(group_map, pad=pad, done=done, keep_others=keep_others)
         transform._plan = transform._make_plan(env)
         transform._request = transform._plan.group_map
@@ -70,6 +73,4 @@ class StackAgents(Regroup):
     def _plan_for(self, env: EnvBase) -> Plan:
         agents = self._naming.match(env, find_agents(env, named_in(self._request)))
         groups = resolve(agents, self._request, self._pad, self._keep_others, log=not self._plan)
-        listed = {agent.name for members in groups.values() for agent in members}
-        others = [agent for agent in agents if agent.name not in listed]
-        return make_plan(env, groups, stacks=True, others=others)
+        return make_plan(env, agents, groups, stacks=True)

@@ -1,6 +1,6 @@
 """What a plan compiles to: where each agent lies, and one column for each leaf of a group."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar
@@ -48,11 +48,10 @@ class Column:
 
 @dataclass(frozen=True)
 class KeyedGroup:
-    """Agents that each have a key of their own, in the node at `path`."""
+    """Agents that each have a key of their own, in the node at `path`: their names, by key."""
 
     path: Path
-    agents: tuple[str, ...]
-    keys: tuple[str, ...]
+    agents: Mapping[str, str] = field(hash=False)
     padded: ClassVar[tuple[Column, ...]] = ()
 
 
@@ -94,8 +93,8 @@ class StackedGroup:
         padded = tuple(column for column in columns.values() if column.padding)
         return cls(path, names, lazy, columns, padded)
 
-    def column(self, key: Path) -> Column:
-        return self.columns.get(key) or Column(self.path, self.agents, key)
+    def unlisted(self, key: Path) -> Column:
+        return Column(self.path, self.agents, key)
 
 
 AnyGroup = KeyedGroup | StackedGroup
@@ -111,7 +110,8 @@ class Route:
         shared: The old and new key of each node whose entries lie beside agents.
         renames: For each agent whose leaves change their names, the old and new keys.
         keyed: Where a group keeps its name, the keys that show it to be unstacked already.
-        shortcut: A quicker way for data that holds just what the plan expects, if there is one.
+        sliced: A quicker route for data, where the env has only groups of one row, as PettingZoo
+            may. These move as keyed agents whose leaves are slices, which saves two calls on each.
     """
 
     source: Sequence[AnyGroup]
@@ -119,7 +119,7 @@ class Route:
     shared: Sequence[tuple[Path, Path]]
     renames: Mapping[str, Sequence[tuple[Path, Path]]]
     keyed: Mapping[Path, Collection[str]]
-    shortcut: Callable[[Any, Collection[str]], Any] | None = None
+    sliced: "Route | None" = None
 
     @property
     def source_roots(self) -> set[str]:
@@ -133,5 +133,5 @@ class Route:
 
 
 def _roots(groups: Sequence[AnyGroup]) -> set[str]:
-    at_root = {key for g in groups if isinstance(g, KeyedGroup) and not g.path for key in g.keys}
+    at_root = {key for g in groups if isinstance(g, KeyedGroup) and not g.path for key in g.agents}
     return at_root | {group.path[0] for group in groups if group.path}

@@ -1,43 +1,23 @@
 """The transform. `StackAgents` and `UnstackAgents` differ only in the plan that they give it."""
 
-from collections.abc import Callable, Collection
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
-from tensordict import TensorDict, TensorDictBase
-from torch import Tensor
+from tensordict import TensorDictBase
 from torchrl.data import Composite
-from torchrl.envs import EnvBase, Transform
+from torchrl.envs import ActionMask, ConditionalSkip, EnvBase, StepCounter, Transform
 
 from torchrl_groupstack import _compat
 from torchrl_groupstack._tensordict import entries
 from torchrl_groupstack.errors import DataError, LayoutError
 from torchrl_groupstack.grouping.agents import Agent, listing
-from torchrl_groupstack.stacking.done_flags import Done, DoneFlags, Held, flag_nodes
-from torchrl_groupstack.stacking.move import move, move_data, move_spec
+from torchrl_groupstack.stacking.done_flags import Done, DoneFlags, flag_nodes
+from torchrl_groupstack.stacking.masks import follow_masks
+from torchrl_groupstack.stacking.move import move_data, move_spec
 from torchrl_groupstack.stacking.plan import Plan
-from torchrl_groupstack.stacking.specs import SpecOps
+from torchrl_groupstack.stacking.steps import KeyTable, Steps
 
 PICKLE_FORMAT = 1
-
-
-class KeyTable:
-    """Converts between the stacked leaves and the keys that the user sees. This one keeps them."""
-
-    def spec(self, part: str, stacked: Composite) -> Composite:
-        return stacked
-
-    def to_env(self, data: TensorDictBase, reads: Collection[str]) -> TensorDictBase:
-        return data
-
-    def from_step(self, stacked: TensorDict, actions: Composite, held: Held) -> TensorDict:
-        """`actions` has the latest masks, and `held` is as before this step."""
-        return stacked
-
-    def from_reset(
-        self, stacked: TensorDict, actions: Composite, reset: Tensor | None
-    ) -> TensorDict:
-        """`reset` marks the envs of the batch that were reset, unless all were."""
-        return stacked
 
 
 class Naming:
@@ -56,16 +36,6 @@ class Naming:
         """Raise if the keys make sense only inside the env."""
 
 
-class _Attachment(NamedTuple):
-    """All that a step needs, worked out once for the env that the transform is in."""
-
-    plan: Plan
-    keys: KeyTable
-    held: Held
-    masks: _compat.FreshMasks
-    compat: _compat.Workarounds
-
-
 class Regroup(Transform):
     """Moves an env's agents into other groups, and moves the env's input back."""
 
@@ -75,54 +45,34 @@ class Regroup(Transform):
         self._plan: Plan | None = None
         self._done_flags, self._is_stale = DoneFlags({}), True
         self._key_table: KeyTable | None = None
-        self._attachment: _Attachment | None = None
+        self._attachment: Steps | None = None
 
     @property
     def group_map(self) -> dict[str, list[str]]:
         """Each group's agents, in row order."""
         return self._planned().group_map
 
-    # A step.
+    # Steps and resets.
 
     def _inv_call(self, tensordict: TensorDictBase) -> TensorDictBase:
         if not _compat.is_in_env(self):
             return self._convert(tensordict, lambda data: move_data(data, self._planned().inverse))
-        return self._attached().compat.before_step(tensordict, self._to_env)
+        return self._attached().before_step(tensordict)
 
     def inv(self, tensordict: TensorDictBase) -> TensorDictBase:
         edits = type(self)._inv_call is not Regroup._inv_call  # Ours needs no copy of its input.
         return self._inv_call(tensordict.copy() if edits else tensordict)
 
     def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
-        return self._attached().compat.after_step(tensordict, next_tensordict, self._from_env)
-
-    def _to_env(self, data: TensorDictBase) -> TensorDictBase:
-        env = self._attached()
-        reads = env.compat.read_in(data)
-        return move_data(env.keys.to_env(data, reads), env.plan.inverse, reads)
-
-    def _from_env(self, output: TensorDictBase) -> TensorDictBase:
-        env = self._attached()
-        before = dict(env.held)
-        stacked = self._done_flags.add_to_step(move_data(output, env.plan.forward), env.held)
-        return env.keys.from_step(stacked, env.masks.refresh(), before)
-
-    # A reset.
+        return self._attached().after_step(tensordict, next_tensordict)
 
     def _reset_env_preprocess(self, tensordict: TensorDictBase | None) -> TensorDictBase | None:
-        spread = None if tensordict is None else self._done_flags.spread_reset(tensordict)
-        inner = None if spread is None else self._to_env(spread)
-        return self._attached().compat.before_reset(tensordict, inner)
+        return self._attached().before_reset(tensordict)
 
     def _reset(
         self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase
     ) -> TensorDictBase:
-        env = self._attached()
-        output = env.compat.after_reset(tensordict, tensordict_reset)
-        if (reset := tensordict.get("_reset", None)) is None:
-            env.held.clear()
-        stacked = self._done_flags.add(move_data(output, env.plan.forward), env.held, reset)
-        return env.keys.from_reset(stacked, env.masks.refresh(at_reset=True), reset)
+        return self._attached().after_reset(tensordict, tensordict_reset)
 
     # Stored data.
 
@@ -166,7 +116,7 @@ class Regroup(Transform):
     def _spec(self, part: str, spec: Composite) -> Composite:
         stacked = move_spec(spec, self._planned().forward, marks_padding=part == "observation")
         if part == "action" and _compat.is_in_env(self):
-            _compat.follow_masks(stacked, self)
+            follow_masks(stacked, self, self._planned())
         return self._keys().spec(part, self._done_flags.spec(part, stacked))
 
     # What is worked out once, and again after the env or its transforms have changed.
@@ -182,11 +132,9 @@ class Regroup(Transform):
     def _planned(self) -> Plan:
         if self._is_stale and _compat.is_in_env(self):
             plan, name = self._make_plan(self.parent), self._naming.maker or type(self).__name__
-            left = plan.forward.source_roots
-            _compat.refuse_misplaced(self.parent, left, plan.forward.target_roots, name)
+            _refuse_misplaced(self.parent, plan, name)
             if not self._done_flags.nodes:
-                moved = {a.name: a.path for a in plan.agents if a.path[0] in left}
-                _compat.refuse_group_flags(flag_nodes(self.parent.full_done_spec), moved, name)
+                _refuse_group_flags(self.parent, plan, name)
             self._plan, self._is_stale = plan, False
         if self._plan is None:
             raise LayoutError(
@@ -201,14 +149,10 @@ class Regroup(Transform):
             self._key_table = self._naming.table(env, plan, bool(self._done_flags.nodes))
         return self._key_table
 
-    def _attached(self) -> _Attachment:
+    def _attached(self) -> Steps:
         if self._attachment is None:
-            plan, keys, own = self._planned(), self._keys(), self.parent.full_action_spec.clone()
-            flags, moved = self._done_flags, move(own, plan.forward, ops := SpecOps(own))
-            masks = _compat.FreshMasks(self, own, moved, keys.spec("action", moved), ops.move_masks)
-            compat = _compat.Workarounds(self, plan, bool(flags.nodes))
-            held = _compat.episode_state(self.parent).setdefault("flags", {}) if flags.waits else {}
-            self._attachment = _Attachment(plan, keys, held, masks, compat)
+            plan = self._planned()
+            self._attachment = Steps(self, plan, self._done_flags, self._keys())
         return self._attachment
 
     def set_container(self, container: Transform | EnvBase) -> None:
@@ -245,3 +189,43 @@ class Regroup(Transform):
         groups = () if self._plan is None else self._plan.groups
         shown = ", ".join(f"{group}: [{listing(names, 4)}]" for group, names in groups)
         return f"{type(self).__name__}({shown})"
+
+
+def _refuse_misplaced(parent: EnvBase, plan: Plan, name: str) -> None:
+    """Refuse earlier transforms that look up a key that the agents have left.
+
+    They look in the specs of the whole env. Remove when they use those of their own parent.
+    """
+    left = plan.forward.source_roots
+    for transform in _compat.transforms_in(parent.transform):
+        keys = []
+        if isinstance(transform, ActionMask):
+            keys = transform.in_keys[:1]
+        elif isinstance(transform, StepCounter):
+            keys = transform.step_count_keys
+        elif isinstance(transform, ConditionalSkip):
+            keys = [(root,) for root in left & plan.forward.target_roots]
+        if any(isinstance(key, tuple) and key[0] in left for key in keys):
+            culprit = type(transform).__name__
+            raise LayoutError(
+                f"{culprit} cannot come before {name}, which moves the keys that it looks up. "
+                f"Move {culprit} after {name}."
+            )
+
+
+def _refuse_group_flags(parent: EnvBase, plan: Plan, name: str) -> None:
+    """Refuse done flags that stand for a whole group, if its agents are to leave their node.
+
+    With no root flags, a reset updates only the node that holds a flag. Remove when it updates all.
+    """
+    flagged, left = flag_nodes(parent.full_done_spec), plan.forward.source_roots
+    for agent in plan.agents:
+        above = [
+            agent.path[:end] for end in range(1, len(agent.path)) if agent.path[:end] in flagged
+        ]
+        if above and agent.path[0] in left and () not in flagged:
+            raise LayoutError(
+                f"{'/'.join(above[0])!r} has done flags for all its agents, and {name} would move "
+                f"{agent.name} out of their reach, so that no reset would show. Use "
+                "StackAgents(done='any'), which adds root flags."
+            )

@@ -1,7 +1,7 @@
 """UnstackAgents."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from torchrl.envs import EnvBase
@@ -37,11 +37,11 @@ class UnstackAgents(Regroup):
             return self._plan
         agents = find_agents(env)
         if isinstance(self._request, Mapping):
-            agents = _with_names(agents, {g: list(names) for g, names in self._request.items()})
-        return make_plan(env, assign(agents, self._request), stacks=False)
+            agents = _with_names(agents, self._request)
+        return make_plan(env, agents, assign(agents, self._request), stacks=False)
 
 
-def _with_names(agents: list[Agent], names: dict[str, list[str]]) -> list[Agent]:
+def _with_names(agents: list[Agent], names: Mapping[str, Sequence[str]]) -> list[Agent]:
     """Name the rows, if `names` has the very groups that the env has stacked."""
     sizes = Counter(agent.group for agent in agents if agent.row is not None)
     if any(len(names.get(group, ())) != size for group, size in sizes.items()):
