@@ -54,7 +54,7 @@ class Seated:
 
 
 def add_seat_rules(cls: type) -> None:
-    """Have those envs of this class follow the rules that have seats, or wrap an env that has."""
+    """Make an env of this class follow the rules, if it has seats or wraps an env that has."""
     _override(cls, "step", _step)
     _override(cls, "reset", _reset)
     _override(cls, "register_collector", _register_collector)

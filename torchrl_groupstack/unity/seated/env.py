@@ -42,6 +42,9 @@ class UnityGroupEnv(Seated, EnvBase):
     number of seats in each group, and Unity's agents come and go on them. `(group, "mask")` says
     whose action is used. An area's episode ends without disturbing the others.
 
+    Unity takes a seed only at launch. So after `set_seed`, the next reset or step launches the
+    game again, and a step truncates its episodes. With the editor or a ready env, it only warns.
+
     Args:
         source: A build's path, a command as a list of words, a stand-in `Scene`, a ready
             `mlagents_envs` `BaseEnv` (closed with this env), or `None` for the editor.
@@ -63,7 +66,8 @@ class UnityGroupEnv(Seated, EnvBase):
         agent_flags: Pass True to give each group `done`, `terminated` and `truncated` for its
             seats. `seat_state` says the same, and is always there.
         reset_when_done: Pass True for a game that waits for a reset once every agent has ended.
-        pixel_dtype: `torch.float32`, the default, for images from 0 to 1, or `torch.uint8`.
+        pixel_dtype: `torch.float32`, the default, for images from 0 to 1, or `torch.uint8` for 0
+            to 255.
         device: Where the tensors go.
 
     Attributes:
@@ -276,7 +280,6 @@ class UnityGroupEnv(Seated, EnvBase):
             scenes[place].episodes.reset(own)
 
     def _set_seed(self, seed: int | None) -> None:
-        """Unity takes a seed only at launch, so the next reset or step launches it again."""
         if seed is None:
             return
         if self._can_launch:

@@ -38,10 +38,6 @@ class Layout:
     columns: Mapping[str, Sequence[int]]
     head_count: Counter[Family]  # The agents that the warm-up found.
 
-    def summary(self) -> str:
-        seats = ", ".join(f"{len(group.seats)} in {group.name!r}" for group in self.groups)
-        return f"areas={self.areas}, with seats for {seats}"
-
     def table(self) -> list[str]:
         rows = [("group", "behaviours", "areas", "seats", "sensors", "actions")]
         for group in self.groups:

@@ -55,7 +55,9 @@ class WarmUp:
         return population
 
     def report(self, layout: Layout) -> None:
-        found = f"found {layout.head_count.total()} agents: {layout.summary()}"
+        seats = ", ".join(f"{len(group.seats)} in {group.name!r}" for group in layout.groups)
+        agents = layout.head_count.total()
+        found = f"found {agents} agents: areas={layout.areas}, with seats for {seats}"
         if any(len(family) > 1 for family in layout.head_count):
             found += (
                 ". Agents switch behaviour and leave seats empty, so log returns only where "
