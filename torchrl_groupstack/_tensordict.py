@@ -28,9 +28,10 @@ def assemble_many(
 ) -> list[TensorDict]:
     """Like `assemble` for each row. Each takes over its dict. `names` may omit the last ones."""
     if names is not None or is_dynamo_compiling():
-        unnamed = [None] * (len(batch_size) - len(names or ()))
+        if names:
+            names = [*names, *[None] * (len(batch_size) - len(names))]
         make = TensorDict._new_unsafe
-        return [make(row, batch_size, device, names and [*names, *unnamed]) for row in rows]
+        return [make(row, batch_size, device, names and list(names), nested=False) for row in rows]
     made, blank = [], {**_BLANK, "_batch_size": batch_size, "_device": device}
     for row in rows:
         tensordict = object.__new__(TensorDict)

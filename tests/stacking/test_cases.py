@@ -3,6 +3,7 @@
 import copy
 import pickle
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -207,6 +208,16 @@ def test_a_collector_with_no_policy_obeys_spec_masks(kind, wrap):
     env = wrap(chain(OneLegalChoice(kind), StackAgents()))
     collect(env)
     assert env.checked == 24
+
+
+def test_envs_pickled_by_the_first_release_keep_their_masks_and_bounds():
+    stacked, named, bounded = pickle.loads((Path(__file__).parent / "specs-v1.pickle").read_bytes())
+    for env, data in (stacked, named):
+        env.rand_step(data)
+        played = env.rollout(4)
+        assert env.checked == 18
+    assert played["team", "action_mask"][..., :4].gather(-1, played["team", "action"]).all()
+    assert bounded[0].full_action_spec["team", "team_1", "act"].high == torch.tensor(2e-9)
 
 
 def test_a_mask_given_to_a_copy_of_the_spec_stands():

@@ -63,7 +63,8 @@ class FreshMasks:
             for move_mask in self._ops.mask_moves:
                 move_mask()
         for fresh, stale in self._outgoing.values():
-            if changed or fresh.mask is not None:
+            # A leaf that draws under a live mask has none of its own, yet none was lifted.
+            if fresh.mask is not None or (changed and _compat.followed(fresh).mask is None):
                 stale.mask = stale.shared_mask = fresh.mask
         self._latest.update(self._leaves)
         return self._moved
