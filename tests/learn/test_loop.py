@@ -106,10 +106,11 @@ def wandb(monkeypatch):
 
         def __init__(self, name, save_dir, id, config, allow_val_change):
             self.name, self.config, self.logged = name, config, []
-            self.experiment = SimpleNamespace(
-                id=id or f"id-{len(self.runs)}", finish=lambda: self.logged.append("finish")
-            )
+            self.experiment = SimpleNamespace(id=id or f"id-{len(self.runs)}", finish=self.finish)
             self.runs.append(self)
+
+        def finish(self, exit_code):
+            self.logged.append(exit_code)
 
         def log_metrics(self, metrics, step):
             self.logged += [(name, step) for name in metrics]
@@ -122,8 +123,15 @@ def wandb(monkeypatch):
 def test_weights_and_biases_gets_one_run_with_each_behaviours_tags(train, wandb):
     train("duel", loggers=["wandb"])
     (run,) = wandb.runs
-    assert (run.name, run.config["env_settings"]["seed"], run.logged[-1]) == ("run", 0, "finish")
+    assert (run.name, run.config["env_settings"]["seed"], run.logged[-1]) == ("run", 0, 0)
     assert {f"Goalie/{REWARD}", f"Striker/{REWARD}"} <= {name for name, _ in run.logged[:-1]}
+
+
+def test_weights_and_biases_is_told_of_a_run_that_fails(train, wandb, recorder, monkeypatch):
+    monkeypatch.setattr(recorder, "learn", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        train(loggers=["wandb"])
+    assert wandb.runs[0].logged[-1] == 1
 
 
 def test_weights_and_biases_has_one_run_across_resumes(train, wandb):

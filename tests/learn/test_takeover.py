@@ -68,7 +68,7 @@ def scene_of(run):
 
 def restored(run, name, spec, resume=True, names=(), **changes):
     settings = load_settings(run / "configuration.yaml", {"behaviors": {name: changes}})
-    trainee = Trainee(name, settings.behaviors[name], spec, torch.device("cpu"), True, names)
+    trainee = Trainee(name, settings.behaviors[name], spec, torch.device("cpu"), names)
     Checkpoints(trainee, run / name).restore(run / name / "checkpoint.pt", resume)
     return trainee
 

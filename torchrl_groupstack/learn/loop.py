@@ -148,7 +148,7 @@ class TrainingRun:
                 held.enter_context(making_room(self.folder))
             if "wandb" in self.loggers:  # It may ask for a key, so no game waits.
                 self._wandb = start_wandb(self.settings, self.folder)
-                held.callback(self._finish_wandb, self._wandb)
+                held.push(partial(self._finish_wandb, self._wandb))
             self.actors = held.enter_context(closing(self._start_actors(options, held)))
             yield
 
@@ -185,7 +185,7 @@ class TrainingRun:
 
     def check_all_played(self) -> None:
         self._check_opponents()
-        for name in sorted(self._unfinished() - self._fixed_behaviors()):
+        if name := min(self._unfinished() - self._fixed_behaviors(), default=None):
             raise DataError(
                 f"{name!r} is short of its max_steps, but has made no decision in the game's last "
                 f"{self.absences.of(name):,} messages. Bring it back or lower them, then --resume."
@@ -356,7 +356,7 @@ class TrainingRun:
         if self._overlaps:
             settings = settings.model_copy(update={"threaded": True})
         self.memory.add(name, spec, newcomer.byte_sensors)
-        trainee = Trainee(name, settings, spec, self.device, sensor_names=newcomer.sensor_names)
+        trainee = Trainee(name, settings, spec, self.device, newcomer.sensor_names)
         run_id = self.settings.checkpoint_settings.run_id
         trainee.origin = {"run": run_id, "lessons": self.curriculum.lessons}
         trainee.is_rated = not self.opponents.files  # Against those, the return can be compared.
@@ -379,6 +379,6 @@ class TrainingRun:
         with self.saver.surviving(f"the statistics of {report.trainee.name}"):
             report.summarize(self.curriculum.lessons)
 
-    def _finish_wandb(self, wandb: WandbLogger) -> None:
+    def _finish_wandb(self, wandb: WandbLogger, error: type | None, *_: object) -> None:
         with self.saver.surviving("the end of the Weights & Biases run"):
-            wandb.experiment.finish()
+            wandb.experiment.finish(exit_code=1 if error else 0)

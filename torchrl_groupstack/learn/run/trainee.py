@@ -43,7 +43,7 @@ class News(NamedTuple):
 
 
 class Trainee:
-    """With `learns` false it only plays, and has no learner. It makes its `policy` if given none.
+    """Given a `policy` it only plays that, and has no learner.
 
     Attributes:
         origin: The run's id and lessons, for its checkpoints.
@@ -57,24 +57,26 @@ class Trainee:
         settings: BehaviorSettings,
         spec: AgentSpec,
         device: torch.device,
-        learns: bool = True,
         sensor_names: Sequence[str] = (),
         policy: Policy | None = None,
     ) -> None:
         self.name, self.settings, self.sensor_names = name, settings, list(sensor_names)
         self.recipe = RECIPES[settings.recipe]
-        hint = ""
+        self.learner: Learner | None = None
+        self.lineage: Lineage | None = None
         try:
             self.policy = (policy or make_policy(settings, spec)).to(device)
-            hint = " Each reward signal has network_settings of its own."
-            self.learner = make_learner(self.policy, settings, device) if learns else None
         except LayoutError as error:
-            raise LayoutError(f"behaviors.{name}: {error}{hint}") from error
-        if learns:
+            raise LayoutError(f"behaviors.{name}: {error}") from error
+        if policy is None:
+            try:
+                self.learner = make_learner(self.policy, settings, device)
+            except LayoutError as error:
+                hint = "Each reward signal has network_settings of its own."
+                raise LayoutError(f"behaviors.{name}: {error} {hint}") from error
             log.info("%s: %s", name, describe(settings))
-        self.lineage = None
-        if learns and settings.self_play:
-            self.lineage = Lineage(self.policy, settings.self_play)
+            if settings.self_play:
+                self.lineage = Lineage(self.policy, settings.self_play)
         self.step = 0
         self.trained = False  # whether this run has ever updated it
         self.history: list[dict[str, float]] = []  # the summaries
@@ -230,7 +232,7 @@ class Trainee:
         statistics = learner.learn(rows, self.step)
         self.trained |= any(tag.startswith("Losses/") for tag in statistics)
         if statistics and len(rows):
-            lag = self._updates - rows.columns[VERSION,]
+            lag = self._updates - rows.column(VERSION).numpy()
             statistics |= {LAG: float(lag.mean()), MOST_LAG: float(lag.max())}
         self._updates, self._last_rows = self._updates + 1, len(rows)
         if not is_finite(list(self.policy.parameters())):

@@ -182,7 +182,7 @@ def to_play(path: Path, newcomer: Newcomer, settings: RunSettings, device: torch
     own = settings.behaviors.get(name) or settings.default_settings or BehaviorSettings()
     changes = {"spec": newcomer.spec.to_dict(), "deterministic": own.network_settings.deterministic}
     policy = Policy.from_arguments(checkpoint["policy"] | changes, own_networks(settings))
-    trainee = Trainee(name, own, newcomer.spec, device, False, newcomer.sensor_names, policy)
+    trainee = Trainee(name, own, newcomer.spec, device, newcomer.sensor_names, policy)
     load_into(trainee, checkpoint, path, resume=False)
     step = f"{checkpoint['step']:,}"
     log.info("%s?team=%d plays %s, of step %s", name, newcomer.team, path, step)

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from statistics import fmean
@@ -18,6 +18,7 @@ from torchrl_groupstack.unity.stopwatch import TASKS, Stopwatch
 
 REWARD = "Environment/Cumulative Reward"
 GROUP_REWARD = "Environment/Group Cumulative Reward"
+RETURNS = {"return": REWARD, "group_return": GROUP_REWARD}
 ELO = "Self-play/ELO"
 RATE = "Speed/Decisions per Second"
 SHARES = {task: f"Speed/{task.capitalize()} Share" for task in TASKS}
@@ -44,7 +45,7 @@ class Progress:
         self._summarized = trainee.step
         self._values: defaultdict[str, list[float]] = defaultdict(list)
         self.of_the_game: list[Mapping[str, Statistic]] = []  # from its `StatsRecorder`
-        self._recent = {tag: deque[float](maxlen=100) for tag in (REWARD, GROUP_REWARD)}
+        self._shows_group = trainee.settings.trainer_type == "poca"
         self._bar = tqdm(
             desc=trainee.name,
             initial=min(trainee.step, trainee.settings.max_steps) if trainee.learner else 0,
@@ -61,25 +62,22 @@ class Progress:
         every = self.trainee.settings.summary_freq
         return self.trainee.step // every > self._summarized // every
 
-    def record(self, decisions: int, absorbed: News) -> None:
-        trainee, settings, episodes = self.trainee, self.trainee.settings, absorbed.episodes
+    def record(self, decisions: int, news: News) -> None:
+        trainee, episodes, values = self.trainee, news.episodes, self._values
         self._decisions += decisions
-        news = {tag: [float(value)] for tag, value in absorbed.statistics.items()}
-        news[REWARD] = [episode.reward for episode in episodes]
-        news["Environment/Episode Length"] = [episode.decisions - 1 for episode in episodes]
-        if extrinsic := settings.reward_signals.extrinsic:
+        for tag, value in news.statistics.items():
+            values[tag].append(float(value))
+        values[REWARD] += [episode.reward for episode in episodes]
+        values["Environment/Episode Length"] += [episode.decisions - 1 for episode in episodes]
+        if extrinsic := trainee.settings.reward_signals.extrinsic:
             earned = (each.reward + each.mates_reward + each.group_reward for each in episodes)
-            news["Policy/Extrinsic Reward"] = [extrinsic.strength * each for each in earned]
+            values["Policy/Extrinsic Reward"] += [extrinsic.strength * each for each in earned]
         # A game that pays only the group would otherwise show nothing but 0 under ppo.
-        paid = self._recent[GROUP_REWARD] or any(episode.group_reward for episode in episodes)
-        if paid or settings.trainer_type == "poca":
-            news[GROUP_REWARD] = [each.group_reward for each in episodes if each.with_group]
-        for tag, values in news.items():
-            self._values[tag] += values
-        for tag, recent in self._recent.items():
-            recent.extend(news.get(tag, ()))
+        self._shows_group |= any(episode.group_reward for episode in episodes)
+        if self._shows_group:
+            values[GROUP_REWARD] += [each.group_reward for each in episodes if each.with_group]
         if not self._bar.disable:
-            shown = {tag: fmean(recent) for tag, recent in self._recent.items() if recent}
+            shown = {RETURNS[name]: mean for name, mean in trainee.returns.items()}
             self._bar.set_postfix_str(_describe(shown | self._rating()), refresh=False)
             self._bar.update(min(trainee.step, self._bar.total or math.inf) - self._bar.n)
 
