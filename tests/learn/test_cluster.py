@@ -194,7 +194,7 @@ def command_line(process):
         (["--ray=127.0.0.1:70000"], "must be local, auto, or"),
         (["--ray="], "must be local, auto, or"),
         (["--ray=local", "--inference"], "Leave out --ray"),
-        (["--ray=local", "--evaluate=1"], "Leave out --start-or-resume and --ray"),
+        (["--ray=local", "--evaluate=1"], "--evaluate plays on this machine"),
         (["--ray=127.0.0.1:{port}", "--scene=ball"], "Cannot use Ray at"),
     ],
 )

@@ -28,7 +28,7 @@ from torchrl_groupstack.learn.run.files.saving import Checkpoints, Saver
 from torchrl_groupstack.learn.run.files.weights import FirstWeights, Opponents
 from torchrl_groupstack.learn.run.interrupts import Interrupts
 from torchrl_groupstack.learn.run.memory import MemoryBudget
-from torchrl_groupstack.learn.run.reporting.health import Health, PaceCheck, how_to_speed_up
+from torchrl_groupstack.learn.run.reporting.health import Health, SpeedCheck, how_to_speed_up
 from torchrl_groupstack.learn.run.reporting.loggers import Loggers, quiet_tensorboard, start_wandb
 from torchrl_groupstack.learn.run.reporting.reports import Progress, draw_curves
 from torchrl_groupstack.learn.run.selfplay import League
@@ -127,7 +127,7 @@ class TrainingRun:
         self._source = startup.for_ray(source) if self._ray else source
         self._overlaps = bool(self._ray) or startup.overlaps(settings, source)
         self.stopwatch = ActorsStopwatch() if self._overlaps else Stopwatch()
-        self._pace_check = PaceCheck(self.stopwatch, how_to_speed_up(settings, source))
+        self._speed_check = SpeedCheck(self.stopwatch, how_to_speed_up(settings, source))
         self.trainees: dict[str, Trainee] = {}
         self.reports: dict[str, Progress] = {}
         self._health: dict[str, Health] = {}
@@ -290,7 +290,7 @@ class TrainingRun:
         with self.interrupts.delayed():
             self._health[name].check(batch, news, lesson, has_rivals)
             if news.statistics:
-                self._pace_check.check()
+                self._speed_check.check()
             report.record(len(batch), news)
             if report.due or trainee.finished:
                 self._summarize(report)

@@ -32,7 +32,7 @@ _OURS = ("team", "collector", "mates")
 _OURS_IN_NEXT = ("reward", "info", "terminated", "interrupted", "truncated", "done", "action")
 
 
-class Actor:
+class PolicyRunner:
     """Runs a policy on rows of a table, and stores all that it writes in those rows.
 
     `specs` are the ones that the policy was made from. Entries that were added to them are state.

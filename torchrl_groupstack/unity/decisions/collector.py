@@ -17,7 +17,7 @@ from torchrl.envs.utils import ExplorationType, set_exploration_type
 from torchrl_groupstack.errors import DataError, OptionError, PlayerError
 from torchrl_groupstack.unity.advice import MAY_WAIT, PATIENCE, Advice
 from torchrl_groupstack.unity.agents import goal_sensors
-from torchrl_groupstack.unity.decisions.acting import Actor, Module
+from torchrl_groupstack.unity.decisions.acting import Module, PolicyRunner
 from torchrl_groupstack.unity.decisions.rows import as_batch
 from torchrl_groupstack.unity.decisions.team import Follower, TrajectoryIds, join_teams
 from torchrl_groupstack.unity.game import ActionTuple, BehaviorSpec, Message
@@ -296,7 +296,7 @@ class DecisionCollector:
 
     def _load_weights(self, team: Follower) -> None:
         if self._weights is not None and self._is_recorded(team):
-            team.actor.load(self._weights)
+            team.runner.load(self._weights)
 
     def _news(self) -> list[tuple[int, Message | None]]:
         if self._all_ended:  # The editor has no timeout, so nothing else would say why it waits.
@@ -363,7 +363,7 @@ class DecisionCollector:
                 f"policy({behavior!r}, {team.team}, specs) returned a {type(module).__name__}. "
                 "Return a module or a function that writes 'action'."
             )
-        team.actor = Actor(table, module, specs, self.device)
+        team.runner = PolicyRunner(table, module, specs, self.device)
         self._load_weights(team)
         self._teams[name] = team
         insort(teams, team, key=lambda each: each.team)

@@ -8,7 +8,7 @@ import numpy as np
 
 from torchrl_groupstack.errors import LayoutError
 from torchrl_groupstack.unity.advice import Advice
-from torchrl_groupstack.unity.decisions.acting import Actor
+from torchrl_groupstack.unity.decisions.acting import PolicyRunner
 from torchrl_groupstack.unity.decisions.mates import MISSED_REWARD, OUTLIVED, Mates, others
 from torchrl_groupstack.unity.decisions.rows import AGENT_ID, IS_INIT, TRAJECTORY, AgentRows, Arrays
 from torchrl_groupstack.unity.decisions.table import NOBODY, Key
@@ -39,14 +39,14 @@ class TrajectoryIds:
 
 
 class Follower:
-    """One behaviour and team, in every player. `actor` is set before `take`.
+    """One behaviour and team, in every player. `runner` is set before `take`.
 
     Attributes:
         open: By player, the decisions that have no outcome yet.
         held: How many recorded outcomes wait for `drain`.
     """
 
-    actor: Actor
+    runner: PolicyRunner
 
     def __init__(
         self, name: str, spec: BehaviorSpec, pixels: PixelDtype, ids: TrajectoryIds, mates: bool
@@ -93,7 +93,7 @@ class Follower:
         """Run the policy once for all who asked, and give each player's share of the actions."""
         asked, self._asked = self._asked, {}
         rows = np.concatenate([its_rows for its_rows, _ in asked.values()])
-        continuous, discrete, written = self.actor.act(rows)
+        continuous, discrete, written = self.runner.act(rows)
         columns = self.table.columns
         if record:
             columns[_KEY_SET][rows] = self._key_sets.setdefault(written, len(self._key_sets) + 1)
@@ -150,7 +150,7 @@ class Follower:
         if count := np.count_nonzero(is_first):
             trajectories[is_first] = self._ids.draw(int(count))
         columns[TRAJECTORY][rows], columns[IS_INIT][rows, 0] = trajectories, is_first
-        self.actor.hand_on(previous, rows)
+        self.runner.hand_on(previous, rows)
 
     def _in_use(self) -> Iterator[Ints]:
         yield from (waiting.rows() for waiting in self.open.values())

@@ -150,7 +150,7 @@ def variety(batch: TensorDictBase, policy: Policy) -> float | None:
     return min(found, default=None)
 
 
-class PaceCheck:
+class SpeedCheck:
     """Watches the game's share of the time, over stretches that each end with an update.
 
     It takes several in a row, so that one pause of the editor or one restart is not enough.
