@@ -16,7 +16,6 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 import torch
 from matplotlib.figure import Figure
 from tensordict import TensorDict
@@ -97,29 +96,6 @@ METHODS = {
 }
 
 
-def onnx_policy(models, prefix=""):
-    """Play exported models as Unity does. `models` maps a behaviour, or None for any, to a file."""
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    sessions = {
-        name: onnxruntime.InferenceSession(str(path), options) for name, path in models.items()
-    }
-
-    def act(behavior, observations, forbidden):
-        session = sessions.get(behavior) or sessions[None]
-        feed = {f"obs_{position}": values for position, values in enumerate(observations)}
-        if forbidden is not None:
-            feed["action_masks"] = (~forbidden).astype(np.float32)
-        names = [output.name for output in session.get_outputs()]
-        found = dict(zip(names, session.run(names, feed), strict=True))
-        nothing = np.zeros((len(observations[0]), 0))
-        return [
-            found.get(f"{prefix}{part}_actions", nothing) for part in ("continuous", "discrete")
-        ]
-
-    return act
-
-
 def actor_and_model_returns(scene, learners, steps=TEST_STEPS, areas="auto"):
     """Deterministic play from one seed: the actors in UnityGroupEnv, and their exported models."""
     unity = LocalEnvironment(scene, seed=TEST_SEED)  # A warm-up would draw from its generator.
@@ -138,8 +114,7 @@ def actor_and_model_returns(scene, learners, steps=TEST_STEPS, areas="auto"):
         models = {behaviors[group]: Path(folder, f"{group}.onnx") for group in learners}
         for group, learner in learners.items():
             export_onnx(learner.actor, env, group, models[behaviors[group]])
-        model = onnx_policy(models, "deterministic_")
-    exported = mean_returns(scene, model, steps=steps, seed=TEST_SEED)
+        exported = mean_returns(scene, models, steps=steps, seed=TEST_SEED, deterministic=True)
     return {g: (np.mean(episode_returns(played, g)), exported[behaviors[g]]) for g in learners}
 
 
@@ -205,11 +180,9 @@ def demo(flags, seeds=SEEDS):
             subprocess.run([*command, f"--out={folder}"], check=True, capture_output=True)
             seconds, busy = clocks() - started
             checkpoint = load_checkpoint(Path(folder))
-            model = onnx_policy({None: Path(folder, "agents.onnx")})
+            (exported,) = mean_returns("ball", Path(folder, "agents.onnx"), seed=TEST_SEED).values()
         known = checkpoint["references"]["agents"]
         curves.append([batch["returns"]["agents"] for batch in checkpoint["history"]])
-        onnxruntime.set_seed(seed)
-        (exported,) = mean_returns("ball", model, seed=TEST_SEED).values()
         scores = np.array([np.mean(curves[-1][-5:]), exported])
         shares = (scores - known["random"]) / (known["scripted"] - known["random"])
         print(
