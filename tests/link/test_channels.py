@@ -11,7 +11,7 @@ from mlagents_envs.side_channel.raw_bytes_channel import RawBytesChannel
 from mlagents_envs.side_channel.side_channel_manager import SideChannelManager
 from mlagents_envs.side_channel.stats_side_channel import StatsAggregationMethod, StatsSideChannel
 
-from torchrl_groupstack.errors import DataError
+from torchrl_groupstack.errors import DataError, OptionError
 from torchrl_groupstack.unity import statistics
 from torchrl_groupstack.unity.parameters import check_parameters
 from torchrl_groupstack.unity.players.channels import Channels
@@ -76,7 +76,7 @@ def test_samplers_with_no_seed_follow_the_players_and_never_share_one():
     ],
 )
 def test_bad_parameters(value, words):
-    with pytest.raises(DataError, match=f"parameter 'mass'.*{words}"):
+    with pytest.raises(OptionError, match=f"parameter 'mass'.*{words}"):
         check_parameters({"fine": 1, "mass": value})
 
 

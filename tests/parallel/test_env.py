@@ -17,7 +17,7 @@ from torchrl.envs import (
 
 from tests.parallel.arena import SERIAL, launch, lockstep
 from torchrl_groupstack import UnityGroupEnv, make_unity_env, parallel_unity
-from torchrl_groupstack.errors import DataError, LayoutError, PlayerError
+from torchrl_groupstack.errors import DataError, LayoutError, OptionError, PlayerError
 from torchrl_groupstack.standin import LocalEnvironment, Sensor, Team, write_build
 from torchrl_groupstack.vmas.keys import SeatState
 
@@ -152,7 +152,7 @@ def test_settings_reach_every_player_and_statistics_are_merged(arena):
     endings = [[22, "end", 0], [42, "end", 1], [62, "end", 1]]
     command = arena.command("probe", areas=3, events=endings, statistics=True)
     with lockstep(command, environment_parameters={"wind": 1.0}, side_channels=[engine]) as env:
-        with pytest.raises(DataError, match="finite number"):
+        with pytest.raises(OptionError, match="finite number"):
             env.set_environment_parameters({"wind": float("nan")})
         env.set_environment_parameters({"wind": 3.0})
         env.rollout(30, break_when_any_done=False)

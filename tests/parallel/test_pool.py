@@ -14,7 +14,7 @@ from mlagents_envs.side_channel.raw_bytes_channel import RawBytesChannel
 
 from tests.parallel.arena import SERIAL, launch
 from tests.systems import freeze, program
-from torchrl_groupstack.errors import DataError, LayoutError, PlayerError
+from torchrl_groupstack.errors import LayoutError, OptionError, PlayerError
 from torchrl_groupstack.standin import LocalEnvironment
 from torchrl_groupstack.unity.players.pool import PlayerPool
 
@@ -169,14 +169,14 @@ def test_a_ready_env_is_one_player_that_is_never_restarted():
     [
         (None, {"players": 2}, LayoutError, "players=2 needs a build"),
         (None, {"base_port": "auto"}, LayoutError, "base_port='auto'"),
-        (None, {"worker_id": 1}, PlayerError, "editor takes no worker_id"),
+        (None, {"worker_id": 1}, OptionError, "editor takes no worker_id"),
         (None, {"width": 64}, LayoutError, "both width and height"),
         ("game", {"players": 0}, LayoutError, "players=0"),
         ("game", {"height": 0}, LayoutError, "height=0"),
         ("game", {"quality_level": 1.5}, LayoutError, "quality_level=1.5"),
         ("game", {"restart_rate_limit": 3}, LayoutError, r"such as \(1, 60\)"),
         ("game", {"package_version": 3}, LayoutError, "package_version=3 is not a version"),
-        ("game", {"environment_parameters": {"a": "b"}}, DataError, "parameter 'a'"),
+        ("game", {"environment_parameters": {"a": "b"}}, OptionError, "parameter 'a'"),
         ("game", {"hieght": 3}, TypeError, "hieght"),
         ("no/such/game", {"players": 2}, PlayerError, "Cannot start 'no/such/game'"),
     ],

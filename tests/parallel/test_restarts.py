@@ -177,3 +177,12 @@ def test_a_message_that_is_too_large_is_no_reason_to_restart(arena):
         with pytest.raises(PlayerError, match="larger than max_message_bytes"):
             env.rollout(20, break_when_any_done=False)
         assert env.restarts == 0
+
+
+def test_a_seed_that_is_set_after_a_restart_is_the_next_players(arena):
+    with one_worker(arena.command(areas=1, crash_after=6)) as env:
+        env.rollout(8, break_when_any_done=False)
+        assert env.restarts == 1
+        env.set_seed(3)
+        env.rollout(8, break_when_any_done=False)
+    assert sorted(arena.ledgers()) == [0, 3, launch(0, 1), launch(3, 1)]

@@ -3,6 +3,7 @@
 import logging
 import sys
 
+import numpy as np
 import pytest
 import torch
 from torchrl.collectors import Collector
@@ -151,6 +152,29 @@ def test_set_seed_repeats_a_game_from_the_next_reset():
             seen.append(play(env, 20)["next", "agents", "observation"])
     assert seen[0].equal(seen[2])
     assert not seen[0].equal(seen[1])
+
+
+def test_set_seed_repeats_the_draws_of_a_sampler():
+    gravity = {"sampler_type": "uniform", "sampler_parameters": {"min_value": 4, "max_value": 15}}
+    options = {"warmup_steps": 0, "environment_parameters": {"gravity": gravity}}
+
+    def observations(env):
+        torch.manual_seed(0)
+        return play(env, 20)["next", "agents", "observation"]
+
+    with make_unity_env(make_scene("ball"), seed=3, **options) as env:
+        first = observations(env)
+        env.set_seed(3)
+        assert observations(env).equal(first)
+
+
+@pytest.mark.parametrize("kind", [np.int32, np.uint8, np.uint64])
+def test_a_seed_may_be_one_of_numpys_integers(kind):
+    def first_observations(seed):
+        with make_unity_env(make_scene("ball"), warmup_steps=0, seed=seed) as env:
+            return env.reset()["agents", "observation"]
+
+    assert first_observations(kind(3)).equal(first_observations(3))
 
 
 def test_set_seed_in_mid_play_cuts_the_episodes_after_a_true_step():

@@ -19,7 +19,7 @@ from tests.unity import oracle
 from tests.unity.canned import Canned, Row, ends, rows, start, step
 from tests.unity.plain import plain_env
 from torchrl_groupstack import DecisionCollector
-from torchrl_groupstack.errors import DataError, LayoutError, PlayerError
+from torchrl_groupstack.errors import DataError, LayoutError, OptionError, PlayerError
 from torchrl_groupstack.standin import Ledger, LocalEnvironment, launch, write_build
 from torchrl_groupstack.unity.link import connection
 from torchrl_groupstack.unity.players.channels import TRAINER_ENGINE
@@ -275,6 +275,7 @@ def test_a_misshapen_action_is_refused_before_anything_is_sent(continuous, actio
         ({"time_scale": float("inf")}, "time_scale=inf"),
         ({"timeout_wait": float("nan")}, "timeout_wait=nan"),
         ({"worker_id": -1}, "worker_id=-1"),
+        ({"source": "game", "seed": "3"}, "seed='3' must be a whole number"),
         ({"file_name": "build"}, "only one of"),
         ({"additional_args": "-batchmode"}, "must be a list"),
         ({"seed": 0, "num_areas": 2}, "seed, num_areas: these apply at launch"),
@@ -290,7 +291,7 @@ def test_bad_options(options, words):
 def test_bad_parameters():
     env, _, _ = start(rows(0))
     for parameters in ({"level": "hard"}, {"level": float("nan")}, {"höhe": 1}):
-        with pytest.raises(DataError, match="finite number under an ASCII name"):
+        with pytest.raises(OptionError, match="finite number under an ASCII name"):
             env.set_environment_parameters(parameters)
     with pytest.raises(LayoutError, match="side_channels="):
         env.set_environment_parameters({"level": 1})

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from torchrl_groupstack.errors import DataError
+from torchrl_groupstack.errors import OptionError
 from torchrl_groupstack.unity.link.frames import sized
 
 Parameters = Mapping[str, float | Mapping[str, Any]]
@@ -39,15 +39,15 @@ class Parameter(NamedTuple):
 
 
 def check_parameters(parameters: Parameters) -> dict[str, Parameter]:
-    """Give each parameter in one form, or raise a `DataError` that says what is wrong with it."""
+    """Give each parameter in one form, or raise an `OptionError` that says what is wrong."""
     if not isinstance(parameters, Mapping):
-        raise DataError(f"Environment parameters are a dict by name, not {parameters!r}.")
+        raise OptionError(f"Environment parameters are a dict by name, not {parameters!r}.")
     checked = {}
     for name, value in parameters.items():
         try:
             checked[name] = _read(name, value)
-        except DataError as error:
-            raise DataError(
+        except OptionError as error:
+            raise OptionError(
                 f"Cannot set environment parameter {name!r} to {value!r}. {error}"
             ) from None
     return checked
@@ -59,32 +59,32 @@ def _read(name: object, value: Any) -> Parameter:
         return _sampler(value)
     if is_named and _is_number(value):
         return Parameter("constant", [value])
-    raise DataError("Unity takes a sampler or a finite number under an ASCII name.")
+    raise OptionError("Unity takes a sampler or a finite number under an ASCII name.")
 
 
 def _sampler(sampler: Mapping[str, Any]) -> Parameter:
     kind, given = str(sampler.get("sampler_type")), sampler.get("sampler_parameters") or {}
     extra = sampler.keys() - {"sampler_type", "sampler_parameters"}
     if extra or kind not in _DEFAULTS or not isinstance(given, Mapping):
-        raise DataError(
+        raise OptionError(
             f"A sampler has a 'sampler_type', one of {list(_DEFAULTS)}, a dict of "
             "'sampler_parameters', and nothing else."
         )
     arguments = {**_DEFAULTS[kind], **given}
     seed = arguments.pop("seed", -1)
     if arguments.keys() != _DEFAULTS[kind].keys():
-        raise DataError(f"A {kind} sampler takes {[*_DEFAULTS[kind], 'seed']}.")
+        raise OptionError(f"A {kind} sampler takes {[*_DEFAULTS[kind], 'seed']}.")
     if not (seed is None or isinstance(seed, Integral)):
-        raise DataError("Its seed must be a whole number.")
+        raise OptionError("Its seed must be a whole number.")
     seed = None if seed is None or seed == -1 else int(seed)
     if kind == "multirangeuniform":
         return Parameter(kind, _ends(arguments["intervals"]), seed)
     if not all(map(_is_number, arguments.values())):
-        raise DataError(f"Its {' and '.join(arguments)} must be finite numbers.")
+        raise OptionError(f"Its {' and '.join(arguments)} must be finite numbers.")
     if kind == "uniform" and arguments["min_value"] > arguments["max_value"]:
-        raise DataError("Its min_value is above its max_value.")
+        raise OptionError("Its min_value is above its max_value.")
     if kind == "gaussian" and arguments["st_dev"] < 0:
-        raise DataError("Its st_dev is negative.")
+        raise OptionError("Its st_dev is negative.")
     return Parameter(kind, list(arguments.values()), seed)
 
 
@@ -94,7 +94,7 @@ def _ends(intervals: Any) -> list[float]:
         return is_pair and pair[0] <= pair[1]
 
     if not (isinstance(intervals, Sequence) and intervals and all(map(is_range, intervals))):
-        raise DataError("Its intervals must be one or more [min, max] pairs of finite numbers.")
+        raise OptionError("Its intervals must be one or more [min, max] pairs of finite numbers.")
     return [end for interval in intervals for end in interval]
 
 

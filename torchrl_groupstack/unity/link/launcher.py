@@ -42,7 +42,7 @@ class Launcher:
 
     def __post_init__(self) -> None:
         if self.source is None and self.worker_id:
-            raise PlayerFailedError("The editor takes no worker_id. Pass its port as base_port.")
+            raise OptionError("The editor takes no worker_id. Pass its port as base_port.")
         if not (isinstance(self.host, str) and self.host.strip("[]")):
             raise OptionError(f"host must be an address such as '127.0.0.1', not {self.host!r}.")
         check_range("seed", self.seed, -MOST_INT32 - 1, MOST_INT32)

@@ -70,7 +70,7 @@ class Channels:
 
     def configure(self, seed: int, offset: int) -> None:
         """Queue what a new player must be told. `offset` sets its samplers apart from others'."""
-        self._seed, self._offset, self._outgoing = seed, offset, []
+        self._seed, self._offset, self._sent, self._outgoing = seed, offset, 0, []
         for channel, messages in zip(self._given.values(), self._first_messages, strict=True):
             channel.message_queue = list(messages)
         for number, (names, layout) in enumerate(frames.ENGINE_MESSAGES):

@@ -10,10 +10,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from dataclasses import fields
+from numbers import Integral
 from pathlib import Path
 from typing import Any, TypeVar
 
-from torchrl_groupstack.errors import PlayerError
+from torchrl_groupstack.errors import OptionError, PlayerError
 from torchrl_groupstack.unity.checks import check_launch, check_range
 from torchrl_groupstack.unity.game import Actions, BehaviorSpec, Game, Message
 from torchrl_groupstack.unity.link.connection import BUILD_TIMEOUT, GRACE_AFTER_FAILURE, Connection
@@ -23,7 +24,13 @@ from torchrl_groupstack.unity.link.pixel_order import PixelOrder
 from torchrl_groupstack.unity.parameters import Parameters
 from torchrl_groupstack.unity.players.channels import SEEDS, TRAINER_ENGINE, Channels, sets_engine
 from torchrl_groupstack.unity.players.restarts import Restarts
-from torchrl_groupstack.unity.players.sources import Source, is_ready, one_source, open_local
+from torchrl_groupstack.unity.players.sources import (
+    Source,
+    is_launched,
+    is_ready,
+    one_source,
+    open_local,
+)
 
 Result = TypeVar("Result")
 
@@ -66,8 +73,7 @@ class Player:
         check_range("worker_id", worker_id, 0, (1 << WORKER_BITS) - 1)
         check_launch(timeout_wait, options.get("additional_args"))
         self.source = one_source(source, file_name, registered_name, options)
-        is_launched = isinstance(self.source, str | list)
-        if is_launched and not sets_engine(side_channels):
+        if is_launched(self.source) and not sets_engine(side_channels):
             engine = TRAINER_ENGINE | engine
         self.channels = Channels(
             deepcopy(side_channels or ()) if worker else side_channels or (),
@@ -76,17 +82,19 @@ class Player:
             parameters=environment_parameters or {},
         )
         self.worker_id, self._is_worker, self._options = worker_id, worker, options
-        self.timeout = timeout_wait or (BUILD_TIMEOUT if is_launched else math.inf)
+        self.timeout = timeout_wait or (BUILD_TIMEOUT if is_launched(self.source) else math.inf)
         self.connection: Connection | None = None
         self.is_connected = self._is_open = self._has_failed = False
-        self._is_replaced = is_launched and (worker or max_restarts != 0)
+        self._is_replaced = is_launched(self.source) and (worker or max_restarts != 0)
         self._restarts = Restarts(worker_id, max_restarts, restart_rate_limit)
         self._order = PixelOrder(package_version)
         self._game: Game | None = None
         self._message: Message = {}
         self._temporary_logs: str | None = None
-        self._launches = 0
+        self._launches = self._restarts_before_seed = 0
         self._spent = 0.0  # The seconds that Unity has taken since it last asked for a decision.
+        if "seed" in options:
+            self.reseed(options["seed"])
 
     @property
     def launch(self) -> int:
@@ -106,23 +114,26 @@ class Player:
         return self._running().specs
 
     def describe(self) -> str:
-        if isinstance(self.source, str | list):
+        if is_launched(self.source):
             return repr(self.source if isinstance(self.source, str) else " ".join(self.source))
         return "the editor" if self.source is None else type(self.source).__name__
 
     def reseed(self, seed: int) -> None:
         """Set the seed of the launches to come."""
-        self._options["seed"] = seed
+        if not isinstance(seed, Integral):
+            raise OptionError(f"seed={seed!r} must be a whole number.")
+        self._options["seed"] = int(seed)  # NumPy's would overflow.
+        self._restarts_before_seed = self.restarts
 
     def begin_start(self) -> None:
         self._is_open, self._spent = True, 0.0
         # No two launches play the same game, or draw the same parameters.
-        offset = self.restarts << WORKER_BITS
+        offset = (self.restarts - self._restarts_before_seed) << WORKER_BITS
         if self._is_worker or is_ready(self.source):
             offset += self.worker_id
         given = self._options.get("seed")
         seed = ((given or 0) + offset) % SEEDS
-        if self.source is None or isinstance(self.source, str | list):
+        if self.source is None or is_launched(self.source):
             self._game = self.connection = self._connect(seed)
         elif is_ready(self.source):
             from torchrl_groupstack.unity.adapters.ready import ReadyGame
