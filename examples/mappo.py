@@ -3,6 +3,9 @@
 With no arguments it learns to balance a ball, against a stand-in player in another process.
 The algorithm comes first: `Learner` and `train` are all of it. Then come the env, the returns that
 are logged, the run's files, the flags, and `main`, which joins them.
+
+The algorithm and the returns use public names alone. The rest borrows some internals, mostly
+`groupstack-learn`'s for files, plots and signals. If you keep those in your copy, pin the version.
 """
 
 import argparse
@@ -34,6 +37,7 @@ from torchrl_groupstack.learn.run.interrupts import Interrupts
 from torchrl_groupstack.learn.run.reporting import curves
 from torchrl_groupstack.standin.launching import player_command
 from torchrl_groupstack.training import (
+    AgentSpec,
     DecisionGAE,
     MaskedPPOLoss,
     export_onnx,
@@ -41,12 +45,11 @@ from torchrl_groupstack.training import (
     make_critic,
     update_normalization,
 )
-from torchrl_groupstack.training.specs import AgentSpec
 from torchrl_groupstack.unity.link.failures import PlayerStoppedError
-from torchrl_groupstack.vmas.keys import SeatState
 
 CHECKPOINT, FORMAT = "checkpoint.pt", 1
 SAVE_EVERY = 10  # batches
+PLAYING = 1  # in `seat_state`, whose higher values are endings
 SOURCES = ("scene", "build", "editor", "vmas")
 PATHS = ("out", "resume", "export")  # the options that a checkpoint does not keep
 SCENE_SHAPE = ("areas", "period", "max_step")  # the other options are faults and logs
@@ -199,7 +202,7 @@ def episode_returns(steps: TensorDictBase, group: str) -> list[float]:
     It is read at the end of the whole area's episode, so that the dead have been paid.
     """
     seats = steps["next", group]
-    ended = steps["next", "done"].unsqueeze(-2) & (seats["seat_state"] > SeatState.PLAYING)
+    ended = steps["next", "done"].unsqueeze(-2) & (seats["seat_state"] > PLAYING)
     return seats["episode_reward"][ended].tolist()
 
 
@@ -362,7 +365,12 @@ def make_parser() -> argparse.ArgumentParser:
     add("--vmas", metavar="SCENARIO", help="a VMAS scenario, such as balance")
 
     add = parser.add_argument_group("how to reach it").add_argument
-    add("--wrapper", action="store_true", help="use TorchRL's UnityMLAgentsEnv, under as_vmas")
+    add(
+        "--wrapper",
+        action="store_true",
+        help="use TorchRL's UnityMLAgentsEnv, under as_vmas. It needs the unity extra, listens on "
+        "every interface, restarts the scene when one agent ends, and fails on a new agent id",
+    )
     add("--players", type=positive, default=1, metavar="N", help="run N players at once")
     pairs = {"type": name_and_value, "action": "append", "default": [], "metavar": "NAME=VALUE"}
     add("--env-option", help="an argument for the env, such as no_graphics=true", **pairs)

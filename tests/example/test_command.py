@@ -56,10 +56,7 @@ def test_logged_returns_equal_the_scenes_own_count(scene, tmp_path):
         for episode in episodes:
             by_area[episode.area].append(episode)
         episodes = [e for area in by_area.values() for e in area[: len(area) // 3 * 3]]
-    # A death in the very message of a payment looks like a survivor's ending, and is not paid.
-    ended = {episode.agent_id: episode.message for episode in episodes}
-    paid = [(payment, ended[dead]) for payment in ledger.payments for dead in payment.absent]
-    missed = [payment.amount for payment, died in paid if died < payment.message]
+    missed = [payment.amount * len(payment.absent) for payment in ledger.payments]
     assert any(missed) == (scene == "sacrifice")
     total = sum(episode.reward + episode.group_reward for episode in episodes) + sum(missed)
     assert len(episodes) > 20
