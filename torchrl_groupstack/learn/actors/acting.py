@@ -117,8 +117,8 @@ class Actor:
         return reports
 
     def flush(self) -> Report:
-        """Report all that has been played and is in no batch yet."""
-        return self._report(self.collector.flush())
+        """Report the outcomes that are in no batch yet."""
+        return self._report(self.collector.flush(wait_for_mates=True))
 
     def close(self) -> None:
         self.collector.close()

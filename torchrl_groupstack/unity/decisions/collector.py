@@ -170,10 +170,16 @@ class DecisionCollector:
         self._play()
         return self._hand_over()
 
-    def flush(self) -> list[tuple[str, TensorDict]]:
-        """Give every outcome that no batch has had yet. This also works after `close`."""
-        for team in self._teams.values():
-            team.release()
+    def flush(self, *, wait_for_mates: bool = False) -> list[tuple[str, TensorDict]]:
+        """Give every outcome that no batch has had yet. This also works after `close`.
+
+        Args:
+            wait_for_mates: Keep back each death whose group has not decided since. Pass it if play
+                goes on: such a row would show its `mates` as they were before the death.
+        """
+        if not wait_for_mates:
+            for team in self._teams.values():
+                team.release()
         self._make_batches(flush=True)
         return self._hand_over()
 
