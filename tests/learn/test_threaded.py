@@ -6,7 +6,7 @@ import socket
 import sys
 import threading
 import time
-from itertools import groupby
+from itertools import groupby, islice
 
 import pytest
 import torch
@@ -142,28 +142,58 @@ def test_the_best_weights_are_those_that_played_the_best_episodes(
     assert results.load(tmp_path / "run/Peak/best.pt")["parts"]["policy"]["head.bias"].item() == 2
 
 
-@pytest.mark.usefixtures("recorder")
-def test_what_a_stalled_actor_held_is_tallied_but_not_learnt_from(caplog):
-    settings = BehaviorSettings(**SMALL | {"hyperparameters": {"buffer_size": 20}})
+@pytest.fixture
+def on_ray(recorder):
+    """A trainee as on Ray, with an update for each 20 rows."""
+    own = {"hyperparameters": {"buffer_size": 20}, "max_steps": 10**6}
+    settings = BehaviorSettings(**SMALL | own)
     trainee = Trainee("A", settings, AgentSpec([(6,)], continuous=2), torch.device("cpu"))
     trainee.drops_stale = True
+    return trainee
+
+
+def collector_for(trainee, game, first_id=0):
+    def act(rows):
+        version = torch.full([len(rows)], trainee.weights().version)
+        return {"action": torch.zeros(len(rows), 2), "policy_version": version}
+
+    collector = DecisionCollector(game, lambda *_: act, decisions_per_batch=6, behavior="Probe")
+    collector.load_state_dict(collector.state_dict() | {"trajectories": first_id})
+    return collector
+
+
+def test_what_a_stalled_actor_held_is_tallied_but_not_learnt_from(on_ray, caplog):
     game, episodes, stale = LocalEnvironment(steady(areas=2)), [], set()
-    with DecisionCollector(game, decisions_per_batch=6) as collector:
-        for number, (_, batch) in zip(range(150), collector, strict=False):
-            batch["policy_version"] = torch.full([len(batch)], trainee.weights().version)
-            if number in (120, 130):
-                batch["policy_version"][0] -= STALE + 1
+    with collector_for(on_ray, game) as stalling, collector_for(on_ray, steady(), 10**6) as other:
+        for number, batch in enumerate(islice(stalling, 50)):
+            if number in (20, 30):
                 stale.update(batch["observation"][:, 2].tolist())
-            episodes += trainee.absorb(batch).episodes
+                while on_ray.weights().version <= batch["policy_version"].max() + STALE:
+                    on_ray.absorb(next(other), actor=1)
+            if number == 30:  # Its player hung, and has played on since.
+                batch["policy_version"][-1] = on_ray.weights().version
+            episodes += on_ray.absorb(batch).episodes
     lengths = [sorted(e.decisions for e in each) for each in (episodes, game.ledger.episodes)]
     assert lengths[0] == lengths[1]
-    learnt = torch.cat(trainee.learner.batches)
-    serials = learnt["observation"][:, 2].tolist()
+    learnt = torch.cat(on_ray.learner.batches)
+    serials = learnt["observation"][learnt["collector", "traj_ids"] < 10**6, 2].tolist()
     assert stale.isdisjoint(serials)
-    assert max(serials) > max(stale)
+    assert {step.serial for step in game.ledger.transitions[:240]} - stale <= set(serials)
     for piece in trajectories(learnt):
         assert torch.equal(piece["next", "observation"][:-1], piece["observation"][1:])
     assert caplog.text.count("are not learnt from") == 1
+
+
+def test_an_agent_that_waits_long_for_its_outcome_makes_no_batch_stale(on_ray, caplog):
+    game = LocalEnvironment(Probe([Team(size=2, periods=(1, 150))], areas=4))
+    with collector_for(on_ray, game) as collector:
+        for batch in islice(collector, 120):
+            on_ray.absorb(batch)
+    batches = on_ray.learner.batches
+    learnt = set(torch.cat(batches)["observation"][:, 2].tolist())
+    assert {step.serial for step in game.ledger.transitions if step.next_message < 170} <= learnt
+    assert max(update - it["policy_version"].min() for update, it in enumerate(batches)) > STALE
+    assert "are not learnt from" not in caplog.text
 
 
 def test_teams_take_turns(train, recorder):

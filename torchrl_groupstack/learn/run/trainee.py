@@ -84,6 +84,7 @@ class Trainee:
         self.origin: dict[str, Any] = {}
         self.is_rated, self.drops_stale = True, False
         self._has_dropped = False
+        self._newest_versions: dict[int, int] = {}  # by actor, in its last batch
         self._recent = deque[EpisodeTally](maxlen=EPISODES)
         self._stored_returns: dict[str, float] = {}
         self._lesson_starts = defaultdict[int, LessonStart](LessonStart)  # by actor
@@ -134,7 +135,7 @@ class Trainee:
         """
         held, before = self._trajectories, self._trajectories.ready
         is_poca = self.settings.trainer_type == "poca"
-        episodes = held.add(batch, mates=is_poca, keep=not self._is_stale(batch))
+        episodes = held.add(batch, mates=is_poca, keep=not self._is_stale(batch, actor))
         self._recent.extend(episodes)
         of_the_lesson = self._lesson_starts[actor].own(batch, [] if is_late else episodes)
         if is_late:
@@ -201,13 +202,19 @@ class Trainee:
         assert self.learner, "One that only plays has no updates."
         return self.recipe.update_size(self.learner.decisions_per_update, self.step)
 
-    def _is_stale(self, batch: TensorDictBase) -> bool:
-        is_stale = self.drops_stale and self._updates - int(batch[VERSION].min()) > STALE
+    def _is_stale(self, batch: TensorDictBase, actor: int) -> bool:
+        """An agent may wait long for an outcome, so a batch is no older than its actor's last."""
+        if not self.drops_stale:
+            return False
+        begun = max(int(batch[VERSION].min()), self._newest_versions.get(actor, 0))
+        self._newest_versions[actor] = max(int(batch[VERSION].max()), begun)
+        is_stale = self._updates - begun > STALE
         if is_stale and not self._has_dropped:
             self._has_dropped = True
             log.warning(
                 f"Some decisions of {self.name} came over {STALE} updates late, and are not learnt "
-                "from. If no actor has stalled, raise buffer_size or lower --num-envs."
+                "from. If no actor has stalled, lower --num-envs, or take larger updates: a "
+                "higher buffer_size under `recipe: unity`."
             )
         return is_stale
 
