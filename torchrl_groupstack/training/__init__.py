@@ -1,5 +1,6 @@
 """Networks, losses and export for agents that skip decisions, die, or have masked actions."""
 
+from torchrl_groupstack.training import released  # noqa: F401
 from torchrl_groupstack.training.export.model import export_onnx, export_policy
 from torchrl_groupstack.training.groups.actor import make_actor
 from torchrl_groupstack.training.groups.advantage import DecisionGAE

@@ -128,7 +128,8 @@ class ActorView(View):
         """Run the actor, on entries with or without a seat dimension."""
         last, data = self.actor[-1], self._run_body(entries)
         if isinstance(last, Sampler):
-            described = {name: data[key_in(self.group, name)] for name in last.reads}
+            keys = {name: key_in(self.group, name) for name in ("loc", "scale", "logits")}
+            described = {name: data[key] for name, key in keys.items() if key in last.in_keys}
         elif isinstance(last, DRAWS):
             described = _parameters(last.get_dist(data))
         elif isinstance(last, QValueModule):

@@ -138,7 +138,7 @@ class Sampler(ProbabilisticTensorDictModule):
             default_interaction_type=ExplorationType.RANDOM,
         )
         self.group, self.branches, self.flat_choice = group, specs.branches, specs.flat_choice
-        self.continuous, self.n_agents, self.reads = specs.continuous, specs.n_agents, names
+        self.continuous, self.n_agents = specs.continuous, specs.n_agents
         self.register_buffer("bounds", specs.bounds, persistent=False)
 
     def get_dist(self, tensordict: TensorDictBase) -> Distribution:

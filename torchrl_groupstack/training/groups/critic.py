@@ -11,7 +11,7 @@ from torchrl.modules import MLP
 
 from torchrl_groupstack.training.groups.features import Features
 from torchrl_groupstack.training.presence import PRESENCE_KEYS, keep_rows, presence
-from torchrl_groupstack.training.specs import read_specs
+from torchrl_groupstack.training.specs import is_sensor, read_specs
 
 
 class Critic(TensorDictModuleBase):
@@ -30,7 +30,7 @@ class Critic(TensorDictModuleBase):
         seats = tensordict.get(self.group)
         playing, interrupted = presence(seats)
         observed = playing | interrupted
-        inputs = [name for _, name in self.in_keys if name not in PRESENCE_KEYS]
+        inputs = [name for _, name in self.in_keys if is_sensor(name) or name == "memory"]
         features = self.features(*(keep_rows(seats.get(name), observed) for name in inputs))
         if self.centralized:
             # Seats that are interrupted together are bootstrapped as the team that they were.

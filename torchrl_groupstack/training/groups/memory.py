@@ -28,10 +28,11 @@ class MemoryPrimer(TensorDictPrimer):
     starts from that. One that decides in the same batch as its ending starts from zero.
     """
 
+    _carried: tuple[Tensor, Tensor] | None = None  # agents' ids, and their memories
+
     def __init__(self, group: str | None, memory_size: int) -> None:
         super().__init__({key_in(group, "memory"): Unbounded(memory_size)})
         self.group, self.memory_size = group, memory_size
-        self._carried: tuple[Tensor, Tensor] | None = None  # agents' ids, and their memories
 
     def transform_observation_spec(self, observation_spec: Composite) -> Composite:
         seen = self.parent.observation_spec
