@@ -41,6 +41,31 @@ def test_a_resume_waits_for_a_behaviour_that_spawns_late(was_in_the_run, train):
 
 
 @pytest.mark.usefixtures("recorder")
+@pytest.mark.parametrize("how", ["its own", "the default", "initialize_from"])
+def test_one_that_is_new_to_a_resumed_run_starts_as_in_a_new_run(how, train, tmp_path, caplog):
+    donor = train(pair(), run={"run_id": "donor"})["B"]
+    first = train(pair(10**9), {"max_steps": 300})["A"]
+    path, gone = str(tmp_path / "donor/B/checkpoint.pt"), {"init_path": "gone.pt"}
+    default, own, run = {
+        "its own": (gone, {"init_path": path}, RESUME),
+        "the default": ({"init_path": path}, {}, RESUME),
+        "initialize_from": ({}, {}, {"start_or_resume": True, "initialize_from": "donor"}),
+    }[how]
+    after = train(pair(), default | {"max_steps": 0}, run, behaviors={"A": gone, "B": own})
+    assert (after["A"].step, after["B"].step) == (first.step, 0)
+    assert torch.equal(after["A"].policy.head.bias, first.policy.head.bias)
+    assert torch.equal(after["B"].policy.head.bias, donor.policy.head.bias)
+    assert "untrained" not in caplog.text
+
+
+@pytest.mark.usefixtures("recorder")
+def test_a_resume_reads_a_new_behaviours_init_path_before_it_spawns(train):
+    train(pair(10**9), {"max_steps": 100})
+    with pytest.raises(DataError, match=r"Cannot read gone\.pt"):
+        train(pair(10**9), run=RESUME, behaviors={"B": {"init_path": "gone.pt"}})
+
+
+@pytest.mark.usefixtures("recorder")
 def test_a_resume_waits_longer_for_one_that_was_long_away_before(train, monkeypatch):
     monkeypatch.setattr(absences, "PATIENCE", 20)
     train(pair(starts_at=60), {"max_steps": 100})

@@ -364,7 +364,7 @@ class TrainingRun:
         trainee.best.begin_lesson(self.curriculum.passed)
         checkpoints = Checkpoints(trainee, folder)
         if path := self.weights.of(name):
-            checkpoints.restore(path, self.resumes)
+            checkpoints.restore(path, self.weights.resumes(name))
             log.info("%s starts at step %s, from %s", name, f"{trainee.step:,}", path)
         if self._has_new_opponents:
             trainee.best.outdate()

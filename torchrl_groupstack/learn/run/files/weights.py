@@ -32,7 +32,8 @@ log = logging.getLogger(__name__)
 class FirstWeights:
     """Where the behaviours start from: `--checkpoint FILE`, else `init_path`, else a run.
 
-    A run that is resumed or played has gone past its `init_path`, which then does not count.
+    A run that is resumed or played has gone past its `init_path`, which then does not count. But
+    a behaviour that is new to a resumed run starts as it would in a new one.
 
     Attributes:
         files: Those that are known before the game shows its behaviours.
@@ -42,11 +43,11 @@ class FirstWeights:
     def __init__(
         self, settings: RunSettings, folder: RunFolder, choice: str | os.PathLike = LATEST
     ) -> None:
-        self._settings, self._folder = settings, folder
+        self._settings, self._folder, self._choice = settings, folder, choice
         run = settings.checkpoint_settings
         for name in own_networks(settings):
             import_network(name)
-        is_resumed = run.resume and not run.inference
+        self._is_resumed = is_resumed = run.resume and not run.inference
         choice = LATEST if is_resumed else choice
         self._run = None
         if run.initialize_from is not None and not run.resume:
@@ -76,9 +77,20 @@ class FirstWeights:
                     check_network(checkpoint, path, own.network_settings)
         if run.inference and self.files and not (self._run or self._file):
             log.warning("There is no run in %s, so init_path is played.", folder.path)
+        if is_resumed:
+            for name in settings.behaviors.keys() - self.steps.keys():
+                self._in_a_new_run(name)  # which reads its files now, and not when it spawns
+
+    def resumes(self, behavior: str) -> bool:
+        """Whether a behaviour goes on from its own checkpoint."""
+        return self._is_resumed and _has_files(self._folder.source_of(behavior))
 
     def of(self, behavior: str) -> Path | None:
         """The checkpoint that a behaviour starts from, if it has one."""
+        if self._is_resumed and not self.resumes(behavior):
+            anew = self._in_a_new_run(behavior)
+            if anew.files:
+                return anew.of(behavior)
         if self._file and self._owner in (None, behavior):
             return self._folder.after_moves(self._file)
         if path := self._init_path(f"behaviors.{behavior}", self._settings.behaviors[behavior]):
@@ -86,12 +98,19 @@ class FirstWeights:
         if self._run is None:
             return None
         path = self._folder.after_moves(self._run.source_of(behavior) / self._name)
-        # A behaviour may be new to a run. But if other files show that it was there, this must be.
-        if any(path.parent.glob("*.pt")) or results.model_of(path.parent).exists():
+        if _has_files(path.parent):
             return path
         if not self._settings.checkpoint_settings.inference:
             log.warning("%s starts untrained, since there is no %s", behavior, path)
         return None
+
+    def _in_a_new_run(self, behavior: str) -> "FirstWeights":
+        """The others are left out, since the files that they began with may be gone."""
+        settings = self._settings.model_copy(deep=True)
+        settings.checkpoint_settings.resume = False
+        settings.default_settings = None
+        settings.behaviors = {behavior: settings.behaviors[behavior]}
+        return FirstWeights(settings, self._folder, self._choice)
 
     def _stored(self, run: RunFolder) -> list[Path]:
         """The run's checkpoints, but for any that `--checkpoint FILE` stands in for."""
@@ -205,6 +224,11 @@ def no_run(folder: Path) -> ConfigError:
     near = get_close_matches(folder.name, others, n=1)
     advice = f"Did you mean --run-id {near[0]}?" if near else "Check --run-id and --results-dir."
     return ConfigError(f"There is no run to play in {folder}. {advice}")
+
+
+def _has_files(behavior: Path) -> bool:
+    """A behaviour may be new to a run. But if any file shows it there, it needs its checkpoint."""
+    return any(behavior.glob("*.pt")) or results.model_of(behavior).exists()
 
 
 def _warn_if_overtaken(checkpoint: Mapping[str, Any], path: Path) -> None:
