@@ -121,7 +121,6 @@ def export_over(transform, path):
         lambda: ObservationNorm(1.0, 2.0, [("listener_0", "observation")]),
         lambda: ClipTransform([("listener_0", "observation")], low=-0.1, high=0.1),
         lambda: ClipTransform([], in_keys_inv=[("listener_0", "action")], low=0.0, high=0.1),
-        lambda: RewardSum([("listener_0", "reward")]),  # its sum would count as a sensor
     ],
 )
 def test_work_from_before_the_stacking_is_refused_rather_than_lost(transform, tmp_path):
@@ -133,6 +132,15 @@ def test_transforms_that_leave_the_policy_alone_may_come_before_the_stacking(tmp
     scaling = RewardScaling(0.0, 2.0, [("listener_0", "reward")])
     export_over(Compose(StepCounter(), DoubleToFloat(), scaling), tmp_path / "b.onnx")
     assert (tmp_path / "b.onnx").exists()
+
+
+@pytest.mark.parametrize("name", ["episode_reward", "total"])
+def test_a_reward_sum_before_the_stacking_leaves_the_model_as_it_is(name, tmp_path):
+    summed = RewardSum([("listener_0", "reward")], [("listener_0", name)])
+    for path, transform in (("plain.onnx", StepCounter()), ("summed.onnx", summed)):
+        torch.manual_seed(0)
+        export_over(transform, tmp_path / path)
+    assert (tmp_path / "summed.onnx").read_bytes() == (tmp_path / "plain.onnx").read_bytes()
 
 
 @pytest.mark.parametrize("factories", ["one", "a list"])

@@ -13,6 +13,7 @@ from torchrl.envs import (
     ObservationNorm,
     ParallelEnv,
     RenameTransform,
+    RewardSum,
     SerialEnv,
     SqueezeTransform,
     Transform,
@@ -50,7 +51,7 @@ def find_routes(
     for transform in transforms:
         if isinstance(transform, RenameTransform | UnstackAgents):
             shown |= _keys(transform.parent)
-        elif not isinstance(transform, DTypeCastTransform):
+        elif not isinstance(transform, DTypeCastTransform | RewardSum):  # A sum is no sensor.
             _check_can_follow(transform, group, shown)
     return {key: _route(transforms, key) for key in reads}
 
