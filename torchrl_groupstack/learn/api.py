@@ -64,7 +64,8 @@ def train(
 
     Args:
         config: The YAML file, or a dict with the same keys. With none, a run that is resumed or
-            played keeps its settings, and a new one has the defaults.
+            played keeps its behaviours' settings and its `environment_parameters`, but not its
+            build or its players' settings. A new run has the defaults.
         source: A build's path, a stand-in `Scene`, or a function that makes a TorchRL env. The
             default is the file's `env_path`, or else the editor.
         overrides: Values by their dotted paths in the file, as `--set` takes them.

@@ -98,7 +98,8 @@ def make_parser() -> argparse.ArgumentParser:
         prog="groupstack-learn",
         usage="%(prog)s [config] [flags]",
         description="Train the agents of a Unity game from an ML-Agents configuration. A flag "
-        "beats --set, which beats the file. With no file, a run keeps the settings that it had.",
+        "beats --set, which beats the file. With no file, a run keeps its behaviours' settings and "
+        "its environment_parameters. Only --evaluate also keeps its --env and the players' flags.",
     )
     parser.add_argument("config", nargs="?", type=local_path, help="mlagents-learn's YAML file")
     repeatable = {"action": "append", "default": []}
