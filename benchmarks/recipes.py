@@ -108,7 +108,7 @@ def resampled(values, rng):
 
 def with_interval(value, samples, style):
     low, high = np.percentile(samples, [2.5, 97.5])
-    return f"{value:{style}}" + f" ({low:{style}} to {high:{style}})" * bool(low < high)
+    return f"{value:{style}}" + (f" ({low:{style}} to {high:{style}})" if low < high else "")
 
 
 class Results:
@@ -205,7 +205,7 @@ def plot(found, path):
                 low, high = each.returns.min(0), each.returns.max(0)
                 axis.fill_between(each.steps, low, high, color=color, alpha=0.15, lw=0)
         axis.axhline(goal_of(results), color="grey", linestyle=":")
-        axis.set_title(name + " (held out)" * TASKS[name].held_out, fontsize=10)
+        axis.set_title(f"{name} (held out)" if TASKS[name].held_out else name, fontsize=10)
         axis.xaxis.set_major_formatter(EngFormatter(sep=""))
     for axis in axes[len(found) :]:
         axis.remove()

@@ -9,7 +9,7 @@ from tensordict import TensorDict
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchrl_groupstack import DecisionCollector
-from torchrl_groupstack.errors import LayoutError
+from torchrl_groupstack.errors import OptionError
 from torchrl_groupstack.learn.config.settings import BehaviorSettings
 from torchrl_groupstack.learn.learners.buffer import Buffer
 from torchrl_groupstack.learn.learners.learner import make_learner, make_policy
@@ -98,7 +98,7 @@ def test_a_full_replay_drops_its_oldest_rows_also_after_loading():
     smaller.load_state_dict(replay.state_dict())
     add(smaller, number=torch.tensor([9]))
     assert drawn(smaller) == {6, 7, 8, 9}
-    with pytest.raises(LayoutError, match=r"GiB.*Lower buffer_size"):
+    with pytest.raises(OptionError, match=r"GiB.*Lower buffer_size"):
         add(Replay(10**15, 1), number=torch.arange(3))
 
 

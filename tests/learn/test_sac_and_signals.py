@@ -12,7 +12,7 @@ from torchrl_groupstack.learn.config.loading import load_settings
 from torchrl_groupstack.learn.config.settings import BehaviorSettings
 from torchrl_groupstack.learn.learners.buffer import Buffer
 from torchrl_groupstack.learn.learners.learner import make_learner, make_policy
-from torchrl_groupstack.learn.learners.rewards import make_cloning, make_signals
+from torchrl_groupstack.learn.learners.rewards import Rewards, make_cloning
 from torchrl_groupstack.learn.loop import train
 from torchrl_groupstack.learn.run.files import results
 from torchrl_groupstack.standin import LocalEnvironment, mean_returns, record_demo
@@ -181,7 +181,7 @@ def test_a_sac_run_that_would_end_untrained_learns_from_what_it_has():
 def test_curiosity_standardises_its_sensors_when_asked():
     signals = {"curiosity": {"network_settings": {"normalize": True}}}
     settings = BehaviorSettings(reward_signals=signals)
-    signal = make_signals(settings, AgentSpec([(3,)], 2), torch.device("cpu"))["curiosity"]
+    (signal,) = Rewards(settings, AgentSpec([(3,)], 2), torch.device("cpu")).learnt
     seen = 100 + torch.randn(50, 3)
     rows = {"observation": seen, "action": torch.zeros(50, 2), ("next", "observation"): seen}
     signal.reward(Buffer.of(TensorDict(rows, [50])))

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from math import prod
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +10,6 @@ from numpy.typing import NDArray
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
-from torchrl_groupstack._tensordict import assemble
 from torchrl_groupstack.training.specs import is_sensor
 
 Key = tuple[str, ...]
@@ -71,16 +69,14 @@ class Buffer:
 
     def __getitem__(self, index: Tensor | slice) -> TensorDict:
         rows = np.arange(*index.indices(len(self))) if isinstance(index, slice) else index.numpy()
-        tree: dict[str, Any] = {}
+        entries = {}
         for key, column in self.columns.items():
-            values, branch = column.take(rows, axis=0), tree
+            values = column.take(rows, axis=0)
             if values.dtype == object:
                 blank, joined = self.blanks[key[-1]], bytearray().join(values.flat)
                 values = np.frombuffer(joined, blank.dtype).reshape(values.shape + blank.shape)
-            for name in key[:-1]:
-                branch = branch.setdefault(name, {})
-            branch[key[-1]] = torch.from_numpy(values).to(self.device)
-        return _nested(tree, torch.Size(rows.shape))
+            entries[key] = torch.from_numpy(values).to(self.device)
+        return TensorDict(entries, rows.shape)
 
     def column(self, *key: str) -> Tensor:
         """Give an entry that is no sensor, on the CPU."""
@@ -117,10 +113,3 @@ class Buffer:
     def to(self, device: torch.device | None) -> "Buffer":
         """Have indexing give its rows on this device. The buffer itself stays where it is."""
         return replace(self, device=device)
-
-
-def _nested(tree: dict[str, Any], shape: torch.Size) -> TensorDict:
-    for name, branch in tree.items():
-        if type(branch) is dict:
-            tree[name] = _nested(branch, branch["mask"].shape if name == "mates" else shape)
-    return assemble(tree, shape, None)

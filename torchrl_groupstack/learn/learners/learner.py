@@ -2,19 +2,18 @@
 
 import logging
 from collections.abc import Mapping
-from importlib import import_module
 from typing import Any, Protocol
 
 import torch
 
 from torchrl_groupstack.learn.config.settings import BehaviorSettings
 from torchrl_groupstack.learn.learners.buffer import Buffer
+from torchrl_groupstack.learn.learners.ppo import PPOLearner
+from torchrl_groupstack.learn.learners.sac import SACLearner
 from torchrl_groupstack.training.networks.policy import Policy
 from torchrl_groupstack.training.specs import AgentSpec
 
 log = logging.getLogger(__name__)
-
-LEARNERS = {"ppo": "ppo.PPOLearner", "poca": "ppo.PPOLearner", "sac": "sac.SACLearner"}
 
 
 class Stateful(Protocol):
@@ -51,5 +50,5 @@ def make_learner(policy: Policy, settings: BehaviorSettings, device: torch.devic
     if policy.deterministic:
         log.warning("Learning needs actions that vary, so `deterministic` waits for --inference.")
         policy.deterministic = False
-    module, name = LEARNERS[settings.trainer_type].split(".")
-    return getattr(import_module(f"{__package__}.{module}"), name)(policy, settings, device)
+    learner = SACLearner if settings.trainer_type == "sac" else PPOLearner
+    return learner(policy, settings, device)

@@ -95,11 +95,7 @@ def _learner_cost(settings: BehaviorSettings, spec: AgentSpec, group_size: int) 
     if settings.trainer_type == "sac":  # The slow copies of its two Q functions need no Adam.
         return Cost(7 * actor.weights // 2, 4 * actor.activations)
     if settings.trainer_type == "ppo":
-        return (
-            _sum(actor)
-            if getattr(settings.hyperparameters, "shared_critic", False)
-            else _sum(actor, actor)
-        )
+        return actor if settings.hyperparameters.shared_critic else _sum(actor, actor)
     (encoder, size), width = _encoder_cost(spec, network), network.hidden_units
     member = Cost(encoder.weights + 2 * size * width, encoder.activations + size + 4 * width)
     attention, layers = _attention_cost(group_size, width), _layers_cost(width, network)

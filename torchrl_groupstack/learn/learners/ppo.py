@@ -1,7 +1,6 @@
 """The learner for `trainer_type: ppo` and `poca`, which differ in their critic."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from statistics import fmean
@@ -20,26 +19,26 @@ from torchrl_groupstack.learn.learners.recipes import (
     RECIPES,
     gain_towards,
     growth,
+    scheduled,
     steered,
 )
-from torchrl_groupstack.learn.learners.rewards import make_cloning, make_signals, update_statistics
+from torchrl_groupstack.learn.learners.rewards import (
+    Rewards,
+    make_cloning,
+    mean_by_tag,
+    update_statistics,
+)
 from torchrl_groupstack.training.networks.distributions import RANGE, ActionDistribution
 from torchrl_groupstack.training.networks.layers import Memory
 from torchrl_groupstack.training.networks.poca import POCACritic, survivors, team_outcomes
 from torchrl_groupstack.training.networks.policy import Policy
 from torchrl_groupstack.training.networks.sequences import EpisodeStates, cut_into_sequences
-from torchrl_groupstack.training.objectives.ppo import (
-    clipped_policy_loss,
-    clipped_value_loss,
-)
+from torchrl_groupstack.training.objectives.ppo import clipped_policy_loss, clipped_value_loss
 from torchrl_groupstack.training.objectives.returns import generalized_advantages, standardize
 
-# Where a linear schedule ends.
-_FLOORS = {"learning_rate": 1e-10, "beta": 1e-5, "epsilon": 0.1}
-_POLICY, _ENTROPY = "Losses/Policy Loss", "Policy/Entropy"
-_ACTED = ("action_mask", "raw_action", "choices", "log_probs", "memory")
-_KL = "Policy/Approx KL"
+_POLICY, _ENTROPY, _KL = "Losses/Policy Loss", "Policy/Entropy", "Policy/Approx KL"
 _VALUE, _BASELINE = "Losses/Value Loss", "Losses/Baseline Loss"
+_ACTED = ("action_mask", "raw_action", "choices", "log_probs", "memory")
 _RUNAWAY = 4  # An update stops at this many times the KL that it aims for.
 
 
@@ -59,10 +58,8 @@ class PPOLearner:
         if settings.threaded:  # Most rows are then an update old, whatever the recipe.
             self.recipe = replace(self.recipe, reweighs=True)
         self.decisions_per_update = self.options.buffer_size
-        self.signals = make_signals(settings, policy.spec, device)
+        self.rewards = Rewards(settings, policy.spec, device)
         self.cloning = make_cloning(settings, policy)
-        self.extrinsic = settings.reward_signals.extrinsic
-        self.names = ["extrinsic"] * bool(self.extrinsic) + list(self.signals)
         self.is_poca = settings.trainer_type == "poca"
         self.shares_backbone = getattr(self.options, "shared_critic", False)
         self.critic = make_critic(policy, settings).to(device)
@@ -70,17 +67,14 @@ class PPOLearner:
             torch.nn.init.zeros_(self.critic.head.weight)
         self.states = EpisodeStates()
         self._rows_at_once = rows_at_once(settings, policy.spec, 1, device)
-        own = self.critic.head if self.shares_backbone else self.critic
-        groups = [{"params": list(network.parameters())} for network in (policy, own)]
+        self._critics_own = self.critic.head if self.shares_backbone else self.critic
+        groups = [{"params": list(network.parameters())} for network in (policy, self._critics_own)]
         self.optimizer = torch.optim.Adam(groups, self.options.learning_rate, fused=True)
         self.optimizer.param_groups[0]["gain"] = 1.0  # on the policy's rate; saved with Adam
 
     def parts(self) -> dict[str, Any]:
-        critic = self.critic.head if self.shares_backbone else self.critic
-        parts = {"critic": critic, "optimizer": self.optimizer}
-        for helper in filter(None, [*self.signals.values(), self.cloning]):
-            parts |= helper.parts()
-        return parts
+        parts = {"critic": self._critics_own, "optimizer": self.optimizer}
+        return parts | self.rewards.parts() | (self.cloning.parts() if self.cloning else {})
 
     def learn(self, batch: Buffer, step: int) -> dict[str, float]:
         count = self.recipe.updates_in(len(batch), step)
@@ -89,9 +83,8 @@ class PPOLearner:
         # By whole episodes, drawn at random: their order in the batch tells how they ended.
         ids, episode = batch.column("collector", "traj_ids").unique(return_inverse=True)
         shares = (torch.randperm(len(ids)) % count)[episode]
-        found = [self._update(batch.where(shares == share), step) for share in shares.unique()]
-        tags = dict.fromkeys(tag for each in found for tag in each)
-        return {tag: fmean(each[tag] for each in found if tag in each) for tag in tags}
+        parts = (batch.where(shares == share) for share in shares.unique())
+        return mean_by_tag([self._update(part, step) for part in parts])
 
     def _update(self, batch: Buffer, step: int) -> dict[str, float]:
         is_last = step >= self.settings.max_steps
@@ -105,29 +98,28 @@ class PPOLearner:
         if not self.shares_backbone:
             update_statistics(batch, self.critic)
         if isinstance(self.critic, POCACritic):
-            members = 1 + batch.column("mates", "mask").sum(1)
-            self.critic.most_agents.clamp_(min=int(members.max()))
-            width = 1 + batch.column("mates", "mask").shape[1]
+            mates = batch.column("mates", "mask")
+            self.critic.most_agents.clamp_(min=1 + int(mates.sum(1).max()))
+            width = 1 + mates.shape[1]
             self._rows_at_once = rows_at_once(self.settings, self.policy.spec, width, self.device)
 
         statistics: dict[str, Any] = {"Policy/Beta": plan.beta, "Policy/Epsilon": plan.epsilon}
         statistics["Policy/Learning Rate"] = self.optimizer.param_groups[0]["lr"]
-        losses, learnt = defaultdict(list), 0
+        results, learnt = [], 0
         for rows, index, real in self._minibatches(batch, statistics):
             found = self._improve(rows, index, real, plan)
-            for signal in self.signals.values():
+            for signal in self.rewards.learnt:
                 found |= signal.update(signal.inputs(batch)[index[real][: self.options.batch_size]])
-            for tag, value in found.items():
-                losses[tag].append(value)
+            results.append(found)
             learnt += int(real.sum())
             if plan.kl and found[_KL] > _RUNAWAY * plan.kl:
                 break
         if plan.kl:
-            kl = fmean(losses[_KL][-max(len(losses[_KL]) // 4, 1) :])
+            kl = fmean(found[_KL] for found in results[-max(len(results) // 4, 1) :])
             of_policy = self.optimizer.param_groups[0]
             of_policy["gain"] = steered(of_policy["gain"], kl, plan.kl, self.options.learning_rate)
 
-        statistics |= {tag: fmean(values) for tag, values in losses.items()}
+        statistics |= mean_by_tag(results)
         if self.cloning:  # It keeps the balance of rows that the file gives it against the policy.
             share = learnt / (self.options.num_epoch * self.options.buffer_size)
             statistics |= self.cloning.update(step, share if self.recipe.paces else 1)
@@ -136,12 +128,13 @@ class PPOLearner:
     def _plan(self, step: int) -> _Plan:
         """Set the learning rates, and give the rest of what the schedules say."""
         recipe, first_rate = self.recipe, self.options.learning_rate
-        rate, beta, epsilon = (self._scheduled(name, step) for name in _FLOORS)
-        of_policy, of_critic = self.optimizer.param_groups
-        of_policy["lr"] = rate * (of_policy["gain"] if recipe.kl else 1)
-        of_critic["lr"] = rate * (
-            gain_towards(CRITIC_RATE, first_rate) if recipe.scales_values else 1
+        rate, beta, epsilon = (
+            scheduled(self.settings, name, step) for name in ("learning_rate", "beta", "epsilon")
         )
+        of_policy, of_critic = self.optimizer.param_groups
+        of_policy["lr"] = rate * of_policy["gain"] if recipe.kl else rate
+        critic_gain = gain_towards(CRITIC_RATE, first_rate) if recipe.scales_values else 1
+        of_critic["lr"] = rate * critic_gain
         left = rate / first_rate if first_rate else 0
         bonus = left * recipe.branch_bonus / growth(step) if self.options.beta else 0
         return _Plan(beta, epsilon, bonus, left * (recipe.kl or 0))
@@ -161,7 +154,8 @@ class PPOLearner:
             if epoch % (refresh or epochs) == 0:
                 self.states = first_states.copy()
                 rows, found = self._with_advantages(batch, sequences, real, rewards)
-                statistics |= {} if epoch else found
+                if epoch == 0:
+                    statistics |= found
             order = torch.randperm(len(sequences))
             for picked in order[: len(order) // size * size].split(size):
                 yield rows, sequences[picked], real[picked]
@@ -248,7 +242,7 @@ class PPOLearner:
 
     @torch.no_grad()
     def _with_advantages(
-        self, batch: Buffer, sequences: Tensor, real: Tensor, rewards: tuple[Tensor, ...]
+        self, batch: Buffer, sequences: Tensor, real: Tensor, rewards: tuple[Tensor, Tensor]
     ) -> tuple[Buffer, dict[str, Any]]:
         """Give the rows that the losses read, with their targets and advantages."""
         seen: list[Key] = [(name,) for name in self.policy.spec.sensors]
@@ -268,13 +262,11 @@ class PPOLearner:
         value, baseline = estimates[:, 0], estimates[:, -1]
         next_value, outcomes = value.roll(-1, 0), batch.select("next")
         for part in last.split(self._rows_at_once):
-            after = outcomes[part]["next"]
+            after = survivors(outcomes[part]["next"]) if self.is_poca else outcomes[part]["next"]
             state = None if states is None else states[part, :1].to(self.device)
-            next_value[part] = self._estimate(survivors(after) if self.is_poca else after, state)[
-                :, 0
-            ]
+            next_value[part] = self._estimate(after, state)[:, 0]
 
-        reward, terminated, gamma = rewards
+        (reward, terminated), gamma = rewards, value.new_tensor(self.rewards.gammas)
         weight = batch.column("weight") if self.recipe.reweighs else torch.ones(1, 1)
         lmbda = min(self.options.lambd, self.recipe.most_lambda) * weight.roll(-1, 0)
         errors = generalized_advantages(reward, value, next_value, terminated, done, gamma, lmbda)
@@ -286,10 +278,10 @@ class PPOLearner:
         if self.is_poca:
             added["baseline"] = baseline
 
-        statistics = {}
-        if (variance := target[:, 0].var(correction=0)) > 0:
+        statistics, variance = {}, target[:, 0].var(correction=0)
+        if variance > 0:
             statistics["Policy/Explained Variance"] = 1 - errors[:, 0].var(correction=0) / variance
-        for i, name in enumerate(map(str.capitalize, self.names)):
+        for i, name in enumerate(map(str.capitalize, self.rewards.names)):
             statistics[f"Policy/{name} Value Estimate"] = value[:, i].mean()
             if self.is_poca:
                 statistics[f"Policy/{name} Baseline Estimate"] = baseline[:, i].mean()
@@ -314,23 +306,8 @@ class PPOLearner:
         rows = batch.select(("mates", "mask")).including({"features": after[..., : memory.size]})
         return rows.map(lambda it: self.critic.estimate(it["features"], it), size), before, after
 
-    def _rewards(self, batch: Buffer) -> tuple[Tensor, Tensor, Tensor]:
-        """Give the rewards and the ends of their returns as `[N, signals]`, and their discounts."""
+    def _rewards(self, batch: Buffer) -> tuple[Tensor, Tensor]:
         reward, terminated = batch.column("next", "reward"), batch.column("next", "terminated")
         if self.is_poca:
             reward, terminated = team_outcomes(batch.select("next").without_sensors().to(None)[:])
-        columns = [
-            (signal.reward(batch), terminated & signal.stops_at_endings, signal.gamma)
-            for signal in self.signals.values()
-        ]
-        if self.extrinsic:
-            columns.insert(0, (reward * self.extrinsic.strength, terminated, self.extrinsic.gamma))
-        rewards, ends, gammas = zip(*columns, strict=True)
-        return torch.cat(rewards, -1), torch.cat(ends, -1), reward.new_tensor(gammas)
-
-    def _scheduled(self, name: str, step: int) -> float:
-        start = getattr(self.options, name)
-        if getattr(self.options, f"{name}_schedule") == "constant":
-            return start
-        progress = min(step / max(self.settings.max_steps, 1), 1)
-        return start + (_FLOORS[name] - start) * progress
+        return self.rewards.columns(reward, terminated, lambda signal: signal.reward(batch))

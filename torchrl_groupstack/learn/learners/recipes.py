@@ -16,6 +16,7 @@ SHARED_FROM = 4  # A batch is shared out among updates that have this many times
 STEPS, MOST_EPOCHS = 24, 12  # of an update
 CRITIC_RATE, MOST_RATE, MOST_GAIN = 1e-3, 3e-3, 10
 MOST_BOOST, BOOSTED_UPDATES = 4, 32_000  # SAC's
+_FLOORS = {"learning_rate": 1e-10, "beta": 1e-5, "epsilon": 0.1}  # where linear schedules end
 
 
 class SoftPace(NamedTuple):
@@ -79,10 +80,9 @@ class Recipe:
         """Give SAC's settings, which start several times as fast as the file's and fade to them."""
         fading = math.sqrt(BOOSTED_UPDATES * options.steps_per_update / max(step, 1))
         boost = min(max(fading, 1), MOST_BOOST) if self.paces else 1
+        period = options.steps_per_update
         return SoftPace(
-            steps_per_update=min(
-                max(options.steps_per_update / boost, 2), options.steps_per_update
-            ),
+            steps_per_update=min(max(period / boost, 2), period),
             tau=min(options.tau * boost, 1),
             gain=min(boost, gain_towards(CRITIC_RATE, options.learning_rate)),
             alpha_gain=boost**2,  # or a high init_entcoef would hold the policy back for long
@@ -103,6 +103,14 @@ RECIPES = {
         scales_values=True,
     ),
 }
+
+
+def scheduled(settings: BehaviorSettings, name: str, step: int) -> float:
+    """Give the file's `learning_rate`, `beta` or `epsilon`, as its schedule has it at this step."""
+    start = getattr(settings.hyperparameters, name)
+    if getattr(settings.hyperparameters, f"{name}_schedule") == "constant":
+        return start
+    return start + (_FLOORS[name] - start) * min(step / max(settings.max_steps, 1), 1)
 
 
 def growth(step: int) -> float:

@@ -7,7 +7,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
-from torchrl_groupstack.errors import LayoutError
+from torchrl_groupstack.errors import OptionError
 from torchrl_groupstack.learn.learners.buffer import Buffer
 from torchrl_groupstack.training.networks.sequences import cut_into_sequences
 
@@ -48,10 +48,8 @@ class Replay:
         if state["length"] != self.length:
             raise ValueError(f"its sequence_length is {state['length']}, not {self.length}")
         if state["rows"]:
-            rows, oldest = (
-                TensorDict(state["rows"], state["rows"]["real"].shape),
-                state.get("oldest", 0),
-            )
+            rows = TensorDict(state["rows"], state["rows"]["real"].shape)
+            oldest = state.get("oldest", 0)  # A file without it has its oldest row first.
             self._extend(rows[oldest:])
             self._extend(rows[:oldest])
 
@@ -64,9 +62,9 @@ class Replay:
             ring = self._ring.get(key)
             # An image may have come as bytes before a resume and as floats after, or the reverse.
             if ring.dtype == torch.uint8 and values.is_floating_point():
-                self._ring.set(key, widened := torch.empty_like(ring, dtype=values.dtype))
-                widened[: len(self)].copy_(ring[: len(self)]).div_(255)
-                ring = widened
+                held, ring = ring[: len(self)], torch.empty_like(ring, dtype=values.dtype)
+                ring[: len(self)].copy_(held).div_(255)
+                self._ring.set(key, ring)
             ring[places] = values if values.dtype == ring.dtype else values / 255
         self._added += len(sequences)
 
@@ -78,7 +76,7 @@ class Replay:
             )
         except RuntimeError as error:
             size = sum(rows[0].nbytes for rows in sequences.values(True, True)) * self.capacity
-            raise LayoutError(
+            raise OptionError(
                 f"The replay buffer needs {size / 2**30:,.0f} GiB, which this machine cannot set "
                 "aside. Lower buffer_size."
             ) from error

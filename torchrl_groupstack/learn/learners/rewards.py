@@ -1,7 +1,9 @@
-"""The reward signals beside the game's own, and behavioural cloning, each with its own Adam."""
+"""What PPO and SAC share: the reward signals, behavioural cloning and running statistics."""
 
 import logging
 import math
+from collections.abc import Callable
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -9,11 +11,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from torchrl_groupstack.errors import DataError
-from torchrl_groupstack.learn.config.settings import (
-    BehaviorSettings,
-    CloningSettings,
-    CuriositySettings,
-)
+from torchrl_groupstack.learn.config.settings import BehaviorSettings, CloningSettings
 from torchrl_groupstack.learn.learners.buffer import Buffer
 from torchrl_groupstack.training.networks.policy import Policy
 from torchrl_groupstack.training.networks.sequences import cut_into_sequences
@@ -39,20 +37,22 @@ _TAGS = {
 
 
 class Signal:
-    """One entry of `reward_signals` that is learnt."""
+    """One entry of `reward_signals` that is learnt, with an Adam of its own."""
 
-    def __init__(
-        self, name: str, model: Curiosity | RND | GAIL, options: CuriositySettings, spec: AgentSpec
-    ) -> None:
-        self.name, self.model, self.options = name, model, options
-        self.gamma, self.sensors = options.gamma, list(spec.sensors)
-        # If novelty stopped at an ending, it would mostly reward staying alive.
-        self.stops_at_endings = name == "gail"
-        weights = [weight for weight in model.parameters() if weight.requires_grad]
+    model: Curiosity | RND | GAIL
+
+    def __init__(self, name: str, options: Any, spec: AgentSpec, device: torch.device) -> None:
+        self.name, self.options, self.sensors = name, options, list(spec.sensors)
+        network = options.network_settings.arguments()
+        if network.pop("memory_size"):
+            log.warning(f"reward_signals.{name} has no memory, so its `memory` is not used.")
+        if name == "gail":
+            demos = _demos(options.demo_path, spec)
+            self.model = GAIL(spec, demos, options.use_actions, options.use_vail, **network)
+        else:
+            self.model = (Curiosity if name == "curiosity" else RND)(spec, **network)
+        weights = [weight for weight in self.model.to(device).parameters() if weight.requires_grad]
         self.optimizer = torch.optim.Adam(weights, fused=True)
-
-    def parts(self) -> dict[str, Any]:
-        return {self.name: self.model, f"{self.name}_optimizer": self.optimizer}
 
     def reward(self, batch: Buffer) -> Tensor:
         """Take new rows into the model's normalisation, and score them, as `[N, 1]` on the CPU."""
@@ -71,7 +71,33 @@ class Signal:
     def update(self, rows: TensorDictBase) -> dict[str, float]:
         found = self.model(rows)
         descend(self.optimizer, found["loss"], self.options.learning_rate)
-        return {tag: found[key].item() for key in found if (tag := _TAGS.get((self.name, key)))}
+        tagged = (key for key in found if (self.name, key) in _TAGS)
+        return {_TAGS[self.name, key]: found[key].item() for key in tagged}
+
+
+class Rewards:
+    """A behaviour's `reward_signals`: the game's own if it is in use, then the `learnt` ones."""
+
+    def __init__(self, settings: BehaviorSettings, spec: AgentSpec, device: torch.device) -> None:
+        given = settings.reward_signals.given()
+        self.names, self.gammas = list(given), [options.gamma for options in given.values()]
+        self.extrinsic = given.pop("extrinsic", None)
+        self.learnt = [Signal(name, options, spec, device) for name, options in given.items()]
+
+    def parts(self) -> dict[str, Any]:
+        models = {signal.name: signal.model for signal in self.learnt}
+        return models | {f"{signal.name}_optimizer": signal.optimizer for signal in self.learnt}
+
+    def columns(
+        self, reward: Tensor, terminated: Tensor, score: Callable[[Signal], Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        """Give the rewards, and where their returns end, each with a column for every signal."""
+        rewards = [score(signal) for signal in self.learnt]
+        if self.extrinsic:
+            rewards.insert(0, reward * self.extrinsic.strength)
+        # If novelty stopped at a termination, it would mostly reward staying alive.
+        ends = [terminated & (name in ("extrinsic", "gail")) for name in self.names]
+        return torch.cat(rewards, -1), torch.cat(ends, -1)
 
 
 class Cloning:
@@ -109,27 +135,32 @@ class Cloning:
     def update(self, step: int, share: float = 1) -> dict[str, float]:
         """Take this share of the file's minibatches, and at least one in each epoch."""
         # The rate lags by one update, so that `steps` below one buffer still clones once.
-        before = self._last_step
-        self._last_step, steps, losses = step, self.options.steps, []
-        rate = self.rate * (max(1 - before / steps, 0) if steps else 1)
+        left = max(1 - self._last_step / self.options.steps, 0) if self.options.steps else 1
+        self._last_step, rate, losses = step, self.rate * left, []
+        if not rate:
+            return {"Losses/Pretraining Loss": 0.0}
         device = next(self.policy.parameters()).device
         batches = math.ceil(min(share, 1) * self.batches)
-        for _ in range((self.options.num_epoch or 3) if rate else 0):
+        for _ in range(self.options.num_epoch or 3):
             for picked in torch.randperm(len(self.sequences)).split(self.size)[:batches]:
                 rows = self.demos[self.sequences[picked]].to(device)
                 loss = cloning_loss(self.policy, rows)[self.real[picked]].mean()
                 descend(self.optimizer, loss, rate)
                 losses.append(loss.item())
-        return {"Losses/Pretraining Loss": sum(losses) / max(len(losses), 1)}
+        return {"Losses/Pretraining Loss": fmean(losses)}
 
 
-def update_statistics(batch: Buffer, *networks: Any) -> None:
-    """Add a batch's vector observations to the networks' running statistics."""
+def update_statistics(batch: Buffer, network: Any) -> None:
+    """Add a batch's vector observations to a network's running statistics."""
     if ("observation",) in batch.columns:
+        vectors = batch.select("observation")
         for start in range(0, len(batch), _ROWS_TO_NORMALIZE):
-            rows = batch.select("observation")[start : start + _ROWS_TO_NORMALIZE]
-            for network in networks:
-                network.update_normalization(rows)
+            network.update_normalization(vectors[start : start + _ROWS_TO_NORMALIZE])
+
+
+def mean_by_tag(results: list[dict[str, float]]) -> dict[str, float]:
+    tags = dict.fromkeys(tag for result in results for tag in result)
+    return {tag: fmean(result[tag] for result in results if tag in result) for tag in tags}
 
 
 def descend(optimizer: torch.optim.Optimizer, loss: Tensor, rate: float) -> None:
@@ -139,26 +170,6 @@ def descend(optimizer: torch.optim.Optimizer, loss: Tensor, rate: float) -> None
     optimizer.step()
 
 
-def make_signals(
-    settings: BehaviorSettings, spec: AgentSpec, device: torch.device
-) -> dict[str, Signal]:
-    signals = {}
-    for name, options in settings.reward_signals:
-        if options is None or name == "extrinsic":
-            continue
-        network = options.network_settings.arguments()
-        if network.pop("memory_size"):
-            log.warning(f"reward_signals.{name} has no memory, so its `memory` is not used.")
-        model: Curiosity | RND | GAIL
-        if name == "gail":
-            demos = _demos(options.demo_path, spec)
-            model = GAIL(spec, demos, options.use_actions, options.use_vail, **network)
-        else:
-            model = (Curiosity if name == "curiosity" else RND)(spec, **network)
-        signals[name] = Signal(name, model.to(device), options, spec)
-    return signals
-
-
 def make_cloning(settings: BehaviorSettings, policy: Policy) -> Cloning | None:
     options = settings.behavioral_cloning
     return None if options is None else Cloning(policy, options, settings)
@@ -166,11 +177,14 @@ def make_cloning(settings: BehaviorSettings, policy: Policy) -> Cloning | None:
 
 def _demos(path: str, spec: AgentSpec) -> TensorDictBase:
     shape, demos = read_shape_and_demos(path, "auto", spec.package_version)
-    found, wanted = (
-        f"sensors {[list(sensor) for sensor in sensors if all(sensor)]}, "
-        f"{agent.continuous} continuous actions and branches {list(agent.branches)}"
-        for agent, sensors in ((shape, shape.sensors), (spec, spec.sensor_shapes))
-    )
+
+    def describe(agent: Any, sensors: Any) -> str:
+        return (
+            f"sensors {[list(sensor) for sensor in sensors if all(sensor)]}, "
+            f"{agent.continuous} continuous actions and branches {list(agent.branches)}"
+        )
+
+    found, wanted = describe(shape, shape.sensors), describe(spec, spec.sensor_shapes)
     if found != wanted:
         raise DataError(
             f"demo_path {path} was recorded with {found}, but the behaviour has {wanted}. Record "

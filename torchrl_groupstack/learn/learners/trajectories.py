@@ -56,9 +56,9 @@ class Trajectories:
 
         Without `keep` its rows are only tallied, and their trajectories end before them.
         """
-        columns = self._readings.columns(
-            batch if mates else batch.exclude("mates", ("next", "mates"))
-        )
+        if not mates:
+            batch = batch.exclude("mates", ("next", "mates"))
+        columns = self._readings.columns(batch)
         rows, zeros = self._store(columns, len(batch)), np.zeros((len(batch), 1))
         last = np.flatnonzero(columns["next", "done"])
         first = np.concatenate([[0], last[:-1] + 1])

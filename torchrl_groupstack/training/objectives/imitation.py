@@ -199,8 +199,7 @@ class GAIL(nn.Module):
 
     def _slope_error(self, inputs: dict[str, Tensor]) -> Tensor:
         estimate = self._logits(self._encode(inputs)).sigmoid().sum()
-        slopes = torch.autograd.grad(
-            estimate, [inputs[k] for k in self._sensors], create_graph=True
-        )
+        sensors = [inputs[key] for key in self._sensors]
+        slopes = torch.autograd.grad(estimate, sensors, create_graph=True)
         squares = torch.stack([slope.flatten(1).square().sum(1) for slope in slopes]).sum(0)
         return ((squares + 1e-7).sqrt() - 1).square().mean()

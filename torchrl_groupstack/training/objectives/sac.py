@@ -8,7 +8,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from torchrl_groupstack.errors import LayoutError
+from torchrl_groupstack.errors import LayoutError, OptionError
 from torchrl_groupstack.training.networks.backbone import Backbone
 from torchrl_groupstack.training.networks.distributions import ActionDistribution, one_hot
 from torchrl_groupstack.training.networks.encoders import Readings
@@ -50,7 +50,7 @@ class SoftCritic(nn.Module):
         for backbone in self.modules():
             if isinstance(backbone, Backbone):
                 backbone.encoder.normalizer = policy.backbone.encoder.normalizer
-        parts = bool(policy.spec.continuous) + len(policy.spec.branches)
+        parts = len(policy.spec.branches) + (1 if policy.spec.continuous else 0)
         self.log_alpha = nn.Parameter(torch.full((parts,), math.log(alpha)))
 
 
@@ -76,6 +76,9 @@ class HybridSACLoss(nn.Module):
             the mean over those. `("next", "terminated")` may have a column for each too.
         init_entcoef: the first entropy coefficient.
         tau: how far `update_targets` moves the slow copies.
+
+    Raises:
+        OptionError: if the policy's continuous actions are not squashed.
 
     Examples:
         >>> from tensordict import TensorDict
@@ -103,15 +106,17 @@ class HybridSACLoss(nn.Module):
         super().__init__()
         spec = policy.spec
         if spec.continuous and not policy.squash:
-            raise LayoutError("SAC needs bounded actions: build the Policy with squash=True.")
+            raise OptionError("SAC needs bounded actions: build the Policy with squash=True.")
         self.policy, self.spec, self.tau = policy, spec, tau
         self.register_buffer("gamma", torch.tensor(gamma).float().reshape(-1), persistent=False)
         self.critic = SoftCritic(policy, len(self.gamma), init_entcoef)
         sizes = torch.tensor(spec.branches, dtype=torch.int64)
         membership = torch.eye(len(sizes)).repeat_interleave(sizes, 0)  # [choices, branches]
         self.register_buffer("membership", membership, persistent=False)
-        shares = [1.0] * bool(spec.continuous) + [1 / len(sizes) for _ in sizes]
-        self.register_buffer("shares", torch.tensor(shares), persistent=False)  # of entropies, in V
+        shares = [1 / len(sizes) for _ in sizes]  # of the entropies, in V
+        if spec.continuous:
+            shares.insert(0, 1.0)
+        self.register_buffer("shares", torch.tensor(shares), persistent=False)
         # Walking the modules for these on every step would cost as much as a backward pass.
         twins, targets = self.critic.twins, self.critic.targets
         self._judges_weights = list(twins[0].parameters())
@@ -140,9 +145,9 @@ class HybridSACLoss(nn.Module):
 
         dist, _ = self.policy.sequence(sensors, allowed, memory)
         action, chances, entropy = self._try(dist)
-        judged = (
-            self._judge(sensors, action, memory) if self.spec.continuous else values[0].detach()
-        )
+        judged = values[0].detach()
+        if self.spec.continuous:
+            judged = self._judge(sensors, action, memory)
         bonus = entropy @ (alpha * self.shares)
         soft_values = self._expected(judged, chances) + bonus.unsqueeze(-1)
         tuning = (entropy.detach() - self._wanted_entropy(entropy, allowed)) @ log_alpha
@@ -179,9 +184,8 @@ class HybridSACLoss(nn.Module):
         seen = {key: after[key] for key in (*self.spec.sensors, "action_mask") if key in after}
         if memory is not None:  # The memory must pass through the first row to reach its `next`.
             seen = {key: torch.cat([rows[key][:, :1], values], 1) for key, values in seen.items()}
-        action, chances, entropy = self._try(
-            self.policy.sequence(seen, seen.get("action_mask"), memory)[0]
-        )
+        dist, _ = self.policy.sequence(seen, seen.get("action_mask"), memory)
+        action, chances, entropy = self._try(dist)
         twins = [self._expected(q(seen, action, memory), chances) for q in self.critic.targets]
         bonus = entropy @ (self.critic.log_alpha.exp() * self.shares)
         value = torch.minimum(*twins) + bonus.unsqueeze(-1)
@@ -208,9 +212,9 @@ class HybridSACLoss(nn.Module):
 
     def _wanted_entropy(self, entropy: Tensor, allowed: Tensor | None) -> Tensor:
         wanted = torch.full_like(entropy, -self.spec.continuous)
-        if branches := len(self.spec.branches):
-            counts = (
-                self.membership.sum(0) if allowed is None else allowed.float() @ self.membership
-            )
-            wanted[..., -branches:] = _ENTROPY_SHARE * counts.clamp_min(1).log()
+        if self.spec.branches:
+            counts = self.membership.sum(0)
+            if allowed is not None:
+                counts = allowed.float() @ self.membership
+            wanted[..., -len(self.spec.branches) :] = _ENTROPY_SHARE * counts.clamp_min(1).log()
         return wanted
