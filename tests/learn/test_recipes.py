@@ -186,6 +186,20 @@ def test_the_rate_is_steered_within_reach_of_the_files(rate, low, high):
     assert low <= found["Policy/Learning Rate"] <= high
 
 
+@pytest.mark.parametrize(
+    ("value", "noise", "gain"), [(100, 0, 1), (100, 10, 1.25), (-100, 0, 1.25), (0, 0, 1.25)]
+)
+def test_the_rate_is_not_raised_once_a_good_return_no_longer_varies(value, noise, gain):
+    learner = learner_of("ppo", OURS, learning_rate=1e-5, learning_rate_schedule="constant")
+    learner.critic.head.mean.fill_(value)
+    batch = play(learner.policy)
+    batch["next", "terminated"].fill_(False)
+    batch["next", "reward"].mul_(noise).add_(value * (1 - GAMMA) / STRENGTH)
+    for _ in range(2):
+        found = learner.learn(Buffer.of(batch), step=0)
+    assert found["Policy/Learning Rate"] == pytest.approx(gain * 1e-5)
+
+
 def test_with_no_reward_the_gaussian_widens_only_to_the_range_of_an_action():
     learner = learner_of("ppo", OURS, learning_rate=3e-3, learning_rate_schedule="constant")
     batch = play(learner.policy)

@@ -19,6 +19,7 @@ from torchrl_groupstack.learn.learners.recipes import (
     RECIPES,
     gain_towards,
     growth,
+    most_gain,
     scheduled,
     steered,
 )
@@ -71,6 +72,7 @@ class PPOLearner:
         groups = [{"params": list(network.parameters())} for network in (policy, self._critics_own)]
         self.optimizer = torch.optim.Adam(groups, self.options.learning_rate, fused=True)
         self.optimizer.param_groups[0]["gain"] = 1.0  # on the policy's rate; saved with Adam
+        self._most_gain = 1.0  # by the latest advantages
 
     def parts(self) -> dict[str, Any]:
         parts = {"critic": self._critics_own, "optimizer": self.optimizer}
@@ -117,7 +119,7 @@ class PPOLearner:
         if plan.kl:
             kl = fmean(found[_KL] for found in results[-max(len(results) // 4, 1) :])
             of_policy = self.optimizer.param_groups[0]
-            of_policy["gain"] = steered(of_policy["gain"], kl, plan.kl, self.options.learning_rate)
+            of_policy["gain"] = min(steered(of_policy["gain"], kl, plan.kl), self._most_gain)
 
         statistics |= mean_by_tag(results)
         if self.cloning:  # It keeps the balance of rows that the file gives it against the policy.
@@ -273,6 +275,8 @@ class PPOLearner:
         target = added["target"] = value + weight * errors
         advantage = (value + errors - baseline).mean(-1, keepdim=True)
         added["advantage"] = weight * standardize(advantage)
+        spread = float(advantage.std(correction=0))
+        self._most_gain = most_gain(self.options.learning_rate, spread, float(target.mean()))
         if self.recipe.scales_values:
             self.critic.head.rescale(target)
         if self.is_poca:

@@ -15,6 +15,7 @@ SHORTEST = 16  # rows of the mean trajectory that an update may cut
 SHARED_FROM = 4  # A batch is shared out among updates that have this many times their rows.
 STEPS, MOST_EPOCHS = 24, 12  # of an update
 CRITIC_RATE, MOST_RATE, MOST_GAIN = 1e-3, 3e-3, 10
+FULL_SPREAD = 0.05  # Advantages that are this share of the returns may have MOST_GAIN.
 MOST_BOOST, BOOSTED_UPDATES = 4, 32_000  # SAC's
 _FLOORS = {"learning_rate": 1e-10, "beta": 1e-5, "epsilon": 0.1}  # where linear schedules end
 
@@ -123,10 +124,23 @@ def gain_towards(wanted: float, rate: float) -> float:
     return min(max(wanted / rate, 1), MOST_GAIN) if rate else 1
 
 
-def steered(gain: float, kl: float, wanted: float, rate: float) -> float:
+def most_gain(rate: float, spread: float, mean_return: float) -> float:
+    """Give the highest factor on the file's rate, for advantages of this standard deviation.
+
+    Once a task is solved they are tiny beside the returns, and mostly noise. Standardising hides
+    that, and steps of the full KL would walk the policy off its solution. While the returns are
+    not above 0, such a walk is how a policy finds its first reward.
+    """
+    most = gain_towards(MOST_RATE, rate)
+    if mean_return <= 0:
+        return most
+    return min(max(MOST_GAIN * spread / mean_return / FULL_SPREAD, 1), most)
+
+
+def steered(gain: float, kl: float, wanted: float) -> float:
     """Give the next factor on the file's rate. A step's KL grows with the square of its length."""
     change = min(max(math.sqrt(wanted / max(kl, 1e-12)), 0.5), 1.25)
-    return min(max(gain * change, MOST_GAIN**-1.5), gain_towards(MOST_RATE, rate))
+    return max(gain * change, MOST_GAIN**-1.5)
 
 
 def describe(settings: BehaviorSettings) -> str:
