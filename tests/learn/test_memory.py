@@ -51,6 +51,19 @@ def test_rows_come_back_whole_though_their_group_grows():
             assert torch.equal(found, values), key
 
 
+def test_smaller_groups_may_follow_larger_ones():
+    """Each actor pads `mates` to its own largest group."""
+    held = Trajectories(1)
+    for size in (4, 2):
+        for batch in collect(Team(size=size, grouped=True, periods=(1,)), 30, areas=2):
+            held.add(batch)
+            rows = held.take()[:]
+    assert rows["mates", "mask"].tolist() == [[True, False, False]] * len(batch)
+    for key, values in batch["mates"].items():
+        assert torch.equal(rows["mates", key][:, :1], values), key
+        assert not rows["mates", key][:, 1:].any(), key
+
+
 @pytest.mark.parametrize("group", [1, 10])
 def test_a_row_costs_little_more_than_its_own_frame(group):
     team = Team(

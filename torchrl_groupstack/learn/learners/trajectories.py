@@ -144,16 +144,25 @@ class Trajectories:
     def _store(self, columns: dict[Key, NDArray], count: int) -> list[int]:
         table, rows = self._table, self._table.allocate(count)
         for key, values in columns.items():
-            old = table.columns.get(key)
-            if old is None or old.shape[1:] != values.shape[1:]:  # A group has grown.
+            if key not in table.columns:
                 table.add(key, values.shape[1:], values.dtype)
-                if values.dtype == object:
-                    table.columns[key].fill(self._readings.blanks[key[-1]].tobytes())
-                if old is not None:
-                    table.columns[key][:, : old.shape[1]] = old
-            table.columns[key][rows] = values
+            column = table.columns[key]
+            # Each actor pads `mates` to the largest group that it has seen so far.
+            if values.shape[1:] > column.shape[1:]:
+                column = table.columns[key] = self._padded(key, column, values.shape[1])
+            if values.shape[1:] < column.shape[1:]:
+                column[rows] = self._padded(key, values, column.shape[1])
+            else:
+                column[rows] = values
         self.held += count
         return rows.tolist()
+
+    def _padded(self, key: Key, mates: NDArray, width: int) -> NDArray:
+        padded = np.zeros((len(mates), width, *mates.shape[2:]), mates.dtype)
+        if mates.dtype == object:
+            padded.fill(self._readings.blanks[key[-1]].tobytes())
+        padded[:, : mates.shape[1]] = mates
+        return padded
 
     def _in_use(self) -> list[NDArray]:
         return [np.fromiter(chain(self._ready, *self._waiting.values()), np.int64)]
