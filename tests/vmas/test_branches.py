@@ -79,3 +79,10 @@ def test_a_choice_out_of_range_is_refused(choice):
 def test_too_many_combinations_are_refused():
     with pytest.raises(LayoutError, match="10,000,000,000 combinations"):
         make_unity_env(game(branches=(10,) * 10)).append_transform(FlattenBranches()).reset()
+
+
+def test_it_plays_on_after_a_first_rollout_in_inference_mode():
+    env = make_unity_env(game(), warmup_steps=0).append_transform(FlattenBranches())
+    with torch.inference_mode():
+        env.rollout(2)
+    assert env.reset()["agents", "action_mask"].shape[-1] == len(COMBINATIONS)

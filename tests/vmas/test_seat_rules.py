@@ -14,6 +14,7 @@ from tensordict.nn import TensorDictModule
 from torchrl.collectors import Collector
 from torchrl.envs import (
     Compose,
+    EnvBase,
     MarlGroupMapType,
     ParallelEnv,
     PettingZooWrapper,
@@ -267,6 +268,28 @@ def test_a_copy_of_an_env_steps_itself(duplicate):
     del env
     last = twin.rollout(2)["next", "agents", "seat_state"][-1]
     assert (last == SeatState.INTERRUPTED).all()
+
+
+@pytest.mark.parametrize("make", [direct, wrapped])
+@pytest.mark.parametrize("is_partial", [False, True])
+def test_an_env_that_played_in_inference_mode_resets_outside_it(make, is_partial):
+    env = make(game(size=2, periods=(1, 4)))
+    with torch.inference_mode():
+        env.rollout(2)
+    flags = env.full_done_spec.zero().set("_reset", torch.ones(*env.batch_size, 1, dtype=bool))
+    start = env.reset(flags if is_partial else None)
+    assert env.rollout(3, auto_reset=False, tensordict=start).shape[-1] == 3
+
+
+def test_an_env_without_seats_keeps_the_step_of_its_other_base_class():
+    class Marking(EnvBase):
+        def step(self, tensordict):
+            return super().step(tensordict).set("marked", torch.tensor(True))
+
+    class Both(TransformedEnv, Marking):
+        pass
+
+    assert Both(Arms()).rollout(1)["marked"].all()
 
 
 # The root's flags.

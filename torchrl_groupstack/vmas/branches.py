@@ -113,7 +113,8 @@ def _find(action_spec: Composite) -> list[_Branched]:
                 f"and at most {_MOST_CHOICES:,} can be flattened. Use a learner that takes "
                 "branches, such as make_actor with MaskedPPOLoss."
             )
-        allowed = spec.nvec.new_ones(*spec.shape[:-1], math.prod(sizes), dtype=torch.bool)
+        with torch.inference_mode(False):  # It is updated in place, in any mode.
+            allowed = spec.nvec.new_ones(*spec.shape[:-1], math.prod(sizes), dtype=torch.bool)
         found.append(_Branched(key, (key[0], "action_mask"), sizes, allowed))
     return found
 

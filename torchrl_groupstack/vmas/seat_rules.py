@@ -62,13 +62,15 @@ def add_seat_rules(cls: type) -> None:
 
 def _override(cls: type, name: str, rule: Callable[..., Any]) -> None:
     """Have envs with seats call `rule(env, the plain method, ...)` in place of a method."""
-    plain = getattr(cls, name)
+    own = vars(cls).get(name)
 
-    @wraps(plain)
-    def method(self: EnvBase, *args: Any, **kwargs: Any) -> Any:
+    @wraps(getattr(cls, name))
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        # An inherited one is found at each call, since a subclass may put another base in between.
+        plain = partial(own, self) if own else getattr(super(cls, self), name)
         if _has_seats(self):
-            return rule(self, partial(plain, self), *args, **kwargs)
-        return plain(self, *args, **kwargs)
+            return rule(self, plain, *args, **kwargs)
+        return plain(*args, **kwargs)
 
     setattr(cls, name, method)
 
@@ -125,11 +127,14 @@ def _step(env: EnvBase, step: Callable, tensordict: TensorDictBase) -> TensorDic
 def _reset(env: EnvBase, reset: Callable, tensordict: Any = None, **options: Any) -> TensorDictBase:
     """Forget the decisions of the agents that start again."""
     areas = None if tensordict is None else tensordict.get("_reset", None)
-    for group, last in episode_state(env).get("decisions", {}).items():
+    decisions = episode_state(env).get("decisions", {})
+    for group, last in list(decisions.items()):
         if areas is None:
-            last.stands.fill_(False)
+            del decisions[group]
         elif not group.plays_on:
-            last.stands[areas.reshape(env.batch_size)] = False
+            # Not in place: the step may have run in inference mode.
+            restarts = areas.reshape(*env.batch_size, 1).to(last.stands.device)
+            decisions[group] = last._replace(stands=last.stands & ~restarts)
     return reset(tensordict, **options)
 
 
