@@ -66,6 +66,32 @@ def test_auto_plays_every_legal_choice_and_no_other():
     assert len({decision.discrete for decision in unity.ledger.decisions}) == 27
 
 
+def test_a_later_launch_waits_for_a_behaviour_that_the_first_one_found():
+    starts = iter([20, 150])
+
+    def scene():
+        late = Team("Late?team=0", periods=(1,), starts_at=next(starts))
+        return Probe([Team(periods=(1,)), late], areas=2, max_step=20)
+
+    with make_unity_env(scene) as env:
+        env.set_seed(1)
+        assert env.reset()["Late", "mask"].all()
+
+
+def test_a_later_launch_discards_the_statistics_of_its_warm_up_alone():
+    teams = [Team(periods=(1,)), Team("Late?team=0", periods=(1,), starts_at=20)]
+    events = [(5, "end", 0), (10, "end", 0), (120, "end", 0)]
+    with make_unity_env(Probe(teams, areas=2, max_step=20, events=events)) as env:
+        env.set_environment_parameters({"wind": 1.0})
+        env.rollout(30, break_when_any_done=False)
+        env.set_seed(1)
+        env.reset()
+        env.set_environment_parameters({"wind": 3.0})
+        env.reset()
+        assert env.pop_stats() == {"Probe/Endings": 1, "Parameter/wind": 3.0}
+        assert env.pop_stats() == {}
+
+
 def test_discovery_is_linear_in_respawns():
     """Counted in lines of Python, which a clock would only estimate."""
 

@@ -22,7 +22,7 @@ from torchrl_groupstack.unity.players.sources import Source, has_copies
 from torchrl_groupstack.unity.seated import shortcuts, tensors
 from torchrl_groupstack.unity.seated.lockstep import Lockstep
 from torchrl_groupstack.unity.seated.options import EnvOptions, split_options
-from torchrl_groupstack.unity.statistics import merge_statistics, summarize
+from torchrl_groupstack.unity.statistics import summarize
 from torchrl_groupstack.vmas import keys
 from torchrl_groupstack.vmas.render import WORLD, Picture, Screen
 from torchrl_groupstack.vmas.seat_rules import Seated, add_seat_rules
@@ -44,6 +44,7 @@ class UnityGroupEnv(Seated, EnvBase):
 
     Unity takes a seed only at launch. So after `set_seed`, the next reset or step launches the
     game again, and a step truncates its episodes. With the editor or a ready env, it only warns.
+    TorchRL's `Trainer` calls it when given a seed, and so launches the game twice.
 
     Args:
         source: A build's path, a command as a list of words, a stand-in `Scene`, a ready
@@ -149,8 +150,7 @@ class UnityGroupEnv(Seated, EnvBase):
             >>> list(env.pop_stats()), env.pop_stats()
             (['Ball/Drops'], {})
         """
-        popped = [player.channels.pop_statistics() for player in self._lockstep.players]
-        return summarize(merge_statistics(popped), histograms=histograms)
+        return summarize(self._lockstep.pop_statistics(), histograms=histograms)
 
     def render(self, mode: str = "rgb_array", env_index: int = 0, **options: Any) -> Picture:
         """Draw one area's seats from the last step, as `uint8` of shape `[height, width, 3]`."""

@@ -11,6 +11,7 @@ from torchrl_groupstack.unity.link.connection import wait_for_any
 from torchrl_groupstack.unity.players.player import Player, close_all
 from torchrl_groupstack.unity.seated.options import EnvOptions
 from torchrl_groupstack.unity.seated.scene import SeatedScene
+from torchrl_groupstack.unity.statistics import Statistic, merge_statistics
 
 # The errors with which players were lost, by their places.
 Losses = dict[int, PlayerError]
@@ -22,6 +23,7 @@ class Lockstep:
     def __init__(self, players: Sequence[Player], options: EnvOptions) -> None:
         self.players, self._options, self._advice = players, options, Advice()
         self.scenes: dict[int, SeatedScene] = {}  # By their players' places.
+        self._unread: dict[int, dict[str, Statistic]] = {}  # What earlier launches recorded.
 
     def start(self) -> None:
         """Launch the players side by side, in place of any that run, and seat their agents."""
@@ -52,11 +54,21 @@ class Lockstep:
         for place, loss in losses.items():
             self.players[place].restart(loss, partial(self._seat, place))
 
+    def pop_statistics(self) -> dict[str, Statistic]:
+        return merge_statistics(map(self._pop_statistics_of, self.scenes))
+
+    def _pop_statistics_of(self, place: int) -> dict[str, Statistic]:
+        new = self.players[place].channels.pop_statistics()
+        latest = {name: each for name, each in new.items() if each.kind == "latest"}
+        return merge_statistics([self._unread.pop(place, {}), new]) | latest
+
     def _seat(self, place: int) -> None:
-        player, is_first = self.players[place], place not in self.scenes
+        player = self.players[place]
+        if place in self.scenes:
+            self._unread[place] = self._pop_statistics_of(place)
         layout = self.scenes[0].layout if self.scenes else None
         self.scenes[place] = SeatedScene(player, self._options, self._advice, layout)
-        if is_first and self._options.warmup_steps == "auto":
+        if self._options.warmup_steps == "auto":
             with suppress(OptionError):  # A ready env may have no statistics.
                 player.channels.pop_statistics()
 

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from functools import partial
+from itertools import chain
 from typing import Any, Literal
 
 import numpy as np
@@ -35,7 +36,10 @@ class WarmUp:
         self._played = 0
 
     def find_agents(self, layout: Layout | None) -> Population:
-        """With another player's `layout`, "auto" stops on finding as many agents as that did."""
+        """With another player's `layout`, "auto" stops on finding as many agents as that did.
+
+        Until it has seen all of that one's behaviours, it plays on: they may come later this time.
+        """
         discovery = Discovery(layout.head_count if layout else ())
         self._driver.send_reset()
         for message in self._driver.messages():
@@ -49,7 +53,8 @@ class WarmUp:
             last_arrival = max(agent.step for agents in population.values() for agent in agents)
             is_quiet = max(last_arrival, discovery.changed_at) <= steps // 2
             enough = FEWEST_STEPS if discovery.all_have_ended else STEPS_FOR_AN_ENDING
-            self._has_settled = is_quiet and steps >= enough
+            has_all = layout is None or layout.columns.keys() <= set(chain(*population))
+            self._has_settled = is_quiet and steps >= enough and has_all
             if self._has_settled or (layout and head_count(population) == layout.head_count):
                 break
         return population
