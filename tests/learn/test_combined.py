@@ -16,6 +16,11 @@ def serials(rows):
     return rows["observation"][..., SERIAL].int().tolist()
 
 
+def present_mates(rows):
+    mask = rows["mates", "mask"]
+    return rows["mates"].apply(lambda values: values[mask], batch_size=[int(mask.sum())])
+
+
 @pytest.fixture(params=[False, True], ids=["serial", "threaded"])
 def played(request, train, recorder, monkeypatch):
     """The learner's batches, the policy of each version, and the transitions by their serials."""
@@ -73,7 +78,7 @@ def check_outcomes(batch, truth):
 
 def check_mates(batch, truth):
     present = batch["mates", "mask"]
-    now, after = batch["mates"][present], batch["next", "mates"][present]
+    now, after = present_mates(batch), present_mates(batch["next"])
     steps = [truth[serial] for serial in serials(now)]
     owners = batch["group_id"].expand_as(present)[present]
     assert owners.tolist() == [step.group_id for step in steps]
@@ -113,5 +118,5 @@ def test_a_death_waits_for_its_survivors_across_a_swap_of_opponents(train):
     deaths = [batch[batch["next", "info", "outlived"][:, 0]] for batch in trainee.learner.batches]
     assert sum(map(len, deaths)) > 10
     for after in (row["next"] for rows in deaths for row in rows):
-        mates = serials(after["mates"][after["mates", "mask"]])
+        mates = serials(present_mates(after))
         assert max((heard[serial] for serial in mates), default=0) >= heard[serials(after)]
