@@ -2,7 +2,7 @@
 
 `mlagents-learn` needs an environment of its own, which also gives it the C++ protobuf:
 
-    micromamba create -y -p peer -c conda-forge python=3.10.12 'pytorch<2.9=cpu_mkl*' \\
+    micromamba create -y -p ./peer -c conda-forge python=3.10.12 'pytorch<2.9=cpu_mkl*' \\
         numpy=1.23.5 'setuptools<81' pip
     peer/bin/pip install mlagents==1.1.0 torch==2.8.0
 
