@@ -21,10 +21,10 @@ plugins:
             docstring_options: {returns_multiple_items: false, returns_named_value: false}
 nav:
   - Home: index.md
-  - Install: [install.md, windows.md]
+  - Install: install.md
   - Stack an env: [transforms.md, from-stack.md]
   - Run a VMAS script on Unity: [scripts.md, unity.md, parallel.md]
-  - Come from mlagents-learn: [from-mlagents.md, learn.md, evaluate.md, networks.md, cluster.md, learn-results.md]
+  - Come from mlagents-learn: [from-mlagents.md, learn.md, evaluate.md, networks.md, cluster.md]
   - Write your own loop: [training.md, collector.md, imitation.md, example.md]
   - Into Unity, and without it: [export.md, check.md, standin.md]
-  - Look things up: [reference.md, api.md, link.md, CHANGELOG.md, contributing.md]
+  - Look things up: [results.md, reference.md, api.md, link.md, CHANGELOG.md, contributing.md]
