@@ -213,10 +213,10 @@ class TrainingRun:
             for name in named - {*trainees} - self._fixed_behaviors():
                 log.warning("The game never showed the behaviour %r.", name)
         if saves and not saver.failures:
-            self._say_goodbye()
+            self._log_outcome()
         return not saver.failures
 
-    def _say_goodbye(self) -> None:
+    def _log_outcome(self) -> None:
         models = ", ".join(results.model_of(self.folder.of(name)).name for name in self.trainees)
         log.info("Wrote %s, checkpoints and curve.png in %s", models, self.folder.path)
         for name, trainee in self.trainees.items():
