@@ -53,23 +53,23 @@ class UnityGroupEnv(Seated, EnvBase):
             `no_graphics`, `seed`, `time_scale` and `side_channels`. The docs' Unity page has all.
 
     Keyword Args:
-        areas: `"auto"`, the default, makes area k from the k-th Unity group, or lone agent, of each
-            behaviour, and one area if their numbers differ. A number cuts each behaviour into that
-            many areas. `"agents"` gives each agent its own. A function of `(behavior, team,
-            agent_id, group_id)` gives the key of each agent's area.
-        group_map: As for `resolve_group_map`, over seats named like `Striker?team=0?seat=1`. By
-            default each behaviour and team is a group.
-        spare_seats: Empty seats to add to each area, for each behaviour. By default none.
-        warmup_steps: `"auto"`, the default, plays legal random actions before the specs are fixed,
-            until no more agents appear, for 100 to 3,200 steps. It discards the statistics of
-            those steps. A number plays that many steps with idle actions.
-        max_steps: The steps after which an area's episode is truncated. Its agents play on.
-        agent_flags: Pass True to give each group `done`, `terminated` and `truncated` for its
-            seats. `seat_state` says the same, and is always there.
-        reset_when_done: Pass True for a game that waits for a reset once every agent has ended.
-        pixel_dtype: `torch.float32`, the default, for images from 0 to 1, or `torch.uint8` for 0
-            to 255.
-        device: Where the tensors go.
+        areas (Areas): `"auto"`, the default, makes area k from the k-th Unity group, or lone agent,
+            of each behaviour, and one area if their numbers differ. A number cuts each behaviour
+            into that many areas. `"agents"` gives each agent its own. A function of `(behavior,
+            team, agent_id, group_id)` gives the key of each agent's area.
+        group_map (GroupMap): As for `resolve_group_map`, over seats named like
+            `Striker?team=0?seat=1`. By default each behaviour and team is a group.
+        spare_seats (int): Empty seats to add to each area, for each behaviour. By default none.
+        warmup_steps (int | str): `"auto"`, the default, plays legal random actions before the specs
+            are fixed, until no more agents appear, for 100 to 3,200 steps. It discards the
+            statistics of those steps. A number plays that many steps with idle actions.
+        max_steps (int): The steps after which an area's episode is truncated. Its agents play on.
+        agent_flags (bool): Pass True to give each group `done`, `terminated` and `truncated` for
+            its seats, on which TorchRL's trainers fail. `seat_state` always says the same.
+        reset_when_done (bool): Pass True for a game that waits for a reset once all agents end.
+        pixel_dtype (torch.dtype): `torch.float32`, the default, for images from 0 to 1, or
+            `torch.uint8` for 0 to 255.
+        device (torch.device): Where the tensors go.
 
     Attributes:
         group_map: Each group's seats, in the order of its rows.
