@@ -41,11 +41,18 @@ def innermost(env: EnvBase) -> EnvBase:
     return innermost(env.base_env) if isinstance(env, TransformedEnv) else env
 
 
+def worker_reprs(env: EnvBase) -> list[str]:
+    """The `repr` of each kind of worker in a batched env, started or not. Other envs have none."""
+    if not isinstance(env, SerialEnv | ParallelEnv):
+        return []
+    workers = env.meta_data if isinstance(env.meta_data, list) else [env.meta_data]
+    return [worker.env_str for worker in workers]
+
+
 def is_unity_wrapper(env: EnvBase) -> bool:
     """Whether it is TorchRL's Unity wrapper, or a batched env of them, started or not."""
-    if isinstance(env, SerialEnv | ParallelEnv):
-        worker = env.meta_data[0] if isinstance(env.meta_data, list) else env.meta_data
-        return bool(re.search(r"\bUnityMLAgents(Wrapper|Env)\(", worker.env_str.split(",")[0]))
+    if workers := worker_reprs(env):
+        return bool(re.search(r"\bUnityMLAgents(Wrapper|Env)\(", workers[0].split(",")[0]))
     return isinstance(env, UnityMLAgentsWrapper)
 
 

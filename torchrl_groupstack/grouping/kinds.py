@@ -28,6 +28,10 @@ LAZY = (Stacked, StackedComposite)
 _PADDABLE = (Unbounded, Bounded, Binary, MultiCategorical, Categorical, MultiOneHot, OneHot)
 
 
+def as_path(key: str | Path) -> Path:
+    return (key,) if isinstance(key, str) else key
+
+
 @dataclass(frozen=True)
 class Kind:
     """One agent's leaf spec, without its batch, bounds or mask."""

@@ -11,17 +11,16 @@ from torchrl.envs import (
     DTypeCastTransform,
     EnvBase,
     ObservationNorm,
-    ParallelEnv,
     RenameTransform,
     RewardSum,
-    SerialEnv,
     SqueezeTransform,
     Transform,
     VecNormV2,
 )
 
-from torchrl_groupstack._compat import innermost, transforms_on
+from torchrl_groupstack._compat import innermost, transforms_on, worker_reprs
 from torchrl_groupstack.errors import ExportError
+from torchrl_groupstack.grouping.kinds import as_path
 from torchrl_groupstack.stacking.unstack import UnstackAgents
 from torchrl_groupstack.vmas.branches import FlattenBranches
 from torchrl_groupstack.vmas.keys import Shape
@@ -62,7 +61,7 @@ def changes_policy(env: EnvBase, group: str | None, reads: Iterable[NestedKey]) 
         routes = find_routes(env, group, reads)
     except ExportError:
         return True
-    renamed = any(_path(route.source)[-1] != _path(key)[-1] for key, route in routes.items())
+    renamed = any(as_path(route.source)[-1] != as_path(key)[-1] for key, route in routes.items())
     scaled = any(route.scalings for route in routes.values())
     return renamed or scaled or flattened_branches(env, group) is not None
 
@@ -82,10 +81,6 @@ def holds_bytes(env: EnvBase, key: NestedKey) -> bool:
     return spec is not None and spec.dtype == torch.uint8
 
 
-def _path(key: NestedKey) -> tuple[str, ...]:
-    return (key,) if isinstance(key, str) else key
-
-
 def _keys(env: EnvBase) -> set[NestedKey]:
     return {*env.observation_spec.keys(True), *env.full_action_spec.keys(True)}
 
@@ -98,10 +93,8 @@ def _is_undone(transform: Transform, group: str | None) -> bool:
 
 def _check_workers(env: EnvBase) -> None:
     """A batched env that is not running knows its workers' transforms only from their `repr`."""
-    if not isinstance(env, SerialEnv | ParallelEnv):
-        return
-    for worker in env.meta_data if isinstance(env.meta_data, list) else [env.meta_data]:
-        for name in re.findall(r"^ +(?:transform=)?([A-Z]\w*)\(", worker.env_str, re.MULTILINE):
+    for worker in worker_reprs(env):
+        for name in re.findall(r"^ +(?:transform=)?([A-Z]\w*)\(", worker, re.MULTILINE):
             if not _HARMLESS.fullmatch(name):
                 raise ExportError(
                     f"{name} runs inside the workers of a {type(env).__name__}, where its work "
@@ -113,12 +106,12 @@ def _check_can_follow(transform: Transform, group: str | None, shown: set[Nested
     name = type(transform).__name__
     writes = [unravel_key(key) for key in transform.out_keys or ()]
     sends = [unravel_key(key) for key in transform.in_keys_inv or ()]
-    paths = [_path(key) for key in sends if key in shown]
+    paths = [as_path(key) for key in sends if key in shown]
     if any("action" in path and group in (path[0], None) for path in paths):
         raise ExportError(f"{name} changes its actions, and {_MOVE_IT}")
     for key in writes + sends:
         # The stacking has renamed this sensor or action, so it cannot be followed.
-        if key not in shown and len(_path(key)) > 1 and key[-1] not in ("reward", "group_reward"):
+        if key not in shown and len(as_path(key)) > 1 and key[-1] not in ("reward", "group_reward"):
             later = "the model cannot. Append it to the stacked env instead."
             remedy = later if isinstance(transform, _NORMS) else _MOVE_IT
             raise ExportError(f"{name} changes {key} before the agents are stacked, and {remedy}")
@@ -129,7 +122,7 @@ def _route(transforms: list[Transform], key: NestedKey) -> Route:
     was_bytes = False
     for transform in transforms:
         writes = [unravel_key(written) for written in transform.out_keys or ()]
-        if isinstance(transform, UnstackAgents) and len(_path(key)) == 3:
+        if isinstance(transform, UnstackAgents) and len(as_path(key)) == 3:
             key = (key[0], key[2])
         elif key in writes:
             if not isinstance(transform, RenameTransform | DTypeCastTransform | _NORMS):

@@ -23,7 +23,7 @@ from torchrl.envs import EnvBase, ParallelEnv, SerialEnv, TransformedEnv
 from torchrl_groupstack._compat import episode_state, innermost
 from torchrl_groupstack._tensordict import entries, entries_at, flat_entries
 from torchrl_groupstack._torchrl import step_under_way
-from torchrl_groupstack.grouping.kinds import Path
+from torchrl_groupstack.grouping.kinds import Path, as_path
 from torchrl_groupstack.stacking import quick
 from torchrl_groupstack.vmas.keys import SeatState, seat_flags
 
@@ -89,7 +89,7 @@ def _groups_of(env: EnvBase) -> list[_Group]:
 
 @lru_cache
 def _groups_among(seen: tuple[NestedKey, ...], actions: tuple[NestedKey, ...]) -> list[_Group]:
-    keys = [(key,) if isinstance(key, str) else key for key in seen]
+    keys = list(map(as_path, seen))
     is_flat = any(key == "action" or key[0] == "action" for key in actions)
     groups = [
         _Group(() if is_flat else key[:-1], key[:-1], (*key[:-1], "decided_at") in keys)

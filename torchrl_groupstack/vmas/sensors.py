@@ -13,7 +13,7 @@ from torchrl.envs import EnvBase, RewardSum, TensorDictPrimer
 
 from torchrl_groupstack._compat import transforms_on
 from torchrl_groupstack.grouping.agents import Agent
-from torchrl_groupstack.grouping.kinds import Kind, Path, Shape, kind_of
+from torchrl_groupstack.grouping.kinds import Kind, Path, Shape, as_path, kind_of
 from torchrl_groupstack.vmas import keys
 
 _NO_SENSORS = ("info", "mask", "action_mask")
@@ -29,7 +29,7 @@ def bookkeeping_in(env: EnvBase) -> set[str]:
             found += transform.out_keys
         elif isinstance(transform, TensorDictPrimer):
             found += transform.primers.keys(True, True)
-    return {key if isinstance(key, str) else key[-1] for key in found}
+    return {as_path(key)[-1] for key in found}
 
 
 def sensors_in(

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
+from torchrl_groupstack.grouping.kinds import as_path
 from torchrl_groupstack.training.specs import is_sensor
 
 Key = tuple[str, ...]
@@ -95,7 +96,7 @@ class Buffer:
 
     def select(self, *wanted: str | Key) -> "Buffer":
         """Keep these entries, or all that is under them, where they exist."""
-        starts = [(key,) if isinstance(key, str) else key for key in wanted]
+        starts = list(map(as_path, wanted))
         kept = [key for key in self.columns if any(key[: len(start)] == start for start in starts)]
         return replace(self, columns={key: self.columns[key] for key in kept})
 

@@ -28,7 +28,7 @@ class GroupSpecs:
     """A group's specs, and the reading of the actions that they describe.
 
     Attributes:
-        actions: The key and the spec of its "continuous" action, and of its "discrete" one.
+        actions: The key and the shape of its "continuous" action, and of its "discrete" one.
         allowed: The latest `action_mask`, which random actions obey.
     """
 
